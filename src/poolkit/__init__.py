@@ -1,0 +1,37 @@
+"""Pooling, forward and backward, at the speed of a memory copy, on CPUs and NVIDIA GPUs."""
+
+import importlib
+from types import ModuleType
+
+from ._cpu.threads import get_num_threads, set_num_threads
+from ._functional import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    avg_pool,
+    lp_pool,
+    max_pool,
+    min_pool,
+    sum_pool,
+)
+from ._pool import Pool
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Pool",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "get_num_threads",
+    "lp_pool",
+    "max_pool",
+    "min_pool",
+    "set_num_threads",
+    "sum_pool",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("compat", "cudnn", "onnx", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

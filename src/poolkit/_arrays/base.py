@@ -1,0 +1,76 @@
+"""What the engine needs of a framework's arrays."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from poolkit._codegen.device import Device
+from poolkit._cpu.device import host
+from poolkit._problem.layout import Layout
+
+Array = Any
+
+
+def device_at(gpu: int | None) -> Device:
+    """The GPU of that number, or for None the CPU."""
+    if gpu is None:
+        return host()
+    from poolkit._cuda.device import gpu_at
+
+    return gpu_at(gpu)
+
+
+class Adapter:
+    kind: str
+    """What users call such an array."""
+
+    def takes_over(self, array: Array) -> bool:
+        """Whether the framework must see the call, to trace, defer or differentiate it."""
+        return False
+
+    def pool(self, pool: Any, x: Array, out: Array | None) -> Any:
+        """`pool(x, out=out)` as an operation of the framework, for an `x` that it takes over."""
+        raise NotImplementedError
+
+    def vjp(self, pool: Any, x: Array) -> tuple[Any, Callable[..., Array]]:
+        """`pool.vjp(x)` likewise."""
+        raise NotImplementedError
+
+    def unpool(self, job: Any, y: Array, indices: Array, check: bool | None) -> Array:
+        """`max_unpool` likewise."""
+        raise NotImplementedError
+
+    def stand_in(self, array: Any) -> Array:
+        """An array with memory whose plan is the one that `array` would get."""
+        return self.adopt(array, "x")
+
+    def adopt(self, array: Any, name: str) -> Array:
+        """An input as an array whose memory holds its values, or an error that names it."""
+        return array
+
+    def check_output(self, array: Any, name: str) -> None:
+        """Refuse what cannot be written in place."""
+
+    def written(self, array: Array) -> None:
+        """Tell the framework that a kernel changed one of the caller's arrays."""
+
+    def signature(self, array: Array) -> Hashable:
+        """Quick to make, and equal only for arrays of one layout on one device."""
+        raise NotImplementedError
+
+    def layout(self, array: Array, name: str) -> Layout:
+        raise NotImplementedError
+
+    def gpu(self, array: Array) -> int | None:
+        """The number of the GPU that holds it, or None for the CPU."""
+        return None
+
+    def address(self, array: Array) -> int:
+        raise NotImplementedError
+
+    def allocator(self, layout: Layout, gpu: int | None) -> Callable[[], Array]:
+        """Makes uninitialised arrays of a dense layout, on the current stream."""
+        raise NotImplementedError
+
+    def stream(self, gpu: int) -> int:
+        """The current stream on that GPU."""
+        raise NotImplementedError

@@ -1,0 +1,73 @@
+"""NumPy arrays, and anything that `numpy.asarray` takes."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy
+
+from poolkit._problem.dtypes import as_dtype
+from poolkit._problem.layout import Layout
+
+from .base import Adapter, Array
+
+_pointer_at = ctypes.c_size_t.from_address
+_HEADER = object.__basicsize__
+
+
+def _refuse_mask(array: Any, name: str) -> None:
+    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError(
+            f"{name} is a NumPy masked array, whose mask would be lost: "
+            "pass its .filled(numpy.nan), as floats, with nan='skip'"
+        )
+
+
+def permuted(empty: Callable[..., Array], layout: Layout) -> Callable[[], Array]:
+    """An allocator from a NumPy-like `empty`."""
+    order, dtype = layout.order, layout.dtype.numpy
+    if list(order) == sorted(order):
+        return functools.partial(empty, layout.shape, dtype)
+    shape, back = [layout.shape[dim] for dim in order], numpy.argsort(order).tolist()
+    return lambda: empty(shape, dtype).transpose(back)
+
+
+class NumpyAdapter(Adapter):
+    kind = "NumPy array"
+
+    def adopt(self, array: Any, name: str) -> Array:
+        if type(array) is not numpy.ndarray:
+            _refuse_mask(array, name)
+            try:
+                array = numpy.asarray(array)
+            except ValueError as error:
+                raise ValueError(f"{name} is not a rectangular array: {error}") from None
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def check_output(self, array: Any, name: str) -> None:
+        if type(array) is not numpy.ndarray:
+            _refuse_mask(array, name)
+            if not isinstance(array, numpy.ndarray):
+                raise TypeError(f"{name} is a {type(array).__name__}, but must be a NumPy array")
+        if not array.flags.writeable:
+            raise ValueError(f"{name} is read-only, but must be writeable")
+        if not array.dtype.isnative:
+            raise TypeError(f"{name} is {array.dtype.str}, but must be in native byte order")
+
+    def signature(self, array: Array) -> Hashable:
+        return array.shape, array.strides, array.dtype
+
+    def layout(self, array: Array, name: str) -> Layout:
+        return Layout(array.shape, array.strides, as_dtype(array.dtype, f"{name}'s dtype"))
+
+    def address(self, array: Array) -> int:
+        # The data pointer is the first field in NumPy's stable ABI; `.ctypes.data` takes 1 µs.
+        return _pointer_at(id(array) + _HEADER).value
+
+    def allocator(self, layout: Layout, gpu: int | None) -> Callable[[], Array]:
+        return permuted(numpy.empty, layout)
+
+
+ADAPTER = NumpyAdapter()

@@ -1,0 +1,1 @@
+"""Everything that turns a stencil into LLVM IR, for any device."""

@@ -1,0 +1,108 @@
+"""Compiled kernels, in memory and on disk. The disk's part may be deleted at any time."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import llvmlite
+import platformdirs
+
+MAX_ENTRIES = 4096
+MAX_BYTES = 256 << 20
+
+Code = TypeVar("Code")
+
+_loaded: dict[tuple[Hashable, str], Any] = {}
+
+# LLVM is not re-entrant, and a child must not inherit it in mid-compile.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire,
+        after_in_parent=_lock.release,
+        after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def folder() -> Path:
+    root = os.environ.get("POOLKIT_CACHE_DIR") or platformdirs.user_cache_dir("poolkit")
+    return Path(root).expanduser() / "kernels"
+
+
+def load(
+    what: object, owner: Hashable, build: Callable[[str], bytes], link: Callable[[str, bytes], Code]
+) -> Code:
+    """`link(symbol, build(symbol))`, once for each `owner` and `repr(what)`."""
+    symbol = "poolkit_" + hashlib.sha256(_generator() + repr(what).encode()).hexdigest()[:40]
+    with _lock:
+        if (owner, symbol) not in _loaded:
+            _loaded[owner, symbol] = link(symbol, _fetch(symbol, build))
+        code: Code = _loaded[owner, symbol]
+        return code
+
+
+@functools.cache
+def _generator() -> bytes:
+    """Changes with anything that could change a kernel's code."""
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for package in ("_problem", "_codegen", "_cpu", "_cuda"):
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def _seal(symbol: str, code: bytes) -> bytes:
+    return hashlib.sha256(symbol.encode() + code).digest()
+
+
+def _fetch(symbol: str, build: Callable[[str], bytes]) -> bytes:
+    home = _private_folder()
+    if home is None:
+        return build(symbol)
+    with contextlib.suppress(OSError):
+        entry = (home / symbol).read_bytes()
+        if entry[:32] == _seal(symbol, entry[32:]):
+            return entry[32:]
+    code = build(symbol)
+    with contextlib.suppress(OSError):  # a full or read-only disk only costs time
+        handle, draft = tempfile.mkstemp(dir=home, prefix="poolkit_draft")
+        with os.fdopen(handle, "wb") as file:
+            file.write(_seal(symbol, code) + code)
+        os.replace(draft, home / symbol)
+        _evict(home)
+    return code
+
+
+def _private_folder() -> Path | None:
+    """Entries are machine code, so nobody else may be able to put one there."""
+    home = folder()
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = home.stat()
+    except OSError:
+        return None
+    if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        warnings.warn(
+            f"poolkit does not cache kernels in {home}, because other users can write there; "
+            "set POOLKIT_CACHE_DIR to a folder of your own",
+            stacklevel=1,
+        )
+        return None
+    return home
+
+
+def _evict(home: Path) -> None:
+    entries = [(path.stat(), path) for path in home.glob("poolkit_*")]
+    entries.sort(key=lambda entry: entry[0].st_mtime_ns, reverse=True)
+    kept = 0
+    for number, (status, path) in enumerate(entries):
+        kept += status.st_size
+        if number >= MAX_ENTRIES or kept > MAX_BYTES:
+            path.unlink(missing_ok=True)

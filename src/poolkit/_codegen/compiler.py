@@ -1,0 +1,44 @@
+"""LLVM IR -> machine code or assembly."""
+
+import functools
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from .target import Target
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def new_machine(target: Target) -> Any:
+    _initialise()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu,
+        features=target.features,
+        opt=2,
+        reloc="default" if target.is_gpu else "pic",
+        codemodel="default" if target.is_gpu else "small",
+        jit=not target.is_gpu,
+    )
+
+
+_machine = functools.cache(new_machine)
+
+
+def _module(text: str, target: Target) -> Any:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.data_layout = str(_machine(target).target_data)
+    module.verify()
+    return module
+
+
+def to_object(text: str, target: Target) -> bytes:
+    return bytes(_machine(target).emit_object(_module(text, target)))
+
+
+def to_assembly(text: str, target: Target) -> str:
+    return str(_machine(target).emit_assembly(_module(text, target)))

@@ -1,0 +1,56 @@
+"""What a plan asks of a device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from .stencil import Stencil
+from .target import Target
+
+Launch = Callable[[bytes, int], None]
+"""Starts a kernel, given a frame's words and a stream."""
+
+
+class Kernel(Protocol):
+    """A stencil with every choice made: a frozen dataclass, as `parameters` describes."""
+
+    @property
+    def stencil(self) -> Stencil: ...
+
+    @property
+    def workspace(self) -> int:
+        """The bytes of scratch that it needs within."""
+
+
+class Schedule(NamedTuple):
+    """`fit` gives a kernel for a stencil on a device, or the reason why it declines."""
+
+    name: str
+    fit: Callable[[Stencil, Any], Kernel | str]
+
+
+class Device(Protocol):
+    """A hashable value. The last of its schedules takes every stencil."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def schedules(self) -> Sequence[Schedule]: ...
+
+    @property
+    def align(self) -> int:
+        """The largest alignment that its kernels can profit from."""
+
+    def goes_by_axis(self, stencil: Stencil) -> bool:
+        """Whether one pass an axis beats a single pass."""
+
+    def parts(self, stencil: Stencil) -> int:
+        """Into how many parts to cut each window, so that the whole device has work."""
+
+    def load(self, template: Any) -> Any:
+        """Machine code for an abstracted kernel, compiled if need be. It is never freed."""
+
+    def launcher(self, code: Any, kernel: Any, arguments: bytes) -> Launch: ...

@@ -1,0 +1,1 @@
+"""The arithmetic of each reduction and gradient, written once for every schedule and device."""

@@ -1,0 +1,159 @@
+"""Sums and means, and their gradient."""
+
+import math
+from dataclasses import dataclass
+
+from poolkit._problem.dtypes import DType
+from poolkit._problem.problem import Divisor
+
+from ..builder import State
+from ..convert import arithmetic, round_even, widen
+from ..elementary import divide
+from ..values import F64, I64, Number, Type, Value, equal, is_nan, maximum, negate, select
+from .base import Operand, Output, Rule, Site, own, source
+
+_LOW_LIMB = 0xFFFF_FFFF
+
+
+def count(site: Site, divisor: Divisor, type: Type) -> Value:
+    """What the window at `site` is divided by, as `type`."""
+    if not isinstance(divisor, str):
+        return site.builder.index(divisor).to(type)
+    return site.builder.index(math.prod(w.count(divisor) for w in site.windows)).to(type)
+
+
+@dataclass(frozen=True)
+class Sum(Rule):
+    """A sum in `total`, or with a `divisor` a mean, divided once in `quotient`.
+
+    A mean that skips NaN also counts what it kept; with `gives_divisor` it stores what it would
+    divide by.
+    """
+
+    dtype: DType
+    total: Type
+    output: Output
+    divisor: Divisor | None = None
+    quotient: Type = F64
+    skip_nan: bool = False
+    truncate: bool = False
+    gives_divisor: bool = False
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return source("x", self.dtype), self.output.operand
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return (self.total,) * (1 + (self.skip_nan and self.divisor is not None))
+
+    @property
+    def needs_windows(self) -> bool:
+        return isinstance(self.divisor, str) or len(self.state) > 1
+
+    def read(self, site: Site) -> State:
+        number = widen(site.load("x"), self.dtype).to(self.total)
+        if not self.skip_nan:
+            return (number,)
+        missing, one = is_nan(number), site.builder.constant(self.total, 1)
+        return (select(missing, 0, number), select(missing, 0, one))[: len(self.state)]
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        if self.divisor is None:
+            return self.output.write(state[0], site)
+        divisor = count(site, self.divisor, self.quotient)
+        if self.skip_nan:
+            kept, real = state[1].to(self.quotient), count(site, "real", self.quotient)
+            if self.divisor == "real":
+                divisor = kept
+            else:
+                divisor = divisor - (real - kept) if isinstance(self.divisor, str) else divisor
+                divisor = select(equal(kept, 0) & (real > 0), math.nan, divisor)
+        if self.gives_divisor:
+            return self.output.write(divisor, site)
+        mean = divide(state[0].to(self.quotient), divisor)
+        return self.output.write(_towards_zero(mean) if self.truncate else mean, site)
+
+
+def _towards_zero(number: Value) -> Value:
+    whole = round_even(abs(number))
+    return number.builder.intrinsic(
+        "copysign", select(whole > abs(number), whole - 1, whole), number
+    )
+
+
+@dataclass(frozen=True)
+class LongSum(Sum):
+    """Integers whose total may pass what a float64 holds exactly, as two sums of 32-bit halves.
+
+    If `exact`, the divisor is a whole number below 2**31 and the mean is a 64-bit integer.
+    """
+
+    exact: bool = False
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return I64, I64
+
+    def read(self, site: Site) -> State:
+        bits = site.load("x")
+        number = bits.to(Type(bits.type.kind, 64))
+        return (number >> 32).to(I64), (number & _LOW_LIMB).to(I64)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        high, low = state[0] + (state[1] >> 32), state[1] & _LOW_LIMB
+        if not self.exact or self.divisor is None:
+            return super().finish((high.to(F64) * 2.0**32 + low.to(F64),), site)
+        negative, signed = high < 0, count(site, self.divisor, I64).wrapping()
+        high = select(negative, (-low >> 32) - high, high)
+        low, divisor = select(negative, -low & _LOW_LIMB, low), maximum(abs(signed), 1)
+        rest = high % divisor << 32 | low
+        mean: Number = (high // divisor << 32) + rest // divisor
+        if not self.truncate:
+            mean = select(rest % divisor * 2 + (mean & 1) > divisor, mean + 1, mean)
+        flipped = negative & (signed > 0) | negate(negative) & (signed < 0)
+        return self.output.write(select(flipped, -mean, mean), site)
+
+
+@dataclass(frozen=True)
+class SumGradient(Rule):
+    """Each input adds up `dy` over its windows, each divided as its mean was.
+
+    Where NaN was skipped, a mean's divisors come as an operand of type `divisors`.
+    """
+
+    dy: DType
+    total: Type
+    output: Output
+    divisor: Divisor | None = None
+    skip_nan: bool = False
+    divisors: DType | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        divisors = [source("divisors", self.divisors)] if self.divisors else []
+        x = [own("x", self.output.dtype)] * self.skip_nan
+        return source("dy", self.dy), *divisors, *x, self.output.operand
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return (self.total,)
+
+    @property
+    def needs_windows(self) -> bool:
+        return isinstance(self.divisor, str)
+
+    def read(self, site: Site) -> State:
+        dy = widen(site.load("dy"), self.dy).to(self.total)
+        if self.divisors:
+            return (dy / site.load("divisors").to(self.total),)
+        if self.divisor is None:
+            return (dy,)
+        rough = self.output.dtype.bits < arithmetic(self.output.dtype).bits
+        return (divide(dy, count(site, self.divisor, self.total), rough),)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        (total,) = state
+        if self.skip_nan:
+            total = select(is_nan(widen(site.load("x"), self.output.dtype)), 0, total)
+        return self.output.write(total, site)

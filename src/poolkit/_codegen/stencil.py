@@ -1,0 +1,207 @@
+"""One pass over memory: every target is a rule folded over the sources that it reaches.
+
+Pooling, its gradient and elementwise maps are all stencils, so every schedule serves them all.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from poolkit._problem.axis import Bins, Size, Windows
+from poolkit._problem.layout import dense_strides
+
+from .builder import Builder
+from .geometry import Covers, Pooled, Reach, Taps
+from .memory import GENERIC, GLOBAL, Pointer
+from .parameters import Bytes, Count, Fixed, Strides
+from .rules.base import Operand, Rule
+from .values import F64, Number, Value
+
+# A launch's slots: what passes hand to each other, what one kernel needs within, and the arrays.
+SCRATCH, WORKSPACE, FIRST_ARRAY = range(3)
+
+
+@dataclass(frozen=True)
+class Place:
+    """`offset` bytes from the address in one of a call's slots."""
+
+    slot: int
+    offset: Bytes = Fixed(0)
+
+
+@dataclass(frozen=True)
+class Dim:
+    """One loop of the pass, with a stride for each operand.
+
+    Without a `reach`, a target reads the source of its own coordinate. `pooled` is the axis that
+    the rule counts windows along, even in a pass that does not reduce it.
+    """
+
+    sources: Size
+    targets: Size
+    strides: Strides
+    reach: Reach | None = None
+    pooled: Pooled | None = None
+
+    def extent(self, operand: Operand) -> Size:
+        return self.sources if operand.is_source else self.targets
+
+    @property
+    def length(self) -> int:
+        """The sources of one target, at most."""
+        return self.reach.length if self.reach else 1
+
+    @property
+    def overlap(self) -> int:
+        """About how many windows share an input."""
+        return self.reach.axis.overlap if self.reach else 1
+
+    @property
+    def is_whole(self) -> bool:
+        """One window takes in the whole dimension."""
+        if not self.reach or self.reach.pooled != self.pooled:
+            return False
+        return isinstance(self.reach.axis, Bins) and self.reach.axis.out == 1 == self.reach.parts
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """`dims` are in memory order, outermost first. Every address is a multiple of `align`."""
+
+    rule: Rule
+    dims: tuple[Dim, ...]
+    places: tuple[Place, ...]
+    align: int
+    wide: bool = False
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.rule.operands
+
+    def strides(self, name: str) -> list[Number]:
+        number = self.number(name)
+        return [dim.strides[number] for dim in self.dims]
+
+    def number(self, name: str) -> int:
+        return [operand.name for operand in self.operands].index(name)
+
+    def shape(self, operand: Operand) -> list[Number]:
+        return [dim.extent(operand) for dim in self.dims]
+
+    @property
+    def volume(self) -> int:
+        """The sources of one target, at most."""
+        return math.prod(dim.length for dim in self.dims)
+
+    @property
+    def targets(self) -> int:
+        return math.prod(dim.targets for dim in self.dims)
+
+    @property
+    def traffic(self) -> int:
+        """The bytes of all its operands."""
+        return sum(math.prod(self.shape(operand)) * operand.size for operand in self.operands)
+
+    def gap(self, operands: Sequence[Operand], depth: int = 1, repeats: bool = False) -> str | None:
+        """Why the last `depth` dimensions are not one run of memory, if they are not.
+
+        With `repeats`, an operand that is only read may instead be one element throughout.
+        """
+        for operand in operands:
+            strides, shape = self.strides(operand.name)[-depth:], self.shape(operand)[-depth:]
+            run = dense_strides(shape, range(depth), operand.size)
+            if tuple(strides) != run and (any(strides) or operand.is_written or not repeats):
+                return f"{operand.name} is not contiguous along its innermost axes"
+        return None
+
+    @property
+    def sources(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand.is_source]
+
+    @property
+    def at_target(self) -> list[Operand]:
+        return [operand for operand in self.operands if not operand.is_source]
+
+    def tidied(self) -> "Stencil":
+        """With the fewest dimensions, a first one that only counts, and its numbers marked."""
+        dims = [dim for dim in self.dims if dim.pooled or dim.reach or dim.targets > 1]
+        sizes = [operand.size for operand in self.operands]
+        dense = tuple(sizes)
+        for number, dim in reversed(list(enumerate(dims))):
+            # The stride of a single element is free; as if dense, it blocks no merge or schedule.
+            choices = zip(self.operands, dim.strides, dense, strict=True)
+            strides = tuple(a if dim.extent(operand) > 1 else b for operand, a, b in choices)
+            dims[number] = replace(dim, strides=strides)
+            dense = self._strides_past(dims[number])
+        for number in reversed(range(len(dims) - 1)):
+            if merged := self._merged(dims[number], dims[number + 1]):
+                dims[number : number + 2] = [merged]
+        if not dims or dims[0].pooled or dims[0].reach:
+            dims.insert(0, Dim(1, 1, dense))
+        dims[0] = replace(dims[0], sources=Count(dims[0].sources), targets=Count(dims[0].targets))
+        last = zip(dims[-1].strides, sizes, strict=True)
+        dims[-1] = replace(dims[-1], strides=tuple(Fixed(s) if s in (0, n) else s for s, n in last))
+        axes = [dim.pooled.axis for dim in dims if dim.pooled]
+        axes += [dim.reach.axis for dim in dims if dim.reach]
+        numbers = [*(axis.extent for axis in axes), *(dim.targets for dim in dims)]
+        windows = math.prod(dim.pooled.axis.window for dim in dims if dim.pooled)
+        wide = max(*numbers, windows, self.rule.largest_number) >= 1 << 30
+        return replace(self, dims=tuple(dims), wide=wide)
+
+    def _strides_past(self, dim: Dim) -> tuple[int, ...]:
+        pairs = zip(self.operands, dim.strides, strict=True)
+        return tuple(stride * dim.extent(operand) for operand, stride in pairs)
+
+    def _merged(self, outer: Dim, inner: Dim) -> Dim | None:
+        sources, targets = outer.sources * inner.sources, outer.targets * inner.targets
+        if outer.strides != self._strides_past(inner):
+            return None
+        if not any([outer.pooled, outer.reach, inner.pooled, inner.reach]):
+            return Dim(sources, targets, inner.strides)
+        if outer.pooled and inner.pooled and outer.is_whole and inner.is_whole:
+            between = range(outer.pooled.rank + 1, inner.pooled.rank)
+            skipped = [d for d in self.dims if d.pooled and d.pooled.rank in between]
+            if outer.pooled.rank < inner.pooled.rank and not skipped:
+                pooled = Pooled.of(Bins(sources * targets, Fixed(1)), outer.pooled.rank)
+                reach = Taps(pooled) if isinstance(inner.reach, Taps) else Covers(pooled)
+                return Dim(sources, targets, inner.strides, reach, pooled)
+        return None
+
+    @property
+    def layer(self) -> object:
+        """What stays the same when only the input's size changes."""
+        axes = [dim.reach.axis for dim in self.dims if dim.reach]
+        windows = [(a.window, a.stride, a.dilation) if isinstance(a, Windows) else () for a in axes]
+        return type(self.rule), self.operands, *windows
+
+
+class Frame:
+    """A launch's words after the kernel's own arguments: alpha, beta, then each slot's address."""
+
+    def __init__(self, builder: Builder, word: Callable[[int], Value], first: int) -> None:
+        self.builder, self._word, self._first = builder, word, first
+
+    @property
+    def alpha(self) -> Value:
+        return self._word(self._first).bitcast(F64)
+
+    @property
+    def beta(self) -> Value:
+        return self._word(self._first + 1).bitcast(F64)
+
+    def pointer(self, place: Place, align: int, constant: bool = False) -> Pointer:
+        address = self._word(self._first + 2 + place.slot)
+        space = GLOBAL if self.builder.target.is_gpu else GENERIC
+        return Pointer.at(address, space, align, constant) + place.offset
+
+    def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
+        """An operand's element. Schedules use `lanes` only where such vectors are aligned."""
+        number = stencil.number(name)
+        operand = stencil.operands[number]
+        align = min(stencil.align, operand.size) if lanes == 1 else stencil.align
+        constant = not operand.is_written and not stencil.rule.in_place
+        pointer = self.pointer(stencil.places[number], align, constant)
+        for position, stride in itertools.zip_longest(at, stencil.strides(name), fillvalue=0):
+            pointer = pointer.step(position, stride)
+        return pointer

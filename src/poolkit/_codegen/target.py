@@ -1,0 +1,27 @@
+"""What code generation must know about a processor."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction set. What it lacks is written out in plain IR, never left to a library call.
+
+    nan_extremes: one instruction gives a max or min that propagates NaN.
+    half_extremes: the same for 16-bit floats, with comparisons.
+    native_halves: the 16-bit floats, by name, that it converts to and from float32.
+    """
+
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    fma: bool = True
+    nan_extremes: bool = False
+    half_extremes: bool = False
+    native_halves: tuple[str, ...] = ()
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")

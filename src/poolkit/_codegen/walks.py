@@ -1,0 +1,343 @@
+"""The ways in which a tile of targets visits its sources along one dimension."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from poolkit._problem.axis import Windows
+
+from .builder import Builder, State
+from .geometry import Reach, Taps
+from .rules.base import Rule
+from .stencil import Dim
+from .values import Number, ceil_div, clamp, maximum, minimum
+
+Slots = tuple[int, ...]
+"""A target's place in its tile, along each of some dimensions."""
+
+States = dict[Slots, State]
+
+
+class Point(NamedTuple):
+    """A source or target on one dimension: where to load it, its lanes' coordinates, if it exists."""
+
+    position: Number
+    coordinate: Number
+    valid: Number = True
+
+
+class Algebra(NamedTuple):
+    """A rule's operations on the states of all the targets along the dimensions further in."""
+
+    rule: Rule
+    identity: States
+    weight: Number
+
+    def combine(self, a: States, b: States) -> States:
+        return {slots: self.rule.combine(a[slots], b[slots]) for slots in a}
+
+    def tag(self, states: States, tap: Number) -> States:
+        return {slots: self.rule.tag(state, tap * self.weight) for slots, state in states.items()}
+
+    def mask(self, states: States, valid: Number) -> States:
+        if valid is True:
+            return states
+        return {slots: self.rule.mask(state, valid) for slots, state in states.items()}
+
+
+Partial = Callable[[Point], States]
+"""Folds the dimensions further in, at one source."""
+
+Visitor = Callable[[States, Point, list[tuple[int, Number]]], States]
+"""Takes what is carried, a source, and the (slot, tap) of each target that reads it."""
+
+
+class Walk:
+    """`reduce` serves separable rules, and gives each slot's states as soon as they are whole.
+
+    `visit` serves the others; `start` gives what a loop carries before anything is visited.
+    """
+
+    targets: list[Point]
+
+    def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
+        raise NotImplementedError
+
+    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+        raise NotImplementedError
+
+
+def carry(
+    builder: Builder,
+    first: Number,
+    stop: Number,
+    states: States,
+    body: Callable[[Number, States], States],
+    step: int = 1,
+    unroll: int = 1,
+) -> States:
+    """A loop that carries states. Unrolling keeps its order, and puts several loads in flight."""
+    width = len(next(iter(states.values())))
+
+    def flat(states: States) -> State:
+        return tuple(value for slots in sorted(states) for value in states[slots])
+
+    def nested(values: State) -> States:
+        return {
+            slots: values[n * width : (n + 1) * width] for n, slots in enumerate(sorted(states))
+        }
+
+    def several(count: int, turn: Number, values: State) -> State:
+        carried = nested(values)
+        for extra in range(count):
+            carried = body(turn + extra * step, carried)
+        return flat(carried)
+
+    values = flat(states)
+    if unroll > 1:
+        rounds = ceil_div(maximum(stop - first, 0), step) // unroll
+        middle = first + rounds * (unroll * step)
+        last_round = middle - (unroll - 1) * step
+        values = builder.fold(
+            first, last_round, values, functools.partial(several, unroll), unroll * step
+        )
+        first = middle
+    return nested(builder.fold(first, stop, values, functools.partial(several, 1), step))
+
+
+def _target(position: Number, size: Number, lane_offsets: Number = 0) -> Point:
+    return Point(minimum(position, size - 1), position + lane_offsets, position < size)
+
+
+def _vector_target(builder: Builder, position: Number, size: Number, lanes: int) -> Point:
+    """The last vector of a dimension shifts inwards, over its neighbour."""
+    inside = minimum(position, size - lanes)
+    return Point(inside, inside + builder.vector(range(lanes)), position < size)
+
+
+class Same(Walk):
+    """An unpooled dimension: `count` vectors of `lanes` targets from `first` on."""
+
+    def __init__(self, builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> None:
+        positions = [first + slot * lanes for slot in range(count)]
+        self.targets = [_vector_target(builder, at, dim.targets, lanes) for at in positions]
+
+    def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
+        for slot, target in enumerate(self.targets):
+            yield slot, partial(target)
+
+    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+        for slot, target in enumerate(self.targets):
+            carried = see(carried, target._replace(valid=True), [(slot, 0)])
+        return carried
+
+
+class Looped(Walk):
+    """One target, or one vector of them, in a run-time loop over its real sources."""
+
+    def __init__(self, builder: Builder, dim: Dim, first: Number, lanes: int, unroll: int) -> None:
+        assert dim.reach
+        self._builder, self._reach, self._unroll = builder, dim.reach, unroll
+        self._target = target = _vector_target(builder, first, dim.targets, lanes)
+        self._turns = dim.reach.turns(target.position, target.position + (lanes - 1))
+        self.targets = [target]
+
+    def _loop(self, carried: States, body: Callable[[States, Point, Number], States]) -> States:
+        def turn(number: Number, states: States) -> States:
+            source, tap, valid = self._reach.turn(self._target.coordinate, number)
+            return body(states, Point(source, source, valid), tap)
+
+        return carry(self._builder, *self._turns, carried, turn, unroll=self._unroll)
+
+    def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
+        def add(states: States, source: Point, tap: Number) -> States:
+            return algebra.combine(
+                states, algebra.tag(algebra.mask(partial(source), source.valid), tap)
+            )
+
+        yield 0, self._loop(algebra.identity, add)
+
+    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+        return self._loop(start(carried), lambda states, at, tap: see(states, at, [(0, tap)]))
+
+
+class _Periodic(Walk):
+    """`count` cells from cell `first` on, each lane `lane_cells` further still.
+
+    Unless it `clamps`, it loads past the dimension's ends, and the schedule must allow for that.
+    """
+
+    def __init__(
+        self, dim: Dim, first: Number, count: int, clamps: bool, lane_cells: Number = 0
+    ) -> None:
+        assert dim.reach
+        self._dim, self._count, self._clamps = dim, count, clamps
+        self._reach: Reach = dim.reach
+        self._origin, self._lane_steps = first * dim.reach.step, lane_cells * dim.reach.step
+        cell = dim.reach.cell
+        self.targets = [
+            _target(first * cell + slot, dim.targets, lane_cells * cell)
+            for slot in range(count * cell)
+        ]
+
+    def source(self, offset: Number) -> Point:
+        position, size = self._origin + offset, self._dim.sources
+        coordinate = position + self._lane_steps
+        # A real window's taps are all real, and what is computed for other targets is not stored.
+        real = isinstance(self._reach, Taps) and self._reach.pooled.all_real
+        valid = real or (coordinate >= 0) & (coordinate < size)
+        return Point(clamp(position, 0, size - 1) if self._clamps else position, coordinate, valid)
+
+    def _read(self, partial: Partial, algebra: Algebra, offset: Number) -> States:
+        source, reach = self.source(offset), self._reach
+        # A clamped tap repeats one of its window's real taps, which an idempotent rule ignores.
+        repeats = self._clamps and reach.pooled.none_empty and reach.axis.dilation == 1
+        if repeats and algebra.rule.idempotent and not algebra.rule.numbering:
+            return partial(source)
+        return algebra.mask(partial(source), source.valid)
+
+
+def tile_windows(reach: Reach, count: int) -> list[list[tuple[int, int]]]:
+    """For each target of `count` cells, its (source offset, tap) pairs."""
+    patterns = [reach.pattern(phase) for phase in range(reach.cell)]
+    return [
+        [(cell * reach.step + offset, tap) for offset, tap in pattern]
+        for cell in range(count)
+        for pattern in patterns
+    ]
+
+
+def tile_offsets(reach: Reach, count: int) -> list[int]:
+    """The source offsets that `count` cells read, in ascending order."""
+    return sorted({offset for window in tile_windows(reach, count) for offset, _ in window})
+
+
+class Unrolled(_Periodic):
+    """Straight-line code that reads each source once."""
+
+    def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
+        """Windows over a common pivot share their folds of what lies before and after it."""
+        reach, dilation = self._reach, self._reach.axis.dilation
+        windows = [tuple(at for at, _ in taps) for taps in tile_windows(reach, self._count)]
+
+        @functools.cache
+        def fold(offsets: tuple[int, ...], pivot: int) -> States:
+            if len(offsets) == 1:
+                return read(offsets[0])
+            if offsets[-1] > pivot >= offsets[0]:
+                cut = offsets.index(pivot) + 1
+            else:
+                cut = 1 if offsets[-1] <= pivot else len(offsets) - 1
+            return algebra.combine(fold(offsets[:cut], pivot), fold(offsets[cut:], pivot))
+
+        @functools.cache
+        def read(offset: int) -> States:
+            return algebra.tag(self._read(partial, algebra, offset), offset // dilation)
+
+        pivots: list[int] = []
+        for slot, window in enumerate(windows):
+            if not window:
+                yield slot, algebra.identity
+                continue
+            shared = [pivot for pivot in pivots if pivot in window[1:]]
+            if not shared:
+                overlapped = any(window[-1] in later[1:] for later in windows[slot + 1 :])
+                shared = [window[-1] if overlapped else window[0] - 1]
+                pivots += shared * overlapped
+            yield slot, algebra.tag(fold(window, shared[0]), -(window[0] // dilation))
+
+    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+        readers: dict[int, list[tuple[int, Number]]] = {}
+        for slot, window in enumerate(tile_windows(self._reach, self._count)):
+            for offset, tap in window:
+                readers.setdefault(offset, []).append((slot, tap))
+        for offset in sorted(readers):
+            carried = see(carried, self.source(offset), readers[offset])
+        return carried
+
+
+class Sliding(_Periodic):
+    """Long undilated windows: one loop over the taps that all `count` share, then the fringes."""
+
+    def __init__(
+        self, builder: Builder, dim: Dim, first: Number, count: int, clamps: bool, unroll: int
+    ) -> None:
+        super().__init__(dim, first, count, clamps)
+        self._builder, self._unroll = builder, unroll
+
+    def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
+        axis = self._reach.axis
+        assert isinstance(axis, Windows)
+        fringe = (self._count - 1) * axis.stride
+
+        def read(tap: Number) -> States:
+            return algebra.tag(self._read(partial, algebra, tap - axis.before), tap)
+
+        def add_real(tap: Number, states: States) -> States:
+            at = self._origin + (tap - axis.before)
+            return algebra.combine(states, algebra.tag(partial(Point(at, at)), tap))
+
+        start = self._origin - axis.before
+        first, stop = maximum(fringe, -start), minimum(axis.window, axis.size - start)
+        core = carry(self._builder, first, stop, algebra.identity, add_real, unroll=self._unroll)
+        suffixes = [core]
+        for tap in reversed(range(fringe)):
+            suffixes.append(algebra.combine(read(tap), suffixes[-1]))
+        yield 0, suffixes[-1]
+        prefix = None
+        for done in range(1, fringe + 1):
+            states = read(axis.window + done - 1)
+            prefix = algebra.combine(prefix, states) if prefix else states
+            if done % axis.stride == 0:
+                whole = algebra.combine(suffixes[fringe - done], prefix)
+                yield done // axis.stride, algebra.tag(whole, -done)
+
+
+class Shared(Walk):
+    """One window, dealt out in vectors of `lanes` taps to `team` members; this is one `member`.
+
+    Vectors start at multiples of `lanes` if `aligned`. Each lane ends with a state of its own.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        dim: Dim,
+        target: Number,
+        lanes: int,
+        unroll: int,
+        aligned: bool = False,
+        member: Number = 0,
+        team: int = 1,
+    ) -> None:
+        assert dim.reach
+        self._builder, self._lanes, self._unroll, self._size = builder, lanes, unroll, dim.sources
+        self._aligned, self._member, self._team = aligned, member, team
+        self.targets = [_target(target, dim.targets)]
+        target = self.targets[0].position
+        self._start = dim.reach.turn(target, 0)[0]
+        self._first, self._stop = (self._start + tap for tap in dim.reach.turns(target, target))
+
+    def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
+        lanes, first, stop = self._lanes, self._first, self._stop
+        ramp = self._builder.vector(range(lanes))
+
+        def add(states: States, at: Number, valid: Number) -> States:
+            read = algebra.mask(partial(Point(at, at + ramp)), valid)
+            return algebra.combine(states, algebra.tag(read, at - self._start + ramp))
+
+        def whole(at: Number, states: States) -> States:
+            inside = not self._aligned or lanes == 1 or (at + ramp >= first) & (at + ramp < stop)
+            return add(states, at, inside)
+
+        def last(at: Number, states: States) -> States:
+            shifted = minimum(at, self._size - lanes)
+            return add(states, shifted, (shifted + ramp >= at) & (shifted + ramp < stop))
+
+        begin = maximum(first, 0) // lanes * lanes if self._aligned else first
+        end = stop if self._aligned else first + maximum(stop - first, 0) // lanes * lanes
+        mine, step = begin + self._member * lanes, self._team * lanes
+        states = carry(self._builder, mine, end, algebra.identity, whole, step, self._unroll)
+        if not self._aligned and lanes > 1:
+            states = carry(self._builder, end, stop, states, last, lanes)
+        yield 0, states

@@ -1,0 +1,1 @@
+"""The CPU: its instruction sets, schedules and threads."""

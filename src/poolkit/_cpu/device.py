@@ -1,0 +1,66 @@
+"""The CPU as a device."""
+
+import ctypes
+import functools
+import math
+from dataclasses import dataclass
+
+from poolkit._codegen.device import Launch, Schedule
+from poolkit._codegen.stencil import Stencil
+from poolkit._codegen.target import Target
+
+from . import loader, threads, tiled
+from .kernel import CpuKernel
+from .targets import runnable
+
+SCHEDULES = (Schedule("general", tiled.general),)
+
+# In bytes of effort. A thread earns its start with about 10 µs of work, and Ctrl-C is heard
+# between slices of about a tenth of a second.
+_THREAD_EFFORT = 1 << 18
+_SLICE_EFFORT = 1 << 31
+
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    target: Target
+    schedules: tuple[Schedule, ...] = SCHEDULES
+
+    align = 1
+
+    @property
+    def name(self) -> str:
+        return f"cpu ({self.target.name})"
+
+    def goes_by_axis(self, stencil: Stencil) -> bool:
+        overlaps = [dim.overlap for dim in stencil.dims]
+        return math.prod(overlaps) > 49 or max(overlaps) > 12
+
+    def parts(self, stencil: Stencil) -> int:
+        """The same for any number of threads, since it sets the order of a sum."""
+        inner = stencil.dims[-1]
+        together = 1 if inner.reach else min(inner.targets, 64)
+        return min(256 * together // stencil.targets, stencil.volume * together >> 14)
+
+    def load(self, template: CpuKernel) -> int:
+        return loader.load(template, self.target, lambda name: template.source(name, self.target))
+
+    def launcher(self, code: int, kernel: CpuKernel, arguments: bytes) -> Launch:
+        units, function = kernel.units, _Function(code)
+        most = min(kernel.effort // _THREAD_EFFORT, kernel.most_threads)
+        if most < 2 and kernel.effort < _SLICE_EFFORT:
+            return lambda frame, _: function(arguments + frame, 0, units, 0)
+        step = max(units * _SLICE_EFFORT // kernel.effort, threads.MAX_THREADS)
+
+        def launch(frame: bytes, _: int) -> None:
+            for first in range(0, units, step):
+                threads.run(code, arguments + frame, first, min(first + step, units), most)
+
+        return launch
+
+
+@functools.cache
+def host() -> Cpu:
+    return Cpu(runnable()[0])

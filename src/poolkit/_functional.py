@@ -1,0 +1,252 @@
+"""The functional interface: each function is a cached `Pool`, used once."""
+
+import pickle
+from typing import Any
+
+from ._arrays.base import Array
+from ._pool import Ints, OutputSize, Padding, Pool
+from ._problem.recent import Recent
+
+_pools: Recent[bytes, Pool] = Recent(256)
+
+
+def _cached(kind: str, options: dict[str, Any]) -> Pool:
+    try:
+        # Unlike a hash this takes lists and arrays, and tells 2 from 2.0 and 1 from True.
+        key = pickle.dumps((kind, *options.values()))
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return Pool(kind, **options)
+    return _pools.get(key) or _pools.keep(key, Pool(kind, **options))
+
+
+def _windowed(
+    kind: str,
+    window: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: Any,
+    axes: Any,
+    nan: Any,
+    **options: Any,
+) -> Pool:
+    options.update(
+        window=window,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+        axes=axes,
+        nan=nan,
+    )
+    return _cached(kind, options)
+
+
+def _adaptive(kind: str, output_size: Any, axes: Any, nan: Any, **options: Any) -> Pool:
+    options.update(output_size=output_size, axes=axes, nan=nan)
+    return _cached(kind, options)
+
+
+def max_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    return_indices: bool = False,
+    out: Array | None = None,
+) -> Any:
+    """The largest element of each window, as an array of x's kind, device and memory order.
+
+    window, stride, dilation: an integer for every pooled axis, or one each. The stride defaults
+        to the window.
+    padding: an integer, an integer or (before, after) pair for each axis, "valid", "same" or
+        "same_lower". Padding never wins.
+    ceil_mode: let a last window overhang, unless it would start past the input.
+    axes: the axes to pool; by default the last `len(window)`.
+    nan: "propagate", or "skip" to leave NaN out.
+    return_indices: give (y, indices) too: int64, flat over the pooled axes, the first on a tie.
+    out: an array to hold y.
+
+    >>> import numpy, poolkit
+    >>> poolkit.max_pool(numpy.array([1, 5, 2, 4, 3]), 3, stride=2, padding=1)
+    array([5, 5, 4])
+    """
+    pool = _windowed(
+        "max",
+        window,
+        stride,
+        padding,
+        dilation,
+        ceil_mode,
+        axes,
+        nan,
+        return_indices=return_indices,
+    )
+    return pool(x, out=out)
+
+
+def min_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    return_indices: bool = False,
+    out: Array | None = None,
+) -> Any:
+    """The smallest element of each window. The arguments are `max_pool`'s.
+
+    >>> import numpy, poolkit
+    >>> poolkit.min_pool(numpy.array([1, 5, 4, 2]), 2, return_indices=True)
+    (array([1, 2]), array([0, 3]))
+    """
+    pool = _windowed(
+        "min",
+        window,
+        stride,
+        padding,
+        dilation,
+        ceil_mode,
+        axes,
+        nan,
+        return_indices=return_indices,
+    )
+    return pool(x, out=out)
+
+
+def avg_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    count_include_pad: bool = False,
+    divisor: float | None = None,
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Any:
+    """The mean of each window. Most arguments are `max_pool`'s.
+
+    count_include_pad: count padding as zeros. Overhang past the padding is never counted.
+    divisor: divide every sum by this instead.
+    dtype: y's type. Integers give float32 up to 16 bits and float64 above, unless this says
+        otherwise; an integer type rounds half to even.
+
+    >>> import numpy, poolkit
+    >>> poolkit.avg_pool(numpy.array([1.0, 3.0, 5.0]), 2, ceil_mode=True)
+    array([2., 5.])
+    """
+    pool = _windowed(
+        "avg",
+        window,
+        stride,
+        padding,
+        dilation,
+        ceil_mode,
+        axes,
+        nan,
+        count_include_pad=count_include_pad,
+        divisor=divisor,
+        dtype=dtype,
+    )
+    return pool(x, out=out)
+
+
+def sum_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Any:
+    """The sum of each window. Integers widen as in NumPy, or to `dtype`. See `max_pool`.
+
+    >>> import numpy, poolkit
+    >>> poolkit.sum_pool(numpy.array([200, 100, 3, 4], "uint8"), 2)
+    array([300,   7], dtype=uint64)
+    """
+    pool = _windowed("sum", window, stride, padding, dilation, ceil_mode, axes, nan, dtype=dtype)
+    return pool(x, out=out)
+
+
+def lp_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    p: float = 2,
+    out: Array | None = None,
+) -> Any:
+    """`(sum |x|**p) ** (1/p)` of each window, for any p above 0 up to infinity. See `max_pool`.
+
+    >>> import numpy, poolkit
+    >>> poolkit.lp_pool(numpy.array([3.0, -4.0]), 2)
+    array([5.])
+    """
+    pool = _windowed("lp", window, stride, padding, dilation, ceil_mode, axes, nan, p=p)
+    return pool(x, out=out)
+
+
+def adaptive_max_pool(
+    x: Array,
+    output_size: OutputSize,
+    *,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    return_indices: bool = False,
+    out: Array | None = None,
+) -> Any:
+    """The largest element of each of `output_size` bins an axis. See `max_pool`.
+
+    Bin i of n over a size L is `[floor(i*L/n), ceil((i+1)*L/n))`. A size of 1 pools globally, and
+    None keeps the axis as it is.
+
+    >>> import numpy, poolkit
+    >>> poolkit.adaptive_max_pool(numpy.array([1, 5, 2, 4, 3]), 2)
+    array([5, 4])
+    """
+    pool = _adaptive("max", output_size, axes, nan, return_indices=return_indices)
+    return pool(x, out=out)
+
+
+def adaptive_avg_pool(
+    x: Array,
+    output_size: OutputSize,
+    *,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Any:
+    """The mean of each bin. See `adaptive_max_pool` and `avg_pool`.
+
+    >>> import numpy, poolkit
+    >>> poolkit.adaptive_avg_pool(numpy.array([[1.0, 2.0], [3.0, 6.0]]), 1)
+    array([[3.]])
+    """
+    pool = _adaptive("avg", output_size, axes, nan, dtype=dtype)
+    return pool(x, out=out)

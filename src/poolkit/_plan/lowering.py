@@ -1,0 +1,145 @@
+"""The passes that carry out each kind of job."""
+
+import functools
+from dataclasses import replace
+
+from poolkit._codegen.convert import arithmetic
+from poolkit._codegen.rules.base import Output
+from poolkit._codegen.rules.elementwise import Copy
+from poolkit._codegen.rules.norms import Norm, NormGradient
+from poolkit._codegen.rules.routes import Pick, Route, Ties
+from poolkit._codegen.rules.sums import SumGradient
+from poolkit._problem.axis import Windows
+from poolkit._problem.jobs import Backward, Blend, Forward, Select, winner_specs
+from poolkit._problem.problem import Problem
+
+from . import reductions
+from .program import Buffer, Program
+
+Buffers = dict[str, Buffer]
+
+
+@functools.singledispatch
+def lower(job: object, program: Program, buffers: Buffers) -> None:
+    """Add a job's passes to `program`. `buffers` holds its inputs and outputs by name."""
+    raise NotImplementedError(job)
+
+
+@lower.register
+def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
+    problem, target = job.problem, program.device.target
+    y: Output | None = Output("y", problem.result, job.blend)
+    keeps_winners = job.train and problem.residual == "winners"
+    if job.indices:
+        indices = Output("indices", job.indices.dtype)
+        rule = reductions.extremum(problem, y, target, indices, job.indices.within)
+        program.forward(rule, problem, **buffers)
+        y = None
+    if keeps_winners:
+        winners = [buffers[spec.name] for spec in winner_specs(problem)]
+        _find_winners(program, problem, buffers["x"], winners, y, buffers["y"])
+    elif y:
+        program.forward(reductions.reducer(problem, y, target), problem, **buffers)
+
+
+def _find_winners(
+    program: Program,
+    problem: Problem,
+    x: Buffer,
+    winners: list[Buffer],
+    output: Output | None,
+    y: Buffer,
+) -> None:
+    """Fill each stage's winners, and `y` too if there is an `output`."""
+    stages = problem.stages()
+    for stage, kept in zip(stages, winners, strict=True):
+        last = stage is stages[-1]
+        values = y if last else program.temporary(stage.out_shape, stage.dtype)
+        rule = reductions.extremum(
+            stage,
+            output if last else Output("y", stage.dtype),
+            program.device.target,
+            Output("winners", stage.winner_dtype),
+        )
+        program.forward(rule, stage, x=x, y=values, winners=kept)
+        x = values
+
+
+@lower.register
+def _backward(job: Backward, program: Program, buffers: Buffers) -> None:
+    problem = job.problem
+    dx = Output("dx", problem.dtype, job.blend)
+    buffers = buffers | {"dy": _in_order(program, buffers["dy"])}
+    if problem.reduction.all_ties:
+        y = program.temporary(problem.out_shape, problem.dtype)
+        _forward(Forward(problem), program, {"x": buffers["x"], "y": y})
+        program.backward(Ties(problem.dtype, dx), problem, y=y, **buffers)
+    elif problem.reduction.selects:
+        _route(job, program, buffers)
+    elif problem.reduction.kind == "lp":
+        powers, skip_nan = reductions.powers(problem), reductions.skips_nan(problem)
+        norms = program.temporary(problem.out_shape, reductions.as_dtype(powers.type))
+        norm = Norm(problem.dtype, powers, Output("norms", norms.layout.dtype), skip_nan)
+        program.forward(norm, problem, norms=norms, **buffers)
+        gradient = NormGradient(problem.dtype, powers, dx, skip_nan)
+        program.backward(gradient, problem, norms=norms, **buffers)
+    else:
+        _spread(problem, dx, program, buffers)
+
+
+def _in_order(program: Program, dy: Buffer) -> Buffer:
+    """A copy of a `dy` that is broadcast or lies in another order, which would defeat vectors."""
+    shape, strides, dtype = dy.layout
+    inner = [dim for dim in program.order if shape[dim] > 1][-1:]
+    if not inner or strides[inner[0]] == dtype.size:
+        return dy
+    copy = program.temporary(shape, dtype)
+    program.map(Copy(dtype), shape, x=dy, y=copy)
+    return copy
+
+
+def _route(job: Backward, program: Program, buffers: Buffers) -> None:
+    problem = job.problem
+    stages, specs = problem.stages(), winner_specs(problem)
+    if job.window_indices:
+        stages, winners = (problem,), [buffers["indices"]]
+    elif "x" in buffers:
+        winners = [program.temporary(spec.shape, spec.dtype) for spec in specs]
+        _find_winners(program, problem, buffers["x"], winners, None, buffers["dy"])
+    else:
+        winners = [buffers[spec.name] for spec in specs]
+    dy, unrounded = buffers["dy"], reductions.as_dtype(arithmetic(problem.dtype))
+    for stage, kept in reversed(list(zip(stages, winners, strict=True))):
+        last = stage is stages[0]
+        dx = buffers["dx"] if last else program.temporary(stage.shape, unrounded)
+        rule = Route(
+            dy.layout.dtype,
+            kept.layout.dtype,
+            Output("dx", dx.layout.dtype, job.blend if last else Blend.PLAIN),
+            disjoint=all(isinstance(a, Windows) and a.span <= a.stride for a in stage.axes),
+            signed=last and problem.reduction.kind == "lp",
+        )
+        program.backward(rule, stage, **buffers | {"dy": dy, "winners": kept, "dx": dx})
+        dy = dx
+
+
+def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) -> None:
+    total = reductions.float_total(problem, [axis.overlap for axis in problem.axes])
+    divisor, skip_nan = reductions.divisor_of(problem), reductions.skips_nan(problem)
+    rule = SumGradient(problem.result, total, dx, divisor, skip_nan)
+    if skip_nan and divisor is not None:
+        dtype = reductions.as_dtype(total)
+        buffers = buffers | {"divisors": program.temporary(problem.out_shape, dtype)}
+        counter = reductions.summation(problem, Output("divisors", dtype), gives_divisor=True)
+        program.forward(counter, problem, **buffers)
+        rule = replace(rule, divisor=None, divisors=dtype)
+    program.backward(rule, problem, **buffers)
+
+
+@lower.register
+def _select(job: Select, program: Program, buffers: Buffers) -> None:
+    x, stages = buffers["x"], job.problem.stages()
+    for stage, spec in zip(stages, winner_specs(job.problem), strict=True):
+        y = buffers["y"] if stage is stages[-1] else program.temporary(spec.shape, stage.dtype)
+        program.forward(Pick(stage.dtype, spec.dtype), stage, x=x, y=y, winners=buffers[spec.name])
+        x = y

@@ -1,0 +1,107 @@
+"""The passes of one job, and the scratch memory between them."""
+
+import math
+from typing import NamedTuple
+
+from poolkit._codegen.device import Device
+from poolkit._codegen.geometry import Covers, Pooled, Reach, Taps
+from poolkit._codegen.parameters import Fixed
+from poolkit._codegen.rules.base import Rule
+from poolkit._codegen.stencil import SCRATCH, Dim, Place, Stencil
+from poolkit._problem.axis import Axis, Bins, Windows
+from poolkit._problem.dtypes import DType
+from poolkit._problem.layout import Layout, Order, dense
+from poolkit._problem.problem import Problem
+
+from .relays import Scratch, in_legs
+
+# Even bins up to this length become regular windows, which unroll. Longer ones stay bins, so
+# that a stream of input sizes shares one kernel.
+_SHORT_BIN = 8
+
+
+class Buffer(NamedTuple):
+    place: Place
+    layout: Layout
+
+
+class Program:
+    """Loops nest in `order`, and temporaries lie in it too."""
+
+    def __init__(self, device: Device, align: int, order: Order) -> None:
+        self.device, self.order, self._align = device, order, align
+        self.stencils: list[Stencil] = []
+        self.scratch = Scratch()
+
+    def temporary(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        offset = self.scratch.take(math.prod(shape) * dtype.size)
+        return Buffer(Place(SCRATCH, offset), dense(shape, self.order, dtype))
+
+    def map(self, rule: Rule, shape: tuple[int, ...], **buffers: Buffer) -> None:
+        """Add a pass with no windows."""
+        self._add(rule, shape, shape, {}, buffers)
+
+    def forward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
+        """Add a pass from the problem's inputs to its outputs."""
+        axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}
+        self._add(rule, problem.shape, problem.out_shape, dict(axes), buffers)
+
+    def backward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
+        """Add a pass from the problem's outputs to its inputs."""
+        axes = {dim: (_back(entry, rule), entry) for dim, entry in _pooled(problem, rule).items()}
+        self._add(rule, problem.out_shape, problem.shape, axes, buffers)
+
+    def _add(
+        self,
+        rule: Rule,
+        sources: tuple[int, ...],
+        targets: tuple[int, ...],
+        axes: dict[int, tuple[Reach, Pooled]],
+        buffers: dict[str, Buffer],
+    ) -> None:
+        used = [buffers[operand.name] for operand in rule.operands]
+        dims = tuple(
+            Dim(
+                sources[dim],
+                targets[dim],
+                tuple(buffer.layout.strides[dim] for buffer in used),
+                *axes.get(dim, (None, None)),
+            )
+            for dim in self.order
+        )
+        stencil = Stencil(rule, dims, tuple(buffer.place for buffer in used), self._align)
+        self.stencils += in_legs(stencil.tidied(), self.device, self.scratch)
+
+
+def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:
+    pooled = {}
+    for rank, (dim, axis) in enumerate(zip(problem.dims, problem.axes, strict=True)):
+        axis = _simplest(axis)
+        unchanged = axis == Windows(axis.size, axis.size, 1)
+        if not unchanged or (rule.numbering == "plane" and axis.size > 1):
+            pooled[dim] = Pooled.of(axis, rank)
+    return pooled
+
+
+def _simplest(axis: Axis) -> Axis:
+    """The same windows, with the same numbers for their taps, in the form that runs best."""
+    if isinstance(axis, Windows):
+        plain = axis.out == axis.dilation == 1 and axis.before == 0 and axis.after >= 0
+        if not plain or axis.window != axis.size:
+            return axis
+    elif axis.out > 1:
+        length, uneven = divmod(axis.size, axis.out)
+        return (
+            axis if uneven or length > _SHORT_BIN else Windows(axis.size, axis.out, length, length)
+        )
+    return Bins(axis.size, Fixed(1)) if axis.size > 1 else Windows(1, 1, 1)
+
+
+def _back(pooled: Pooled, rule: Rule) -> Reach:
+    axis = pooled.axis
+    if isinstance(axis, Windows) and axis.stride == 1 and rule.separable:
+        # The windows over an input then form a window of outputs, open to every forward schedule.
+        before = axis.span - 1 - axis.before
+        mirror = Windows(axis.out, axis.size, axis.window, 1, axis.dilation, before)
+        return Taps(Pooled.of(mirror, pooled.rank))
+    return Covers(pooled)

@@ -1,0 +1,104 @@
+"""Which rule, in which types, carries out a problem's reduction."""
+
+import math
+
+from poolkit._codegen.convert import arithmetic
+from poolkit._codegen.rules.base import Output, Rule
+from poolkit._codegen.rules.extremum import Extremum, Winners
+from poolkit._codegen.rules.norms import Norm, Powers
+from poolkit._codegen.rules.orders import order_for
+from poolkit._codegen.rules.sums import LongSum, Sum
+from poolkit._codegen.target import Target
+from poolkit._codegen.values import F32, F64, I16, I32, I64, Type
+from poolkit._problem.dtypes import FLOAT32, FLOAT64, DType
+from poolkit._problem.problem import Divisor, Problem
+
+# A float32 sum of more terms than this, in one run or in all, could be off by over 1e-6.
+_LONG_RUN, _LONG_SUM = 128, 128 * 128
+
+
+def reducer(problem: Problem, output: Output, target: Target) -> Rule:
+    if problem.reduction.selects:
+        return extremum(problem, output, target)
+    if problem.reduction.kind == "lp":
+        return Norm(problem.dtype, powers(problem), output, skips_nan(problem))
+    return summation(problem, output)
+
+
+def skips_nan(problem: Problem) -> bool:
+    return problem.reduction.skip_nan and problem.dtype.is_float
+
+
+def as_dtype(type: Type) -> DType:
+    return FLOAT32 if type == F32 else FLOAT64
+
+
+def extremum(
+    problem: Problem,
+    output: Output | None,
+    target: Target,
+    winners: Output | None = None,
+    within: str = "window",
+) -> Extremum:
+    reduction = problem.reduction
+    magnitude = reduction.kind == "lp"
+    compared = problem.dtype
+    if magnitude and not compared.is_float:
+        compared = as_dtype(arithmetic(compared))
+    order = order_for(compared, reduction.kind != "min", reduction.skip_nan, bool(winners), target)
+    numbered = None
+    if winners:
+        most = problem.volume
+        if within == "plane":
+            most = max(math.prod(axis.extent for axis in problem.axes), 1 << 16)
+        # As wide as a key, so that one comparison's mask serves both.
+        bits = next(n for n in (8, 16, 32, 64) if n >= min(order.type.bits, 32) and most < 1 << n)
+        numbered = Winners(winners, within, Type("uint", bits))
+    return Extremum(problem.dtype, order, output, numbered, reduction.finite, magnitude)
+
+
+def divisor_of(problem: Problem) -> Divisor | None:
+    reduction = problem.reduction
+    if reduction.kind != "mean":
+        return None
+    return reduction.divisor if isinstance(reduction.divisor, str) else float(reduction.divisor)
+
+
+def float_total(problem: Problem, lengths: list[int]) -> Type:
+    """The type in which to add floats, `lengths` of them along each axis."""
+    divisor = divisor_of(problem)
+    extreme = isinstance(divisor, float) and not 1e-30 < abs(divisor) < 1e30
+    # A 16-bit result hides the error of a far longer sum.
+    slack = 1 if problem.result.bits > 16 else 1 << 10
+    long = max(lengths) > _LONG_RUN * slack or math.prod(lengths) > _LONG_SUM * slack
+    both = arithmetic(problem.dtype), arithmetic(problem.result)
+    return F64 if long or extreme or F64 in both else F32
+
+
+def powers(problem: Problem) -> Powers:
+    total = float_total(problem, [axis.window for axis in problem.axes])
+    return Powers.of(float(problem.reduction.p), problem.dtype, total)
+
+
+def summation(problem: Problem, output: Output, gives_divisor: bool = False) -> Sum:
+    dtype, result, divisor = problem.dtype, problem.result, divisor_of(problem)
+    truncate = problem.reduction.truncate and not result.is_float
+    if dtype.is_float:
+        total = float_total(problem, [axis.window for axis in problem.axes])
+        return Sum(
+            dtype, total, output, divisor, total, skips_nan(problem), truncate, gives_divisor
+        )
+    bound = (dtype.largest + 1) * problem.volume
+    wraps = divisor is None and not result.is_float
+    if bound < 1 << 51 or wraps:
+        total = I16 if bound <= 1 << 15 else I32 if bound <= 1 << 31 else I64
+        whole = not isinstance(divisor, float) or (divisor.is_integer() and abs(divisor) < 1 << 24)
+        # Below these bounds a rounded quotient is never taken for a tie, nor a tie missed.
+        single = whole and bound <= (1 << 24 if result.is_float else 1 << 22)
+        quotient = F32 if single and arithmetic(result) == F32 else F64
+        return Sum(dtype, total, output, divisor, quotient, truncate=truncate)
+    if problem.volume >= 1 << 31:
+        return Sum(dtype, F64, output, divisor, truncate=truncate)
+    whole = not isinstance(divisor, float) or (divisor.is_integer() and abs(divisor) < 1 << 31)
+    exact = whole and result.bits == 64 and not result.is_float
+    return LongSum(dtype, I64, output, divisor, truncate=truncate, exact=exact)

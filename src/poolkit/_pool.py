@@ -1,0 +1,285 @@
+"""`Pool`: a pooling layer as a value."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+from . import _engine
+from ._arrays import adapter_for
+from ._arrays.base import Array
+from ._problem import arguments
+from ._problem.axis import Axis, Bins, padded_windows, same_windows
+from ._problem.dtypes import BOOL, FLOAT32, DType, as_dtype, mean_dtype, sum_dtype
+from ._problem.jobs import Backward, Forward, Indices
+from ._problem.problem import Divisor, Problem, Reduction
+from ._problem.recent import Recent
+
+Ints = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+OutputSize = int | Sequence[int | None]
+
+_OPTIONS_OF_KIND = {
+    "max": ("return_indices",),
+    "min": ("return_indices",),
+    "avg": ("count_include_pad", "divisor", "dtype"),
+    "sum": ("dtype",),
+    "lp": ("p",),
+}
+_OPTIONS_OF_WINDOWS = ("stride", "padding", "dilation", "ceil_mode")
+
+
+@dataclass(frozen=True, repr=False)
+class Pool:
+    """A frozen pooling layer of `kind` "max", "min", "avg", "sum" or "lp".
+
+    It has a `window` or, to be adaptive, an `output_size`. The other options are those of
+    `max_pool`, `avg_pool` and their siblings.
+
+    >>> import numpy, poolkit
+    >>> pool = poolkit.Pool("max", window=2)
+    >>> y, backward = pool.vjp(numpy.array([1.0, 4.0, 3.0, 2.0]))
+    >>> y, backward(numpy.ones(2))
+    (array([4., 3.]), array([0., 1., 1., 0.]))
+    """
+
+    kind: str
+    window: Ints | None = None
+    stride: Ints | None = None
+    padding: Padding = 0
+    _: KW_ONLY
+    output_size: OutputSize | None = None
+    dilation: Ints = 1
+    ceil_mode: bool = False
+    axes: Ints | None = None
+    nan: str = "propagate"
+    return_indices: bool = False
+    count_include_pad: bool = False
+    divisor: float | None = None
+    dtype: Any = None
+    p: float = 2
+
+    def __post_init__(self) -> None:
+        for name, clean in _CLEANERS.items():
+            value = getattr(self, name)
+            if value is not None or name not in _MAY_BE_NONE:
+                object.__setattr__(self, name, clean(value, name))
+        if (self.window is None) == (self.output_size is None):
+            raise ValueError(
+                f"window is {self.window} and output_size is {self.output_size}, "
+                "but exactly one of them must be given"
+            )
+        allowed = ["kind", "window", "output_size", "axes", "nan", *_OPTIONS_OF_KIND[self.kind]]
+        if self.window is not None:
+            allowed += _OPTIONS_OF_WINDOWS
+        for name, value in self._options().items():
+            if name not in allowed:
+                layer = f"{'adaptive ' * (self.window is None)}{self.kind} pooling"
+                raise ValueError(f"{name} is {value!r}, but {layer} does not take it")
+
+    def _options(self) -> dict[str, Any]:
+        """The fields that are not at their defaults."""
+        values = [(field, getattr(self, field.name)) for field in fields(self)]
+        return {field.name: value for field, value in values if value != field.default}
+
+    def __repr__(self) -> str:
+        options = [f"{name}={value!r}" for name, value in self._options().items()]
+        return f"Pool({self.kind!r}, {', '.join(options[1:])})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only public names are stored, so that a pickle outlives any change to the inside.
+        return functools.partial(Pool, **self._options()), ()
+
+    def __call__(self, x: Array, *, out: Array | None = None) -> Any:
+        """y, or with `return_indices` (y, indices)."""
+        adapter = adapter_for(x)
+        if adapter.takes_over(x):
+            return adapter.pool(self, x, out)
+        x = adapter.adopt(x, "x")
+        key = adapter.signature(x)
+        call = self._calls.get(key)
+        if call is None:
+            layout = adapter.layout(x, "x")
+            job = self._forward(layout.shape, layout.dtype)
+            call = self._calls.keep(key, _engine.Call(job, [x]))
+        outputs = call([x]) if out is None else _engine.run(call.job, x, out=out)
+        return tuple(outputs) if self.return_indices else outputs[0]
+
+    @functools.cached_property
+    def _calls(self) -> Recent[Hashable, _engine.Call]:
+        return Recent(256)
+
+    def vjp(self, x: Array) -> tuple[Any, Callable[..., Array]]:
+        """What a call gives, and `backward(dy, *, out=None)`, which gives dx any number of times.
+
+        For "lp", and for a sum or mean that skips NaN, `backward` reads `x` again.
+
+        >>> import numpy, poolkit
+        >>> y, backward = poolkit.Pool("avg", 2).vjp(numpy.array([1.0, 3.0]))
+        >>> backward(numpy.array([1.0]))
+        array([0.5, 0.5])
+        """
+        adapter = adapter_for(x)
+        if adapter.takes_over(x):
+            return adapter.vjp(self, x)
+        x = adapter.adopt(x, "x")
+        layout, gpu = adapter.layout(x, "x"), adapter.gpu(x)
+        job = self._forward(layout.shape, layout.dtype, train=True)
+        outputs, shown = _engine.run(job, x), 1 + self.return_indices
+        residual = [x] if job.problem.residual == "input" else outputs[shown:]
+
+        def backward(dy: Array, *, out: Array | None = None) -> Array:
+            _engine.check_kind(adapter, dy, "dy", "x")
+            if adapter.gpu(dy) != gpu:
+                raise ValueError(f"dy is on {dy.device}, but must be on the same device as x")
+            gradient = Backward(job.problem)
+            return _engine.run(gradient, dy, *residual, out=out, order=layout.order)[0]
+
+        return tuple(outputs[:shown]) if self.return_indices else outputs[0], backward
+
+    def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of y for an x of this shape.
+
+        >>> import poolkit
+        >>> poolkit.Pool("max", (3, 3), 2, 1).output_shape((8, 64, 112, 112))
+        (8, 64, 56, 56)
+        """
+        sizes = arguments.integers(shape, "shape", 0)
+        return self._problem(sizes if isinstance(sizes, tuple) else (sizes,), FLOAT32).out_shape
+
+    def explain(self, x: Array) -> str:
+        """Which schedule would run each pass on `x`, and why the ones before it declined.
+
+        >>> import numpy, poolkit
+        >>> "pass 1" in poolkit.Pool("max", (2, 2)).explain(numpy.zeros((64, 64), "float32"))
+        True
+        """
+        adapter = adapter_for(x)
+        x = adapter.stand_in(x)
+        layout = adapter_for(x).layout(x, "x")
+        call = _engine.Call(self._forward(layout.shape, layout.dtype), [x])
+        address = adapter_for(x).address(x) | call.device.align
+        head = f"{self!r} of {layout.dtype} {layout.shape} on {call.device.name}"
+        return f"{head}\n{call.plan(address & -address)[0]}"
+
+    def _forward(self, shape: tuple[int, ...], dtype: DType, train: bool = False) -> Forward:
+        problem = self._problem(shape, dtype)
+        if train and not (dtype.is_float and problem.result.is_float):
+            raise TypeError(
+                f"x has dtype {dtype} and y {problem.result}, but only floats have gradients"
+            )
+        return Forward(problem, Indices() if self.return_indices else None, train)
+
+    def _problem(self, shape: tuple[int, ...], dtype: DType) -> Problem:
+        name = "output_size" if self.window is None else "window"
+        dims = arguments.pooled_dims(self.axes, getattr(self, name), name, shape)
+        axes = dict(zip(dims, self._axes([shape[dim] for dim in dims]), strict=True))
+        dims = tuple(sorted(dims))
+        problem = Problem(
+            shape,
+            dims,
+            tuple([axes[d] for d in dims]),
+            self._reduction(),
+            dtype,
+            self._result(dtype),
+        )
+        problem.check()
+        return problem
+
+    def _axes(self, sizes: list[int]) -> list[Axis]:
+        def each(name: str, value: Any) -> tuple[Any, ...]:
+            return arguments.per_axis(value, len(sizes), name)
+
+        if self.window is None:
+            pairs = zip(sizes, each("output_size", self.output_size), strict=True)
+            return [Bins(size, size if out is None else out) for size, out in pairs]
+        steps = zip(
+            sizes,
+            each("window", self.window),
+            each("stride", self.window if self.stride is None else self.stride),
+            each("dilation", self.dilation),
+            strict=True,
+        )
+        if isinstance(self.padding, str):
+            return [same_windows(*step, lower=self.padding == "same_lower") for step in steps]
+        sides = [
+            pad if isinstance(pad, tuple) else (pad, pad) for pad in each("padding", self.padding)
+        ]
+        return [
+            padded_windows(*step, before, after, "ceil_drop" if self.ceil_mode else "floor")
+            for step, (before, after) in zip(steps, sides, strict=True)
+        ]
+
+    def _reduction(self) -> Reduction:
+        kind: Any = "mean" if self.kind == "avg" else self.kind
+        counted: Divisor = "padded" if self.count_include_pad else "real"
+        return Reduction(kind, self.nan == "skip", self.divisor or counted, self.p)
+
+    def _result(self, dtype: DType) -> DType:
+        if self.dtype is not None:
+            return as_dtype(self.dtype, "dtype")
+        if self.kind in ("max", "min"):
+            return dtype
+        return sum_dtype(dtype) if self.kind == "sum" else mean_dtype(dtype)
+
+
+Pool.__module__ = "poolkit"
+
+
+def _sizes(value: Any, name: str, least: int = 1) -> Any:
+    sizes = arguments.integers(value, name, least)
+    if sizes == ():
+        raise ValueError(f"{name} is {value!r}, but must have at least one entry")
+    return sizes
+
+
+def _output_size(value: Any, name: str) -> Any:
+    if not arguments.is_sequence(value) or len(value) == 0:
+        return _sizes(value, name)
+    return tuple([n if n is None else arguments.integer(n, name, 1, value) for n in value])
+
+
+def _axes(value: Any, name: str) -> Any:
+    axes = _sizes(value, name, least=-(1 << 40))
+    return axes if isinstance(axes, tuple) else (axes,)
+
+
+def _divisor(value: Any, name: str) -> float:
+    divisor = arguments.real(value, name)
+    if divisor == 0 or not math.isfinite(divisor):
+        raise ValueError(f"{name} is {value!r}, but must be finite and not 0")
+    return divisor
+
+
+def _result_dtype(value: Any, name: str) -> str:
+    dtype = as_dtype(value, name)
+    if dtype is BOOL:
+        raise TypeError(f"{name} is bool, but a sum or mean must be a number")
+    return dtype.name
+
+
+def _order(value: Any, name: str) -> float:
+    p = arguments.real(value, name)
+    if not p > 0:
+        raise ValueError(f"{name} is {value!r}, but must be above 0")
+    return p
+
+
+_CLEANERS: dict[str, Callable[[Any, str], Any]] = {
+    "kind": lambda value, name: arguments.choice(value, name, tuple(_OPTIONS_OF_KIND)),
+    "window": _sizes,
+    "stride": _sizes,
+    "padding": lambda value, _: arguments.padding(value),
+    "output_size": _output_size,
+    "dilation": _sizes,
+    "ceil_mode": arguments.flag,
+    "axes": _axes,
+    "nan": lambda value, name: arguments.choice(value, name, ("propagate", "skip")),
+    "return_indices": arguments.flag,
+    "count_include_pad": arguments.flag,
+    "divisor": _divisor,
+    "dtype": _result_dtype,
+    "p": _order,
+}
+_MAY_BE_NONE = ("window", "stride", "output_size", "axes", "divisor", "dtype")

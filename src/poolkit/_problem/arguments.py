@@ -1,0 +1,119 @@
+"""Arguments as people write them -> clean values, or an error with the name, value and rule."""
+
+import math
+import numbers
+import operator
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, TypeVar
+
+import numpy
+
+from .axis import LARGEST
+
+Choice = TypeVar("Choice", bound=str)
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, str | bytes | Mapping | Set):
+        return False
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def integer(value: Any, name: str, least: int = 1, whole: Any = None) -> int:
+    """`whole` is the argument to show, when `value` is only an entry of it."""
+    shown = value if whole is None else whole
+    is_bool = isinstance(value, bool | numpy.bool_)
+    if is_bool or is_sequence(value) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {shown!r}, but takes integers only")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {shown!r}, but takes integers only") from None
+    if number < least:
+        raise ValueError(f"{name} is {shown!r}, but must be at least {least}")
+    if number > LARGEST:
+        raise ValueError(f"{name} is {shown!r}, but must be at most 2**40")
+    return number
+
+
+def integers(value: Any, name: str, least: int = 1) -> int | tuple[int, ...]:
+    """One integer, or a tuple of them."""
+    if is_sequence(value):
+        return tuple([integer(entry, name, least, value) for entry in value])
+    return integer(value, name, least)
+
+
+def per_axis(value: Any, count: int, name: str) -> tuple[Any, ...]:
+    """A tuple of `count` entries as it is; anything else `count` times."""
+    if not isinstance(value, tuple):
+        return (value,) * count
+    if len(value) != count:
+        raise ValueError(f"{name} is {value!r}, but needs one entry for each of {count} axes")
+    return value
+
+
+def real(value: Any, name: str) -> float:
+    is_number = isinstance(value, numbers.Real) or (
+        getattr(value, "ndim", None) == 0 and numpy.asarray(value).dtype.kind in "iufV"
+    )
+    if isinstance(value, bool) or not is_number:
+        raise TypeError(f"{name} is {value!r}, but must be a real number")
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, int | numpy.bool_ | numpy.integer) or value not in (0, 1):
+        raise TypeError(f"{name} is {value!r}, but must be True or False")
+    return bool(value)
+
+
+def choice(value: Any, name: str, choices: Sequence[Choice]) -> Choice:
+    """The one of `choices` that `value` spells, in any letter case."""
+    for candidate in choices:
+        if isinstance(value, str) and value.strip().lower() == candidate.lower():
+            return candidate
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
+
+
+def padding(value: Any) -> str | int | tuple[tuple[int, int], ...]:
+    """A named rule, one amount for every side, or a (before, after) pair an axis."""
+    if isinstance(value, str):
+        rule = choice(value, "padding", ("valid", "same", "same_lower"))
+        return 0 if rule == "valid" else rule
+    if not is_sequence(value):
+        return integer(value, "padding", 0)
+    pairs = []
+    for entry in value:
+        sides = list(entry) if is_sequence(entry) else [entry, entry]
+        if len(sides) != 2:
+            raise ValueError(
+                f"padding is {value!r}, but each entry must be an integer or a (before, after) pair"
+            )
+        before, after = [integer(side, "padding", 0, value) for side in sides]
+        pairs.append((before, after))
+    return tuple(pairs)
+
+
+def pooled_dims(axes: Any, sizes: Any, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The dimensions that `axes` names, or else that `sizes` (the argument `name`) implies."""
+    rank = len(shape)
+    if axes is not None:
+        if not all(-rank <= axis < rank for axis in axes):
+            raise ValueError(f"axes is {axes}, but x of shape {shape} has only {rank} axes")
+        dims = tuple([axis % rank for axis in axes])
+        if len(set(dims)) != len(dims):
+            raise ValueError(f"axes is {axes}, but must not name an axis twice")
+        return dims
+    if not isinstance(sizes, tuple) and rank > 2:
+        raise ValueError(
+            f"{name} is {sizes}, which does not say which axes of shape {shape} to pool: write "
+            f"{name}=({sizes}, {sizes}) for the last two, or name them, as in axes=(0, 1)"
+        )
+    count = len(sizes) if isinstance(sizes, tuple) else max(rank, 1)
+    if count > rank:
+        raise ValueError(f"{name} is {sizes}, but x of shape {shape} has only {rank} axes")
+    return tuple(range(rank - count, rank))

@@ -1,0 +1,81 @@
+"""Where an array's elements lie. Strides are in bytes throughout."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy
+
+from .dtypes import DType
+
+Order = tuple[int, ...]
+"""Dimensions from the outermost in memory to the innermost."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def order(self) -> Order:
+        return memory_order(self.shape, self.strides)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The first byte and the one past the last, relative to element 0."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + self.dtype.size
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """Some dimension steps by less than the ones inside it cover."""
+        covered = self.dtype.size
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride < covered:
+                return 0 not in self.shape
+            covered += (size - 1) * stride
+        return False
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
+    """Broadcast and length-1 dimensions, whose strides say nothing, keep their places."""
+    telling = [dim for dim in range(len(shape)) if shape[dim] > 1 and strides[dim] != 0]
+    ranked = iter(sorted(telling, key=lambda dim: -abs(strides[dim])))
+    return tuple(next(ranked) if dim in telling else dim for dim in range(len(shape)))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    strides = [0] * len(shape)
+    for dim in reversed(order):
+        strides[dim] = itemsize
+        itemsize *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def dense(shape: tuple[int, ...], order: Sequence[int], dtype: DType) -> Layout:
+    return Layout(shape, dense_strides(shape, order, dtype.size), dtype)
+
+
+def share_memory(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
+    """Whether two arrays on one device may have a byte in common. Neither is read."""
+    (a_first, a_end), (b_first, b_end) = a.extent, b.extent
+    if max(a_address + a_first, b_address + b_first) >= min(a_address + a_end, b_address + b_end):
+        return False
+    try:
+        return numpy.shares_memory(_phantom(a, a_address), _phantom(b, b_address), 100_000)
+    except numpy.exceptions.TooHardError:
+        return True
+
+
+def _phantom(layout: Layout, address: int) -> Any:
+    interface = {
+        "version": 3,
+        "shape": layout.shape,
+        "strides": layout.strides,
+        "typestr": f"|V{layout.dtype.size}",
+        "data": (address, True),
+    }
+    return numpy.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,138 @@
+"""One pooling problem: a shape, the windows along some of its axes, and a reduction."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from .axis import LARGEST, Axis, Bins, Windows
+from .dtypes import INT32, INT64, UINT8, DType
+
+MAX_RANK = 32
+MAX_POOLED_AXES = 8
+MAX_VOLUME = 1 << 60
+
+# Past this many windows over one element, gathering a gradient axis by axis is the cheaper way.
+_JOINT_OVERLAP = 25
+
+Divisor = Literal["real", "padded", "window"] | float
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How the elements of a window become one.
+
+    divisor: what a mean divides by: its real taps, those and the padding, all taps, or a number.
+    p: the order of "lp", up to infinity.
+    finite: a max gives at least the lowest finite value; a window that exceeds it nowhere has no
+        winner.
+    all_ties: a max's or min's gradient goes to every element equal to it, not only to the first.
+    truncate: an integer mean rounds towards zero, not half to even.
+    """
+
+    kind: Literal["max", "min", "sum", "mean", "lp"]
+    skip_nan: bool = False
+    divisor: Divisor = "real"
+    p: float = 2.0
+    finite: bool = False
+    all_ties: bool = False
+    truncate: bool = False
+
+    @property
+    def selects(self) -> bool:
+        """The result is one of the window's elements, its winner."""
+        # Past 2**60, the p-th root of any number of taps is 1 to the last bit.
+        return self.kind in ("max", "min") or (self.kind == "lp" and self.p > 2.0**60)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`axes[i]` pools dimension `dims[i]` of `shape`; `dims` ascend. `result` is y's type."""
+
+    shape: tuple[int, ...]
+    dims: tuple[int, ...]
+    axes: tuple[Axis, ...]
+    reduction: Reduction
+    dtype: DType
+    result: DType
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        shape = list(self.shape)
+        for dim, axis in zip(self.dims, self.axes, strict=True):
+            shape[dim] = axis.out
+        return tuple(shape)
+
+    @property
+    def volume(self) -> int:
+        """The taps of a window, at most."""
+        return int(math.prod([axis.window for axis in self.axes]))
+
+    @property
+    def residual(self) -> Literal["nothing", "winners", "input"]:
+        """What the backward pass needs from the forward pass."""
+        reduction = self.reduction
+        if reduction.kind in ("max", "min"):
+            return "input" if reduction.all_ties else "winners"
+        return "input" if reduction.kind == "lp" or reduction.skip_nan else "nothing"
+
+    @property
+    def winner_dtype(self) -> DType:
+        """Holds a tap's number within its window, and -1 (all ones) for no winner."""
+        # Bins change with the input's size, and a traced program must keep one type.
+        if all(isinstance(axis, Windows) for axis in self.axes) and self.volume <= 255:
+            return UINT8
+        return INT32 if self.volume < 1 << 31 else INT64
+
+    def stages(self) -> tuple["Problem", ...]:
+        """The problems, run in turn, that each keep one array of winners for the backward pass."""
+        overlaps = [axis.overlap if isinstance(axis, Windows) else 1 for axis in self.axes]
+        if len(self.axes) == 1 or math.prod(overlaps) <= _JOINT_OVERLAP:
+            return (self,)
+        stages: list[Problem] = []
+        shape = self.shape
+        for dim, axis in zip(self.dims[::-1], self.axes[::-1], strict=True):
+            # Clamping early would let a window with no winner beat a real -inf.
+            finite = self.reduction.finite and dim == self.dims[0]
+            reduction = replace(self.reduction, finite=finite)
+            stages.append(Problem(shape, (dim,), (axis,), reduction, self.dtype, self.dtype))
+            shape = stages[-1].out_shape
+        return tuple(stages)
+
+    def check(self) -> None:
+        """Refuse what has no output, or numbers that could overflow an offset."""
+        if len(self.shape) > MAX_RANK:
+            raise ValueError(f"x has {len(self.shape)} dimensions, but the limit is {MAX_RANK}")
+        if len(self.axes) > MAX_POOLED_AXES:
+            raise ValueError(
+                f"axes {self.dims} are {len(self.axes)}, but at most {MAX_POOLED_AXES} are pooled"
+            )
+        for dim, axis in zip(self.dims, self.axes, strict=True):
+            _check_axis(dim, axis, self.shape)
+        plane = math.prod([a.size if isinstance(a, Bins) else a.extent for a in self.axes])
+        if max(plane, math.prod(self.out_shape)) >= MAX_VOLUME:
+            raise ValueError(
+                f"window, stride and padding give {self.axes} for x of shape {self.shape}, but a "
+                "padded plane and the output must each have fewer than 2**60 elements"
+            )
+
+
+def _check_axis(dim: int, axis: Axis, shape: tuple[int, ...]) -> None:
+    if axis.size < 1:
+        raise ValueError(f"x has shape {shape}, but pooled axis {dim} must not be empty")
+    if isinstance(axis, Bins):
+        if axis.extent >= MAX_VOLUME:
+            raise ValueError(
+                f"output_size is {axis.out} on axis {dim} of size {axis.size}, "
+                "but their product must be below 2**60"
+            )
+    elif axis.out < 1:
+        raise ValueError(
+            f"on axis {dim} the window spans {axis.span} (window {axis.window}, dilation "
+            f"{axis.dilation}) but the padded input has {axis.size + axis.before + axis.after}; "
+            f"x has shape {shape}, padding is {(axis.before, axis.after)}"
+        )
+    elif axis.span > LARGEST:
+        raise ValueError(
+            f"on axis {dim} the window spans {axis.span} (window {axis.window}, dilation "
+            f"{axis.dilation}), but the limit is 2**40"
+        )

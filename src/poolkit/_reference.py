@@ -1,0 +1,200 @@
+"""The specification: pooling in plain NumPy, one window at a time.
+
+It judges the kernels, so it shares no index arithmetic with them. It is never a fallback.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy
+
+from ._problem.axis import Axis, Bins
+from ._problem.dtypes import DType
+from ._problem.problem import Problem
+
+Array = Any
+
+
+class _Window(NamedTuple):
+    """Its place in the output, and for each real tap, in row-major order, where that lies."""
+
+    at: tuple[int, ...]
+    in_plane: Array
+    in_window: Array
+    divisor: float
+
+
+def _taps(axis: Axis, output: int) -> range:
+    if isinstance(axis, Bins):
+        bounds = (
+            Fraction(output * axis.size, axis.out),
+            Fraction((output + 1) * axis.size, axis.out),
+        )
+        return range(math.floor(bounds[0]), math.ceil(bounds[1]))
+    first = output * axis.stride - axis.before
+    return range(first, first + axis.window * axis.dilation, axis.dilation)
+
+
+def _windows(problem: Problem) -> Iterator[_Window]:
+    rule = problem.reduction.divisor
+    for at in itertools.product(*[range(axis.out) for axis in problem.axes]):
+        in_plane = in_window = numpy.zeros(1, numpy.int64)
+        counts = {"real": 1, "padded": 1, "window": 1}
+        for axis, output in zip(problem.axes, at, strict=True):
+            taps = numpy.array(_taps(axis, output))
+            real = (taps >= 0) & (taps < axis.size)
+            in_plane = numpy.add.outer(in_plane * axis.size, taps[real]).ravel()
+            in_window = numpy.add.outer(in_window * axis.window, real.nonzero()[0]).ravel()
+            counts["real"] *= int(real.sum())
+            counts["padded"] *= int((taps < axis.size + getattr(axis, "after", 0)).sum())
+            counts["window"] *= len(taps)
+        yield _Window(at, in_plane, in_window, counts[rule] if isinstance(rule, str) else rule)
+
+
+def _planes(problem: Problem, array: Array) -> Array:
+    """Pooled axes last, the others as one; floats as long doubles and integers as Python's."""
+    array = numpy.asarray(array)
+    exact = (
+        array.astype(numpy.float64).astype(numpy.longdouble)
+        if array.dtype.kind in "fV"
+        else array.astype(object)
+    )
+    moved = numpy.moveaxis(exact, problem.dims, range(-len(problem.dims), 0))
+    return moved.reshape(-1, *moved.shape[-len(problem.dims) :])
+
+
+def _restored(problem: Problem, planes: Array, shape: tuple[int, ...]) -> Array:
+    others = [size for dim, size in enumerate(shape) if dim not in problem.dims]
+    moved = planes.reshape(*others, *[shape[dim] for dim in problem.dims])
+    return numpy.moveaxis(moved, range(-len(problem.dims), 0), problem.dims)
+
+
+def _flat(problem: Problem, x: Array) -> Array:
+    return _planes(problem, x).reshape(-1, math.prod(axis.size for axis in problem.axes))
+
+
+def _kept(problem: Problem, values: Array) -> Array:
+    """The values with those that are skipped as 0."""
+    return numpy.where(values != values, 0, values) if problem.reduction.skip_nan else values
+
+
+def _extremes(problem: Problem, values: Array) -> tuple[Array, Array]:
+    """Each row's max or min, and its column or -1."""
+    reduction, dtype = problem.reduction, problem.dtype
+    sign = -1 if reduction.kind == "min" else 1
+    empty = -sign * math.inf if dtype.is_float else dtype.lowest if sign > 0 else dtype.largest
+    best, column = numpy.full(len(values), empty, values.dtype), numpy.full(len(values), -1)
+    if values.shape[1]:
+        missing = values != values
+        top = numpy.where(missing, -math.inf, sign * values).max(axis=1, keepdims=True)
+        wins = (sign * values == top) & ~missing
+        if not reduction.skip_nan:
+            wins = numpy.where(missing.any(axis=1, keepdims=True), missing, wins)
+        column = numpy.where(wins.any(axis=1), wins.argmax(axis=1), -1)
+        best = values[numpy.arange(len(values)), column]
+    if reduction.finite:
+        lost = (column < 0) | (best <= dtype.lowest)
+        best, column = numpy.where(lost, dtype.lowest, best), numpy.where(lost, -1, column)
+    return best, column
+
+
+def _norms(problem: Problem, values: Array) -> Array:
+    magnitudes = abs(_kept(problem, values)).astype(numpy.longdouble)
+    top = magnitudes.max(axis=1, initial=0)
+    if problem.reduction.selects:
+        return top
+    p = numpy.longdouble(problem.reduction.p)
+    norms = top * ((magnitudes / top[:, None]) ** p).sum(axis=1) ** (1 / p)
+    return numpy.where((top > 0) & numpy.isfinite(top), norms, top)
+
+
+def _divisors(problem: Problem, values: Array, window: _Window) -> Array:
+    reduction = problem.reduction
+    if reduction.kind == "sum":
+        return numpy.ones(len(values))
+    skipped = (values != values).sum(axis=1) * reduction.skip_nan
+    divisors = window.divisor - skipped * isinstance(reduction.divisor, str)
+    return numpy.where((skipped > 0) & (skipped == values.shape[1]), math.nan, divisors)
+
+
+def _reduce(problem: Problem, values: Array, window: _Window) -> Array:
+    kind = problem.reduction.kind
+    if kind in ("max", "min"):
+        return _extremes(problem, values)[0]
+    if kind == "lp":
+        return _norms(problem, values)
+    totals, divisors = _kept(problem, values).sum(axis=1), _divisors(problem, values, window)
+    if problem.dtype.is_float:
+        return totals / divisors
+    if kind == "sum":
+        return totals
+    return [
+        Fraction(total) / Fraction(window.divisor) if window.divisor else math.nan
+        for total in totals
+    ]
+
+
+def _stored(numbers: Array, dtype: DType, wraps: bool, truncate: bool) -> Array:
+    if dtype.is_float:
+        return numbers.astype(numpy.float64).astype(dtype.numpy)
+
+    def whole(number: Any) -> int:
+        if wraps:
+            return int((number - dtype.lowest) % (dtype.largest - dtype.lowest + 1) + dtype.lowest)
+        number = 0 if number != number else min(max(number, dtype.lowest), dtype.largest)
+        return int(number) if truncate else int(round(number))
+
+    return numpy.array([whole(n) for n in numbers.flat], dtype.numpy).reshape(numbers.shape)
+
+
+@numpy.errstate(all="ignore")
+def forward(problem: Problem, x: Array) -> Array:
+    planes = _flat(problem, x)
+    y = numpy.zeros((len(planes), *[axis.out for axis in problem.axes]), planes.dtype)
+    for window in _windows(problem):
+        y[:, *window.at] = _reduce(problem, planes[:, window.in_plane], window)
+    wraps = problem.reduction.kind == "sum" and not problem.dtype.is_float
+    y = _stored(y, problem.result, wraps, problem.reduction.truncate)
+    return _restored(problem, y, problem.out_shape)
+
+
+@numpy.errstate(all="ignore")
+def indices(problem: Problem, x: Array, within: str = "plane") -> Array:
+    planes = _flat(problem, x)
+    found = numpy.zeros((len(planes), *[axis.out for axis in problem.axes]), numpy.int64)
+    for window in _windows(problem):
+        numbers = window.in_plane if within == "plane" else window.in_window
+        column = _extremes(problem, planes[:, window.in_plane])[1]
+        found[:, *window.at] = numpy.append(numbers, -1)[column]
+    return _restored(problem, found, problem.out_shape)
+
+
+def _gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
+    """What one window's `dy`, a column, gives to each of its taps."""
+    reduction = problem.reduction
+    if reduction.selects:
+        magnitude = reduction.kind == "lp"
+        best, column = _extremes(problem, abs(values) if magnitude else values)
+        wins = numpy.arange(values.shape[1]) == column[:, None]
+        if magnitude:
+            dy = numpy.where(values == 0, 0, numpy.where(values < 0, -dy, dy))
+        return numpy.where(values == best[:, None] if reduction.all_ties else wins, dy, 0)
+    if reduction.kind == "lp":
+        norms, kept = _norms(problem, values)[:, None], _kept(problem, values)
+        slopes = numpy.sign(kept) * (abs(kept) / norms) ** (reduction.p - 1)
+        return numpy.where(kept == 0, 0, numpy.where(numpy.isfinite(norms), dy * slopes, math.nan))
+    shares = dy / _divisors(problem, values, window)[:, None]
+    return numpy.where((values != values) & reduction.skip_nan, 0, shares)
+
+
+@numpy.errstate(all="ignore")
+def backward(problem: Problem, x: Array, dy: Array) -> Array:
+    planes, dy = _flat(problem, x), _planes(problem, dy)
+    dx = numpy.zeros_like(planes)
+    for window in _windows(problem):
+        values = planes[:, window.in_plane]
+        dx[:, window.in_plane] += _gradients(problem, values, dy[:, *window.at, None], window)
+    return _restored(problem, _stored(dx, problem.dtype, False, False), problem.shape)

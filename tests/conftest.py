@@ -1,0 +1,21 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    # Workers inherit the folder, and so share their kernels.
+    if "POOLKIT_CACHE_DIR" not in os.environ:
+        folder = os.environ["POOLKIT_CACHE_DIR"] = tempfile.mkdtemp(prefix="poolkit-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from poolkit._cuda import driver
+
+        if not driver.device_count():
+            pytest.skip("no GPU")
