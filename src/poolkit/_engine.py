@@ -100,6 +100,8 @@ class Call:
         specs = self.job.inputs
         out = self.layouts[len(specs)], addresses[len(specs)]
         for spec, layout, address in zip(specs, self.layouts, addresses, strict=False):
+            if (layout, address) == out and getattr(self.job, "in_place", False):
+                continue
             if share_memory(layout, address, *out):
                 raise ValueError(f"out shares memory with {spec.name}, but must not overlap it")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from poolkit._problem.axis import Axis, Bins, Size, Windows
 
-from .values import Number, ceil_div, equal, lanes_of, maximum, minimum
+from .values import Number, ceil_div, equal, maximum, minimum
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,11 @@ class Taps:
         first = target % self.parts * self.part
         return maximum(window.first_real, first), minimum(window.real_end, first + self.part)
 
-    def turn(self, target: Number, turn: Number) -> tuple[Number, Number, Number]:
-        """(source, tap, whether they belong to the target) on one turn of that loop."""
+    def turn(self, target: Number, turn: Number, alone: bool) -> tuple[Number, Number, Number]:
+        """(source, tap, whether they belong to the target) on one turn of that loop.
+
+        A target that is not `alone` shares the loop with its neighbours.
+        """
         start = Window(self.pooled, target // self.parts).start
         return start + turn * self.axis.dilation, turn, True
 
@@ -183,7 +186,7 @@ class Covers:
         first = ceil_div(maximum(target + (axis.before - axis.span + 1), 0), axis.stride)
         return first, minimum(ceil_div(maximum(last + (axis.before + 1), 0), axis.stride), axis.out)
 
-    def turn(self, target: Number, turn: Number) -> tuple[Number, Number, Number]:
+    def turn(self, target: Number, turn: Number, alone: bool) -> tuple[Number, Number, Number]:
         axis = self.axis
         if isinstance(axis, Windows) and self.turns_by_tap:
             start = target + axis.before - turn * axis.dilation
@@ -191,7 +194,7 @@ class Covers:
             return source, turn, equal(source * axis.stride, start)
         window = Window(self.pooled, turn)
         distance, inside = target - window.start, True
-        if lanes_of(target) > 1 and not (isinstance(axis, Bins) and _is_one(axis.out)):
+        if not alone and not (isinstance(axis, Bins) and _is_one(axis.out)):
             span = axis.span if isinstance(axis, Windows) else window.real_end
             inside = (distance >= 0) & (distance < span)
         return turn, distance // axis.dilation, inside & equal(distance % axis.dilation, 0)

@@ -109,6 +109,8 @@ class Stencil:
         With `repeats`, an operand that is only read may instead be one element throughout.
         """
         for operand in operands:
+            if operand.role == "indexed":
+                return f"{operand.name} is scattered"
             strides, shape = self.strides(operand.name)[-depth:], self.shape(operand)[-depth:]
             run = dense_strides(shape, range(depth), operand.size)
             if tuple(strides) != run and (any(strides) or operand.is_written or not repeats):

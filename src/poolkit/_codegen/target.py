@@ -21,7 +21,4 @@ class Target:
     nan_extremes: bool = False
     half_extremes: bool = False
     native_halves: tuple[str, ...] = ()
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.triple.startswith("nvptx")
+    is_gpu: bool = False

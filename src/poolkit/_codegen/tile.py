@@ -61,7 +61,7 @@ class Cut:
             return Unrolled(dim, first, self.count, clamps)
         if self.walk == "sliding":
             return Sliding(builder, dim, first, self.count, clamps, self.unroll)
-        return Looped(builder, dim, first, self.lanes, self.unroll)
+        return Looped(builder, dim, first, self.count, self.lanes, self.unroll)
 
 
 class Memory:
@@ -98,6 +98,13 @@ class Site:
         if name not in self._loaded:
             self._loaded[name] = self._memory.load(name, self.at)
         return self._loaded[name]
+
+    def pointer(self, name: str) -> Pointer:
+        return self._memory.locate(name, self.at, 1)
+
+    @property
+    def inside(self) -> Number:
+        return all_of([point.valid for point in self.at])
 
     @property
     def alpha(self) -> Value:

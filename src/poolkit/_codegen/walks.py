@@ -45,6 +45,8 @@ class Algebra(NamedTuple):
         return {slots: self.rule.mask(state, valid) for slots, state in states.items()}
 
 
+_Turn = tuple[Point, Number]
+
 Partial = Callable[[Point], States]
 """Folds the dimensions further in, at one source."""
 
@@ -109,18 +111,20 @@ def _target(position: Number, size: Number, lane_offsets: Number = 0) -> Point:
     return Point(minimum(position, size - 1), position + lane_offsets, position < size)
 
 
-def _vector_target(builder: Builder, position: Number, size: Number, lanes: int) -> Point:
+def _vectors(builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> list[Point]:
     """The last vector of a dimension shifts inwards, over its neighbour."""
-    inside = minimum(position, size - lanes)
-    return Point(inside, inside + builder.vector(range(lanes)), position < size)
+    points = []
+    for position in [first + slot * lanes for slot in range(count)]:
+        inside = minimum(position, dim.targets - lanes)
+        points.append(Point(inside, inside + builder.vector(range(lanes)), position < dim.targets))
+    return points
 
 
 class Same(Walk):
     """An unpooled dimension: `count` vectors of `lanes` targets from `first` on."""
 
     def __init__(self, builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> None:
-        positions = [first + slot * lanes for slot in range(count)]
-        self.targets = [_vector_target(builder, at, dim.targets, lanes) for at in positions]
+        self.targets = _vectors(builder, dim, first, count, lanes)
 
     def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
         for slot, target in enumerate(self.targets):
@@ -133,32 +137,45 @@ class Same(Walk):
 
 
 class Looped(Walk):
-    """One target, or one vector of them, in a run-time loop over its real sources."""
+    """A run-time loop over real sources. Going backward, it may serve several vectors at once."""
 
-    def __init__(self, builder: Builder, dim: Dim, first: Number, lanes: int, unroll: int) -> None:
+    def __init__(
+        self, builder: Builder, dim: Dim, first: Number, count: int, lanes: int, unroll: int
+    ) -> None:
         assert dim.reach
         self._builder, self._reach, self._unroll = builder, dim.reach, unroll
-        self._target = target = _vector_target(builder, first, dim.targets, lanes)
-        self._turns = dim.reach.turns(target.position, target.position + (lanes - 1))
-        self.targets = [target]
+        self.targets = _vectors(builder, dim, first, count, lanes)
+        last = self.targets[-1].position + (lanes - 1)
+        self._turns = dim.reach.turns(self.targets[0].position, last)
+        self._alone = count * lanes == 1
 
-    def _loop(self, carried: States, body: Callable[[States, Point, Number], States]) -> States:
+    def _loop(self, carried: States, body: Callable[[States, list[_Turn]], States]) -> States:
         def turn(number: Number, states: States) -> States:
-            source, tap, valid = self._reach.turn(self._target.coordinate, number)
-            return body(states, Point(source, source, valid), tap)
+            turns = [self._reach.turn(at.coordinate, number, self._alone) for at in self.targets]
+            return body(states, [(Point(at, at, valid), tap) for at, tap, valid in turns])
 
         return carry(self._builder, *self._turns, carried, turn, unroll=self._unroll)
 
     def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
-        def add(states: States, source: Point, tap: Number) -> States:
-            return algebra.combine(
-                states, algebra.tag(algebra.mask(partial(source), source.valid), tap)
-            )
+        def joined(each: list[States]) -> States:
+            return {(n, *slots): s for n, states in enumerate(each) for slots, s in states.items()}
 
-        yield 0, self._loop(algebra.identity, add)
+        def add(states: States, turns: list[_Turn]) -> States:
+            read = partial(turns[0][0])
+            terms = [algebra.tag(algebra.mask(read, at.valid), tap) for at, tap in turns]
+            return algebra.combine(states, joined(terms))
+
+        folded = self._loop(joined([algebra.identity] * len(self.targets)), add)
+        for slot in range(len(self.targets)):
+            yield slot, {slots: folded[slot, *slots] for slots in algebra.identity}
 
     def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
-        return self._loop(start(carried), lambda states, at, tap: see(states, at, [(0, tap)]))
+        def see_all(states: States, turns: list[_Turn]) -> States:
+            for slot, (at, tap) in enumerate(turns):
+                states = see(states, at, [(slot, tap)])
+            return states
+
+        return self._loop(start(carried), see_all)
 
 
 class _Periodic(Walk):
@@ -315,7 +332,7 @@ class Shared(Walk):
         self._aligned, self._member, self._team = aligned, member, team
         self.targets = [_target(target, dim.targets)]
         target = self.targets[0].position
-        self._start = dim.reach.turn(target, 0)[0]
+        self._start = dim.reach.turn(target, 0, alone=True)[0]
         self._first, self._stop = (self._start + tap for tap in dim.reach.turns(target, target))
 
     def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:

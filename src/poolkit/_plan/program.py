@@ -1,6 +1,7 @@
 """The passes of one job, and the scratch memory between them."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from poolkit._codegen.device import Device
@@ -37,14 +38,20 @@ class Program:
         offset = self.scratch.take(math.prod(shape) * dtype.size)
         return Buffer(Place(SCRATCH, offset), dense(shape, self.order, dtype))
 
-    def map(self, rule: Rule, shape: tuple[int, ...], **buffers: Buffer) -> None:
-        """Add a pass with no windows."""
-        self._add(rule, shape, shape, {}, buffers)
+    def map(
+        self, rule: Rule, shape: tuple[int, ...], counted: tuple[int, ...] = (), **buffers: Buffer
+    ) -> None:
+        """Add a pass with no windows, whose rule knows its place along the `counted` dimensions."""
+        axes = {
+            dim: (None, Pooled.of(Windows(shape[dim], shape[dim], 1), rank))
+            for rank, dim in enumerate(counted)
+        }
+        self._add(rule, shape, shape, axes, buffers)
 
     def forward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's inputs to its outputs."""
         axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}
-        self._add(rule, problem.shape, problem.out_shape, dict(axes), buffers)
+        self._add(rule, problem.shape, problem.out_shape, axes, buffers)
 
     def backward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's outputs to its inputs."""
@@ -56,7 +63,7 @@ class Program:
         rule: Rule,
         sources: tuple[int, ...],
         targets: tuple[int, ...],
-        axes: dict[int, tuple[Reach, Pooled]],
+        axes: Mapping[int, tuple[Reach | None, Pooled]],
         buffers: dict[str, Buffer],
     ) -> None:
         used = [buffers[operand.name] for operand in rule.operands]

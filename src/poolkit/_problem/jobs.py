@@ -15,7 +15,10 @@ class Spec(NamedTuple):
 
 
 class Job(Protocol):
-    """A frozen, hashable value. Its arrays all have one rank."""
+    """A frozen, hashable value. Its arrays all have one rank.
+
+    If it has a true `in_place` attribute, its first output may be the very memory of an input.
+    """
 
     @property
     def inputs(self) -> tuple[Spec, ...]: ...
@@ -55,7 +58,7 @@ def winner_specs(problem: Problem) -> tuple[Spec, ...]:
 
 @dataclass(frozen=True)
 class Forward:
-    """x -> y, then the indices if asked for, then the winners if `train` and the problem has any."""
+    """x -> y, then the indices if asked for, then if `train` any winners that it keeps."""
 
     problem: Problem
     indices: Indices | None = None

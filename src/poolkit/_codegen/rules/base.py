@@ -9,15 +9,19 @@ from poolkit._problem.jobs import Blend
 from ..builder import Builder, State
 from ..convert import arithmetic, narrow, storage, widen
 from ..geometry import Window
+from ..memory import Pointer
 from ..values import Number, Type, Value, select
 
 
 class Operand(NamedTuple):
-    """A "source" is read at each tap. The others lie at the target: read, written, or both."""
+    """A "source" is read at each tap. The others lie at the target: read, written, or both.
+
+    The exception is an "indexed" one, which the rule reads and writes where it likes, on one lane.
+    """
 
     name: str
     type: Type
-    role: Literal["source", "own", "result", "update"]
+    role: Literal["source", "own", "result", "update", "indexed"]
 
     @property
     def size(self) -> int:
@@ -29,7 +33,7 @@ class Operand(NamedTuple):
 
     @property
     def is_written(self) -> bool:
-        return self.role in ("result", "update")
+        return self.role in ("result", "update", "indexed")
 
 
 def source(name: str, dtype: DType) -> Operand:
@@ -47,6 +51,13 @@ class Site(Protocol):
 
     def load(self, name: str) -> Value:
         """An operand's bits."""
+
+    def pointer(self, name: str) -> Pointer:
+        """Where an operand's element is."""
+
+    @property
+    def inside(self) -> Number:
+        """Whether the site exists. Results are stored only then; a rule's own stores must ask."""
 
     @property
     def windows(self) -> list[Window]:
