@@ -1,1 +1,20 @@
 """The passes of activations."""
+
+from poolkit._codegen.rules.activations import Activate, ActivationGradient
+from poolkit._codegen.rules.base import Output
+from poolkit._problem.activations import ActivationBackward, ActivationForward
+
+from .lowering import Buffers, lower
+from .program import Program
+
+
+@lower.register
+def _forward(job: ActivationForward, program: Program, buffers: Buffers) -> None:
+    rule = Activate(job.activation, Output("y", job.dtype, job.blend))
+    program.map(rule, job.shape, **buffers)
+
+
+@lower.register
+def _backward(job: ActivationBackward, program: Program, buffers: Buffers) -> None:
+    rule = ActivationGradient(job.activation, Output("dx", job.dtype, job.blend))
+    program.map(rule, job.shape, **buffers)
