@@ -1,0 +1,1 @@
+"""The benchmark: poolkit and its peers beside the time of a plain copy."""

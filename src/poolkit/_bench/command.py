@@ -1,0 +1,173 @@
+"""`python -m poolkit bench`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from poolkit._problem.dtypes import DTYPES
+
+from . import chart, field, machine, overheads, report, suites, table
+from .race import PASSES, Race
+from .rigs import rig_for
+from .rows import LAYOUTS, Row, layer_rows, parse_layer
+
+SUITES = ("workloads", "images", "random", "kernelbench", "overheads")
+
+_ROWS_WORTH_PROCESSES = 20
+_MOST_JOBS = 12
+
+
+def _words(choices: Sequence[str] | None) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        words = list(dict.fromkeys(text.lower().replace(",", " ").split()))
+        if not words or (choices and not set(words) <= set(choices)):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not among {', '.join(choices or ['names'])}"
+            )
+        return words
+
+    return parse
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def output_path(text: str) -> Path:
+    """Checked at once, so that a long run is not lost to a typing mistake."""
+    path = Path(text).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
+    return path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to time (lists are separated by commas)").add_argument
+    add("suite", nargs="?", type=str.lower, choices=SUITES, default="workloads")
+    add("--layer", action="append", help="your own, as 'op=max channels=64 size=56x56 window=3'")
+    add("--filter", type=_words(None), metavar="NAMES", help="rows whose name holds one of these")
+    add("--layouts", type=_words(LAYOUTS), help="channels first, last, or both")
+    add("--dtypes", type=_words(list(DTYPES)), help="by default float32, and on a GPU a 16-bit one")
+    add("--passes", type=_words(PASSES), help="forward, training, or both")
+    add("--batch", type=_count, help="in place of each layer's own")
+    add("--seed", type=int, default=0, help="of the random suite")
+    add("--count", type=_count, default=20, help="layers in the random suite")
+    parts = list(overheads.PARTS)
+    add("--parts", type=_words(parts), help=f"of the overheads suite: {', '.join(parts)}")
+    add = parser.add_argument_group("how").add_argument
+    add(
+        "--peers",
+        type=_words(["installed", "none", *field.PEERS]),
+        default=["installed"],
+        help=f"installed (the default), none, or some of {', '.join(field.PEERS)}",
+    )
+    add("--compile", action="store_true", help="add torch.compile to the peers")
+    add("--descriptors", action="store_true", help="also time poolkit through poolkit.cudnn")
+    add("--numpy", action="store_true", help="on a CPU, use NumPy arrays and never load PyTorch")
+    add("--threads", type=_count, help="for every contender and the copy")
+    add("--rounds", type=_count, default=5, help="turns for each contender")
+    add("--jobs", type=_count, help="processes that compile ahead of the timing")
+    add = parser.add_argument_group("output").add_argument
+    add("--json", type=output_path, metavar="FILE", help="save the results")
+    add("--chart", type=output_path, metavar="FILE", help="draw them, as .png, .svg or .pdf")
+    add("--load", type=Path, metavar="FILE", help="show saved results, and time nothing")
+    add("--quiet", action="store_true", help="show no progress")
+
+
+def run(options: argparse.Namespace) -> int:
+    """The exit status: 1 if poolkit failed on a row or gave a wrong result."""
+    if options.chart:
+        chart.new_figure(options.chart, "--chart")
+    results = report.load(options.load) if options.load else _measure(options)
+    if options.json:
+        report.save(results, options.json)
+    print(table.text(results))
+    if options.chart:
+        chart.draw(results, options.chart)
+    return any(field.is_ours(name) for result in results["results"] for name in result["faults"])
+
+
+def _rows(suite: str, options: argparse.Namespace) -> list[Row]:
+    device, layouts, dtypes = options.device, list(LAYOUTS), ["float32"]
+    if suite == "images":
+        if options.batch or options.layouts or options.dtypes:
+            raise ValueError("the images suite takes no --batch, --layouts or --dtypes")
+        rows = suites.images(device)
+    else:
+        if suite == "kernelbench":
+            layers, layouts = suites.kernelbench(), ["first"]
+        elif suite == "random":
+            layers = suites.drawn(device, options.seed, options.count)
+            dtypes += ["float16"] * (device == "cuda")
+        else:
+            layers = [*map(parse_layer, options.layer or [])] or suites.workloads(device)
+            dtypes += ["bfloat16"] * (device == "cuda")
+        layers = [{**layer, "batch": options.batch or layer["batch"]} for layer in layers]
+        rows = list(layer_rows(layers, options.layouts or layouts, options.dtypes or dtypes))
+    kept = [row for row in rows if any(w in row.name.lower() for w in options.filter or [""])]
+    if not kept:
+        names = ", ".join(dict.fromkeys(row.name for row in rows))
+        raise ValueError(f"--filter is {','.join(options.filter)}, but the rows are {names}")
+    for row in kept:
+        row.problem.check()
+    return kept
+
+
+def _jobs(race: Race, rows: Sequence[Row]) -> int:
+    """Processes pay where compiling takes longer than starting them."""
+    many = race.rig.device == "cuda" and len(rows) >= _ROWS_WORTH_PROCESSES
+    return min(os.cpu_count() or 1, _MOST_JOBS) if many or "torch.compile" in race.names else 1
+
+
+def _measure(options: argparse.Namespace) -> report.Report:
+    if options.layer and options.suite not in ("workloads", "overheads"):
+        raise ValueError(f"--layer takes the place of a suite, but {options.suite} is named too")
+    suite = "layer" if options.layer and options.suite == "workloads" else options.suite
+    device, rows = options.device, _rows(suite, options)
+    tensors = device == "cuda" or not (options.numpy or find_spec("torch") is None)
+    names = ["poolkit", *["poolkit.cudnn"] * options.descriptors]
+    names += field.peers(
+        options.peers + ["torch.compile"] * options.compile, suite, device, tensors
+    )
+    rig = rig_for(device, options.rounds, tensors)
+    if options.threads:
+        rig.set_threads(options.threads)
+    results = report.Report(
+        format=report.FORMAT,
+        version=report.VERSION,
+        suite=suite,
+        device=device,
+        machine=machine.describe(gpus=device == "cuda"),
+        contenders=names,
+        results=[],
+        overheads=[],
+    )
+
+    def progress(text: str) -> None:
+        if not options.quiet:
+            print(text, file=sys.stderr, flush=True)
+
+    try:
+        if suite == "overheads":
+            for part in options.parts or overheads.PARTS:
+                progress(f"measuring {part}")
+                results["overheads"] += overheads.PARTS[part](rig, rows, names)
+        else:
+            passes = options.passes or (["forward"] if suite == "kernelbench" else PASSES)
+            race = Race(rig, names, passes)
+            if (jobs := min(options.jobs or _jobs(race, rows), len(rows))) > 1:
+                progress(f"compiling in {jobs} processes")
+                race.precompile(rows, jobs)
+            for number, row in enumerate(rows, 1):
+                done = list(race.run(row))
+                results["results"] += done
+                times = (table.duration(report.seconds(result, "poolkit")) for result in done)
+                progress(f"[{number}/{len(rows)}] {row}: {', '.join(times)}")
+    except KeyboardInterrupt:
+        print("interrupted: these are the results so far", file=sys.stderr)
+    return results

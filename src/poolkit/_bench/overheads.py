@@ -1,0 +1,205 @@
+"""The costs that large rows hide: calls, compiling, shared kernels and threads."""
+
+import functools
+import math
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from unittest import mock
+
+import poolkit
+from poolkit import _engine
+from poolkit._arrays.base import Array
+from poolkit._plan import plan
+from poolkit._problem.jobs import Backward, Forward, Job
+
+from . import contenders
+from .field import CONTENDERS
+from .race import forget_shapes
+from .report import Overhead
+from .rigs import Call, Rig, rig_for
+from .rows import Row
+
+_WORST = 3
+
+
+def _seconds(name: str, values: dict[str, float]) -> Overhead:
+    return Overhead(name=name, unit="seconds", values=values)
+
+
+def _entries(rig: Rig, row: Row, names: Sequence[str]) -> dict[str, contenders.Entry]:
+    """Of the contenders that can say the row."""
+    x, entries = rig.input(row), {}
+    for name in names:
+        try:
+            entries[name] = CONTENDERS[name].enter(row, x)
+        except contenders.Unsupported:
+            continue
+    return entries
+
+
+def _by_wall_clock(rig: Rig, calls: Mapping[str, Call], count: int, wait: bool) -> dict[str, float]:
+    """The least mean of `count` calls in a row. Without `wait`, only the host's part counts."""
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(rig.rounds + 1):
+        for name, call in calls.items():
+            rig.wait()
+            start = time.perf_counter()
+            for _ in range(count):
+                call()
+            if wait:
+                rig.wait()
+            best[name] = min(best[name], (time.perf_counter() - start) / count)
+    return best
+
+
+def _with_batch(row: Row, batch: int) -> Row:
+    return replace(row, shape=(batch, *row.shape[1:]))
+
+
+def _warm_calls(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+    tiny = Row("8x8", poolkit.Pool("max", (2, 2)), (1, 1, 8, 8), "float32", "first")
+    if rig.device == "cpu":
+        x = rig.input(replace(tiny, layout="image"))
+        calls = {"max_pool": lambda: poolkit.max_pool(x, (2, 2)), "Pool": lambda: tiny.pool(x)}
+        yield _seconds("warm call, 8x8 array", _by_wall_clock(rig, calls, 2000, wait=False))
+    if rig.torch:
+        row = tiny if rig.device == "cpu" else _with_batch(rows[0], 1)
+        entries = _entries(rig, row, names)
+        forwards = {name: entry.forward for name, entry in entries.items()}
+        # Few enough that a GPU's queue never fills.
+        seconds = _by_wall_clock(rig, forwards, 300, wait=False)
+        yield _seconds(f"warm call, {row.name} tensor at batch 1, host time", seconds)
+
+
+def _steps(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+    for batch in (1, 32):
+        row = _with_batch(rows[0], batch)
+        dy, count = rig.gradient(row), 100 if rig.device == "cuda" else 3
+        steps = {
+            name: functools.partial(entry.training, dy)
+            for name, entry in _entries(rig, row, names).items()
+            if entry.training
+        }
+        seconds = _by_wall_clock(rig, steps, count, wait=True)
+        yield _seconds(f"training step, {row} at batch {batch}, wall clock", seconds)
+
+
+def _imports(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+    script = (
+        "import time, numpy; start = time.perf_counter(); import poolkit; "
+        "print(time.perf_counter() - start)"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", script]) for _ in range(rig.rounds)]
+    yield _seconds("import, after NumPy's", {"poolkit": min(map(float, runs))})
+
+
+def _first_calls(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+    with tempfile.TemporaryDirectory() as folder:
+        for cache in ("an empty", "the disk"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                arguments = folder, rig.device, bool(rig.torch), rows
+                seconds = process.submit(_time_first_calls, *arguments).result()
+            worst, row = max(zip(seconds, map(str, rows), strict=True))
+            yield _seconds(
+                f"first call from {cache} cache, less a warm one",
+                {"median": statistics.median(seconds), "a process's first": seconds[0]}
+                | {f"worst ({row})": worst},
+            )
+
+
+def _time_first_calls(folder: str, device: str, tensors: bool, rows: Sequence[Row]) -> list[float]:
+    os.environ.update(POOLKIT_CACHE_DIR=folder, CUDA_CACHE_PATH=os.path.join(folder, "driver"))
+    rig, extras = rig_for(device, 1, tensors), []
+    for row in rows:
+        forget_shapes()
+        forward, times = contenders.ours(row, rig.input(row)).forward, []
+        for _ in range(2):
+            rig.wait()
+            start = time.perf_counter()
+            forward()
+            rig.wait()
+            times.append(time.perf_counter() - start)
+        extras.append(max(times[0] - times[1], 0))
+    return extras
+
+
+def _shared_kernels(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+    ratios: dict[str, list[tuple[float, str]]] = defaultdict(list)
+    for row in rows:
+        x, problem = rig.input(row), row.problem
+        jobs: dict[str, tuple[Job, list[Array]]] = {"forward": (Forward(problem), [x])}
+        if problem.dtype.is_float:
+            _, *winners = _engine.run(Forward(problem, train=True), x)
+            residual = [x] if problem.residual == "input" else winners
+            jobs["backward"] = Backward(problem), [rig.gradient(row), *residual]
+        for name, (job, inputs) in jobs.items():
+            calls = {"shared": _pinned(job, inputs, row, 0), "own": _pinned(job, inputs, row, 1)}
+            # Else the timing itself would make the shape a hot one, with its own kernel.
+            with mock.patch.object(plan, "HOT_CALLS", 0):
+                seconds = rig.time(calls)
+            ratios[name].append((seconds["shared"] / seconds["own"], str(row)))
+    for name, found in ratios.items():
+        values = {"geometric mean": statistics.geometric_mean(ratio for ratio, _ in found)}
+        values |= {row: ratio for ratio, row in sorted(found, reverse=True)[:_WORST]}
+        yield Overhead(name=f"shared kernel / specialised, {name}", unit="ratio", values=values)
+
+
+def _pinned(job: Job, inputs: list[Array], row: Row, specialised: int) -> Call:
+    forget_shapes()
+    call = _engine.Call(job, inputs, order=row.order)
+    call.plan(call.device.align)[0].compile(specialised * plan.HOT_SHAPES)
+    call(inputs)
+    return functools.partial(call, inputs)
+
+
+def _thread_scaling(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+    most = poolkit.get_num_threads()
+    if rig.device != "cpu" or most == 1:
+        return
+    gains = defaultdict(list)
+    for row in rows:
+        forget_shapes()
+        forward = contenders.ours(row, rig.input(row)).forward
+        forward()
+        one, many = (_on_threads(rig, count, forward, row.bytes) for count in (1, most))
+        for name in one:
+            gains[name].append(one[name] / many[name])
+    means = {name: statistics.geometric_mean(values) for name, values in gains.items()}
+    yield Overhead(name=f"gain from {most} threads", unit="ratio", values=means)
+    copy = means.pop("copy")
+    shares = {name: gain / copy for name, gain in means.items()}
+    yield Overhead(name="that gain / the copy's", unit="ratio", values=shares)
+
+
+def _on_threads(rig: Rig, count: int, forward: Call, size: int) -> dict[str, float]:
+    rig.set_threads(count)
+    seconds, floor = rig.time_beside_copy({"poolkit": forward}, size)
+    if rig.torch:
+        # Large enough that PyTorch wakes every worker, and leaves them spinning.
+        operator, times = rig.torch.ones(count << 16).neg_, []
+        for _ in range(4 * rig.rounds):
+            operator()
+            start = time.perf_counter()
+            forward()
+            times.append(time.perf_counter() - start)
+        seconds["poolkit after a PyTorch operator"] = min(times)
+    return {"copy": floor, **seconds}
+
+
+PARTS: dict[str, Callable[[Rig, Sequence[Row], Sequence[str]], Iterator[Overhead]]] = {
+    "calls": _warm_calls,
+    "steps": _steps,
+    "import": _imports,
+    "first": _first_calls,
+    "shared": _shared_kernels,
+    "threads": _thread_scaling,
+}

@@ -1,0 +1,137 @@
+"""Checks and times the contenders on one row after another."""
+
+import contextlib
+import functools
+import math
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+import numpy
+
+from poolkit._arrays.base import Array
+from poolkit._plan import plan
+
+from .check import Corner, difference
+from .contenders import Entry, Unsupported, require
+from .field import CONTENDERS, is_ours
+from .report import Result
+from .rigs import Call, Rig, rig_for
+from .rows import Row
+
+PASSES = ("forward", "training")
+
+
+def forget_shapes() -> None:
+    """Each row stands for a program of its own, in which it is its layer's first shape."""
+    plan._specialised.clear()
+
+
+def _call(entry: Entry, dy: Array | None) -> Call:
+    if dy is None:
+        return entry.forward
+    require(entry.training, "gradient")
+    return functools.partial(entry.training, dy)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Race:
+    """`names` are the contenders, ours first."""
+
+    rig: Rig
+    names: Sequence[str]
+    passes: Sequence[str]
+
+    def run(self, row: Row) -> Iterator[Result]:
+        x, gradients = self._arrays(row)
+        corner = Corner(row.problem, x, gradients.get("training"))
+        enter = functools.cache(lambda name: CONTENDERS[name].enter(row, x))
+        for name_of_pass, dy in gradients.items():
+            calls, unsupported, faults = {}, {}, {}
+            unconfirmed: dict[str, Array] = {}
+            for name in self.names:
+                try:
+                    call = _call(enter(name), dy)
+                    answer = call()
+                    fault = corner.fault(answer, dy is not None)
+                except Unsupported as reason:
+                    unsupported[name] = str(reason)
+                    continue
+                except Exception as error:  # one library's failure must not end the run
+                    faults[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+                    continue
+                calls[name] = call
+                if fault:
+                    faults[name] = fault
+                elif is_ours(name):
+                    unconfirmed[name] = answer
+                else:
+                    faults.update(self._confirm(row, unconfirmed, name, answer, dy is not None))
+                del answer
+            unconfirmed.clear()
+            # A peer that is wrong keeps its time, so that no fault of its can flatter poolkit.
+            calls = {n: call for n, call in calls.items() if not (is_ours(n) and n in faults)}
+            seconds, floor = self.rig.time_beside_copy(calls, row.bytes)
+            moves = 1 if dy is None else 2
+            yield {
+                "name": row.name,
+                "pool": repr(row.pool),
+                "shape": list(row.shape),
+                "layout": row.layout,
+                "dtype": row.dtype,
+                "overlap": math.prod(axis.overlap for axis in row.problem.axes),
+                "pass": name_of_pass,
+                "bytes": moves * row.bytes,
+                "floor": moves * floor,
+                "seconds": seconds,
+                "unsupported": unsupported,
+                "faults": faults,
+            }
+
+    def _arrays(self, row: Row) -> tuple[Array, dict[str, Array | None]]:
+        """x, and each pass's dy."""
+        forget_shapes()
+        gradients = {
+            name: self.rig.gradient(row) if name == "training" else None
+            for name in self.passes
+            if name == "forward" or row.problem.dtype.is_float
+        }
+        return self.rig.input(row), gradients
+
+    def _confirm(
+        self, row: Row, ours: dict[str, Array], peer: str, answer: Array, gradient: bool
+    ) -> dict[str, str]:
+        """Compare the whole of our answers, once, with one that the reference has accepted."""
+        faults = {}
+        while ours:
+            name, mine = ours.popitem()
+            theirs = answer if isinstance(mine, numpy.ndarray) else self.rig.torch.as_tensor(answer)
+            if fault := difference(row.problem, mine, theirs, gradient, peer):
+                faults[name] = fault
+        return faults
+
+    def precompile(self, rows: Sequence[Row], jobs: int) -> None:
+        """Fill poolkit's, the driver's and Inductor's caches from several processes."""
+        names = [name for name in self.names if is_ours(name) or name == "torch.compile"]
+        # The processes are the parallelism; Inductor would start a pool of its own in each.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        task = functools.partial(
+            _compile, self.rig.device, bool(self.rig.torch), names, self.passes
+        )
+        spawn = multiprocessing.get_context("spawn")
+        # Whatever fails there fails again in the race, which reports it.
+        with contextlib.suppress(Exception), ProcessPoolExecutor(jobs, spawn) as pool:
+            list(pool.map(task, rows))
+
+
+def _compile(device: str, tensors: bool, names: list[str], passes: Sequence[str], row: Row) -> None:
+    rig = rig_for(device, 1, tensors)
+    x, gradients = Race(rig, names, passes)._arrays(row)
+    for name in names:
+        with contextlib.suppress(Exception):
+            entry = CONTENDERS[name].enter(row, x)
+            for dy in gradients.values():
+                _call(entry, dy)()
+    rig.wait()

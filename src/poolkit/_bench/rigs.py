@@ -1,0 +1,245 @@
+"""A device as the benchmark sees it: its arrays, its clock and its plain copy."""
+
+import contextlib
+import functools
+import importlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from typing import Any
+
+import numpy
+
+import poolkit
+from poolkit._arrays.base import Array
+from poolkit._problem.dtypes import DTYPES
+
+from .rows import Row
+
+Call = Callable[[], Any]
+
+_GAPS = 0.05
+_MEAN = 0.5  # off zero, so that the mean of a large window can be judged by its relative error
+
+
+def need(module: str, extra: str, purpose: str) -> Any:
+    """An optional module, or an error that says how to get it."""
+    package = module.partition(".")[0]
+    if not find_spec(package):
+        raise ImportError(f"{purpose} needs {package}: install it, or poolkit's {extra!r} extra")
+    return importlib.import_module(module)
+
+
+def to_numpy(array: Array) -> Array:
+    """As float64, on the host."""
+    if isinstance(array, numpy.ndarray):
+        return array.astype(numpy.float64)
+    return array.detach().cpu().double().numpy()
+
+
+class Rig:
+    """`torch` is the module, where layers are given tensors."""
+
+    device: str
+    torch: Any
+    _budget: float
+    """The seconds after which a slow contender sits out the remaining rounds."""
+
+    def __init__(self, rounds: int) -> None:
+        self.rounds = rounds
+
+    def input(self, row: Row) -> Array:
+        """An x for the row, the same in every run."""
+        dtype, shape = DTYPES[row.dtype], [row.shape[axis] for axis in row.order]
+        if row.content == "photograph" and find_spec("skimage"):
+            photograph = importlib.import_module("skimage.data").astronaut()
+            photograph = photograph if len(shape) == 3 else photograph[..., 1]
+            more = [(0, max(n - m, 0)) for n, m in zip(shape, photograph.shape, strict=True)]
+            values = numpy.pad(photograph, more, "symmetric")[: shape[0], : shape[1]]
+        elif not dtype.is_float:
+            values = numpy.random.default_rng(0).integers(
+                0, min(dtype.largest, 4095) + 1, shape, "i2"
+            )
+        else:
+            values = self._noise(shape)
+            if row.content == "gaps":
+                values[values > statistics.NormalDist(_MEAN).inv_cdf(1 - _GAPS)] = math.nan
+        return self.place(values, row)
+
+    def gradient(self, row: Row) -> Array:
+        """A dy of small whole numbers, whose sums even bfloat16 holds exactly."""
+        shape = [row.problem.out_shape[axis] for axis in row.order]
+        return self.place((2 * self._noise(shape) - 2 * _MEAN).round(), row)
+
+    def place(self, values: Array, row: Row) -> Array:
+        """Values in the row's memory order as an array on the device, in its logical one."""
+        if self.torch and (row.layout != "image" or self.device != "cpu"):
+            tensor = self.torch.as_tensor(values).to(getattr(self.torch, row.dtype))
+            return tensor.contiguous().to(self.device).permute(row.inverse_order)
+        if row.dtype == "bfloat16":
+            need("ml_dtypes", "bench", "bfloat16 in NumPy arrays")
+        array = numpy.ascontiguousarray(values, DTYPES[row.dtype].numpy)
+        return array.transpose(row.inverse_order)
+
+    def time(self, calls: Mapping[str, Call]) -> dict[str, float]:
+        """Seconds for one of each call. They are warm already, and take turns."""
+        samples: dict[str, list[float]] = {name: [] for name in calls}
+        turns = {name: self._turns(call) for name, call in calls.items()}
+        for _ in range(self.rounds):
+            for name, turn in turns.items():
+                if sum(samples[name]) < self._budget:
+                    samples[name].append(next(turn))
+        return {name: self._typical(seconds) for name, seconds in samples.items()}
+
+    def time_beside_copy(
+        self, calls: Mapping[str, Call], size: int
+    ) -> tuple[dict[str, float], float]:
+        """`time`, and the seconds in which a copy reads and writes `size` bytes in all."""
+        raise NotImplementedError
+
+    def set_threads(self, count: int) -> None:
+        poolkit.set_num_threads(count)
+        if self.torch:
+            self.torch.set_num_threads(count)
+
+    def wait(self) -> None:
+        """Until the device is idle."""
+
+    def _noise(self, shape: list[int]) -> Array:
+        raise NotImplementedError
+
+    def _turns(self, call: Call) -> Iterator[float]:
+        raise NotImplementedError
+
+    def _typical(self, seconds: list[float]) -> float:
+        raise NotImplementedError
+
+
+class Cpu(Rig):
+    device = "cpu"
+    _budget = 0.5
+    # Outlasts the 9 ms for which PyTorch's workers spin after the turn before.
+    _TURN = 0.025
+    # Copies in one call, so that handing them to Python's threads does not count.
+    _COPIES = 8
+    _BYTES_A_THREAD = 1 << 19
+
+    def __init__(self, rounds: int, tensors: bool) -> None:
+        super().__init__(rounds)
+        self.torch = importlib.import_module("torch") if tensors else None
+        self._generator = numpy.random.default_rng(0)
+
+    def time_beside_copy(
+        self, calls: Mapping[str, Call], size: int
+    ) -> tuple[dict[str, float], float]:
+        with self._copier(size // 2) as (copy, copies):
+            copy()
+            seconds = self.time({**calls, "copy": copy})
+        return seconds, seconds.pop("copy") / copies
+
+    @contextlib.contextmanager
+    def _copier(self, size: int) -> Iterator[tuple[Call, int]]:
+        """A call that copies `size` bytes on every thread, and how many times it does."""
+        source = self._generator.random(-(-size // 4), numpy.float32)
+        target = numpy.empty_like(source)
+        if self.torch:
+            into, tensor = map(self.torch.from_numpy, (target, source))
+            yield functools.partial(into.copy_, tensor), 1
+            return
+
+        def repeat(target: Array, source: Array) -> None:
+            for _ in range(self._COPIES):
+                numpy.copyto(target, source)
+
+        threads = min(poolkit.get_num_threads(), size // self._BYTES_A_THREAD + 1)
+        parts = [numpy.array_split(array, threads) for array in (target, source)]
+        with ThreadPoolExecutor(threads) as pool:
+            each: Any = pool.map if threads > 1 else map
+            yield lambda: list(each(repeat, *parts)), self._COPIES
+
+    def _noise(self, shape: list[int]) -> Array:
+        return self._generator.standard_normal(shape, numpy.float32) + _MEAN
+
+    def _turns(self, call: Call) -> Iterator[float]:
+        while True:
+            best, end = math.inf, time.perf_counter() + self._TURN
+            while (start := time.perf_counter()) < end or best == math.inf:
+                call()
+                best = min(best, time.perf_counter() - start)
+            yield best
+
+    def _typical(self, seconds: list[float]) -> float:
+        """Other programs only ever add time."""
+        return min(seconds)
+
+
+class Gpu(Rig):
+    device = "cuda"
+    _budget = 0.02
+    _TURN = 0.002
+    _MOST_LAUNCHES = 10
+    _COPY_BYTES = 1 << 30
+    _CYCLES_A_SECOND = 2e9
+
+    def __init__(self, rounds: int) -> None:
+        super().__init__(rounds)
+        self.torch = need("torch", "torch", "--device cuda")
+        if not self.torch.cuda.is_available():
+            raise ValueError(f"--device is cuda, but PyTorch {self.torch.__version__} finds no GPU")
+        self.torch.manual_seed(0)
+
+    def time_beside_copy(
+        self, calls: Mapping[str, Call], size: int
+    ) -> tuple[dict[str, float], float]:
+        return self.time(calls), size / self._bandwidth
+
+    def wait(self) -> None:
+        self.torch.cuda.synchronize()
+
+    @functools.cached_property
+    def _bandwidth(self) -> float:
+        source = self._noise([self._COPY_BYTES // 4])
+        target = source.clone()
+        return 2 * self._COPY_BYTES / self.time({"copy": lambda: target.copy_(source)})["copy"]
+
+    def _noise(self, shape: list[int]) -> Array:
+        return self.torch.empty(shape, device="cuda").normal_(_MEAN)
+
+    def _turns(self, call: Call) -> Iterator[float]:
+        seconds, host, _ = self._queued(call, 1, 0.001)
+        launches = max(1, min(int(self._TURN / seconds), self._MOST_LAUNCHES))
+        if seconds > self._budget:
+            yield seconds
+        while True:
+            for patience in (1.5, 6):
+                # Bounded, since no sleep hides a contender that waits for the GPU.
+                sleep = min(patience * host * launches, self._budget)
+                seconds, host, hidden = self._queued(call, launches, sleep)
+                if hidden:
+                    break
+            yield seconds
+
+    def _queued(self, call: Call, launches: int, sleep: float) -> tuple[float, float, bool]:
+        """A launch's seconds on the GPU and on the host, and whether the sleep hid the host's."""
+        cuda = self.torch.cuda
+        start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+        cuda._sleep(int((sleep + 0.0002) * self._CYCLES_A_SECOND))
+        start.record()
+        began = time.perf_counter()
+        for _ in range(launches):
+            call()
+        host = time.perf_counter() - began
+        end.record()
+        hidden = not start.query()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / launches, host / launches, hidden
+
+    def _typical(self, seconds: list[float]) -> float:
+        return statistics.median(seconds)
+
+
+def rig_for(device: str, rounds: int, tensors: bool) -> Rig:
+    return Cpu(rounds, tensors) if device == "cpu" else Gpu(rounds)

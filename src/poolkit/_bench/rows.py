@@ -1,0 +1,108 @@
+"""What is timed: a layer on an input of one shape, memory layout and dtype."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from poolkit._pool import Pool
+from poolkit._problem import arguments
+from poolkit._problem.dtypes import DTYPES
+from poolkit._problem.problem import Problem
+
+LAYOUTS = ("first", "last")
+
+Layer = dict[str, Any]
+"""An entry of `workloads.json`, with one number for its batch."""
+
+_KINDS = ("max", "min", "avg", "sum", "lp")
+_OPS = (*_KINDS, *(f"adaptive_{kind}" for kind in _KINDS))
+_NUMBERS = ("batch", "channels", "size", "window", "stride", "padding", "dilation", "output_size")
+_FLAGS = ("ceil_mode", "count_include_pad")
+
+
+@dataclass(frozen=True)
+class Row:
+    """layout: where the channels of an (N, C, ...) shape lie, or "image" for a plain array.
+
+    content: "noise", "photograph", or "gaps" for noise of which a twentieth is NaN.
+    """
+
+    name: str
+    pool: Pool
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str = "image"
+    content: str = "noise"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.layout} {self.dtype}"
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        return self.pool._problem(self.shape, DTYPES[self.dtype])
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes, from the outermost in memory."""
+        axes = range(len(self.shape))
+        return (0, *axes[2:], 1) if self.layout == "last" else tuple(axes)
+
+    @property
+    def inverse_order(self) -> tuple[int, ...]:
+        return tuple(map(self.order.index, range(len(self.shape))))
+
+    @property
+    def bytes(self) -> int:
+        """Of the input and the output."""
+        problem = self.problem
+        x, y = math.prod(self.shape), math.prod(problem.out_shape)
+        return x * problem.dtype.size + y * problem.result.size
+
+
+def layer_rows(
+    layers: Iterable[Layer], layouts: Sequence[str], dtypes: Sequence[str]
+) -> Iterator[Row]:
+    """Each layer in each layout and dtype. A single channel has only one layout."""
+    for layer in layers:
+        options = dict(layer)
+        name, op, batch, channels, size = map(
+            options.pop, ("name", "op", "batch", "channels", "size")
+        )
+        pool = Pool(op.removeprefix("adaptive_"), axes=range(2, 2 + len(size)), **options)  # type: ignore[arg-type]
+        for layout in layouts if channels > 1 else ["first"]:
+            for dtype in dtypes:
+                yield Row(name, pool, (batch, channels, *size), dtype, layout)
+
+
+def parse_layer(text: str) -> Layer:
+    """A user's own layer.
+
+    >>> parse_layer("op=avg size=9x9 window=3")
+    {'name': 'layer', 'op': 'avg', 'batch': 1, 'channels': 1, 'size': [9, 9], 'window': 3}
+    """
+    layer: Layer = {"name": "layer", "op": "max", "batch": 1, "channels": 1}
+    for word in text.split():
+        key, _, value = word.partition("=")
+        key = arguments.choice(key, "a layer's key", ("name", "op", *_NUMBERS, *_FLAGS))
+        if key in _NUMBERS:
+            layer[key] = _numbers(key, value)
+        elif key in _FLAGS:
+            layer[key] = arguments.choice(value, key, ("true", "false")) == "true"
+        else:
+            layer[key] = arguments.choice(value, key, _OPS) if key == "op" else value
+    if "size" not in layer:
+        raise ValueError(f"the layer {text!r} has no size, such as size=56x56")
+    if layer["op"].startswith("adaptive") and "output_size" not in layer:
+        raise ValueError(f"the layer {text!r} is adaptive, but has no output_size")
+    return layer
+
+
+def _numbers(key: str, text: str) -> int | list[int]:
+    parts = text.lower().replace(",", "x").split("x")
+    if not all(map(str.isdecimal, parts)):
+        raise ValueError(f"{key} is {text!r}, but must be whole numbers, such as 3 or 3x5")
+    numbers = [int(part) for part in parts]
+    value = numbers if key == "size" or len(numbers) > 1 else numbers[0]
+    return arguments.integer(value, key, 1) if key in ("batch", "channels") else value

@@ -1,0 +1,122 @@
+"""A report as plain text, the same on a terminal and in a pipe."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from .field import is_ours
+from .report import BEST_PEER, Report, Result, by_pass, label, mean_ratio, ratios, seconds
+
+_WORST = 4
+_MANY_WINDOWS = 25
+
+
+def duration(seconds: float | None) -> str:
+    """
+    >>> duration(0.00012345), duration(2.5)
+    ('123 us', '2.50 s')
+    """
+    if seconds is None:
+        return "-"
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{_figure(seconds * scale)} {unit}"
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.{(value < 10) + (value < 100)}f}"
+
+
+def aligned(lines: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Columns as wide as their cells: the first `left` flush left, the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    forms = [f"{{:{'<' if number < left else '>'}{width}}}" for number, width in enumerate(widths)]
+    return "\n".join("  ".join(forms).format(*line).rstrip() for line in lines)
+
+
+def text(report: Report) -> str:
+    passes, names = by_pass(report), report["contenders"]
+    parts = [aligned(list(report["machine"].items()), left=2)]
+    parts += [_rows(title, results, names) for title, results in passes.items()]
+    parts += ["\n".join(_notes(report["results"])), _overheads(report)]
+    parts += [_summary(title, results, names) for title, results in passes.items()]
+    return "\n\n".join(filter(None, parts))
+
+
+def _timed(results: list[Result], names: Sequence[str]) -> list[str]:
+    return [name for name in names if ratios(results, name, "floor")]
+
+
+def _rows(title: str, results: list[Result], names: list[str]) -> str:
+    names = _timed(results, names)
+    lines = [[title, "layout", "dtype", "floor", "time", "GB/s", *names, "peer's time", "speed-up"]]
+    for result in results:
+        ours = seconds(result, "poolkit")
+        lines.append(
+            [
+                result["name"] + "*" * (result["overlap"] > _MANY_WINDOWS),
+                result["layout"],
+                result["dtype"],
+                duration(result["floor"]),
+                duration(ours),
+                _figure(ours and result["bytes"] / ours / 1e9),
+                *(
+                    _figure(mean_ratio([result], name, "floor")) + "!" * (name in result["faults"])
+                    for name in names
+                ),
+                duration(seconds(result, BEST_PEER)),
+                _figure(mean_ratio([result], BEST_PEER, "poolkit")),
+            ]
+        )
+    if all(map(is_ours, names)):
+        lines = [line[:-2] for line in lines]
+    return aligned(lines, left=3)
+
+
+def _notes(results: list[Result]) -> Iterator[str]:
+    if results:
+        yield "Time and GB/s are poolkit's. Under each contender: its multiple of the floor."
+        yield "Speed-up: the best peer's time over poolkit's."
+    if any(result["overlap"] > _MANY_WINDOWS for result in results):
+        yield f"*: more than {_MANY_WINDOWS} windows cover an input element."
+    lacks = Counter(pair for result in results for pair in result["unsupported"].items())
+    for (name, reason), count in sorted(lacks.items()):
+        yield f"-: {name} {reason} ({count} of {len(results)})"
+    for result in results:
+        for name, fault in result["faults"].items():
+            yield f"!: {name} on {label(result)}, {result['pass']}: {fault}"
+
+
+def _summary(title: str, results: list[Result], names: list[str]) -> str:
+    """Geometric means, for all rows and for each layout and dtype, and then the worst rows."""
+    groups = {"all": results}
+    for key in ("layout", "dtype"):
+        values = dict.fromkeys(result[key] for result in results)
+        if len(values) > 1:
+            groups |= {value: [r for r in results if r[key] == value] for value in values}
+    rivals = _timed(results, [name for name in names if not is_ours(name)])
+    rivals += [BEST_PEER] * (len(rivals) > 1)
+    ours = _timed(results, [name for name in names if is_ours(name)])
+    pairs = [(name, "floor") for name in ours + rivals] + [(r, o) for o in ours for r in rivals]
+    lines = [[f"{title}, geometric means", "rows", *groups]]
+    for who, base in pairs:
+        means = (_figure(mean_ratio(group, who, base)) for group in groups.values())
+        lines.append([f"{who} / {base}", str(len(ratios(results, who, base))), *means])
+    worst = []
+    for name in ours:
+        rival = "cudnn" if name == "poolkit.cudnn" and "cudnn" in rivals else BEST_PEER
+        for heading, found in [
+            (f"highest {name} / floor", ratios(results, name, "floor")[::-1]),
+            (f"lowest {rival} / {name}", ratios(results, rival, name)),
+        ]:
+            if found:
+                listed = ", ".join(f"{row} {_figure(ratio)}" for ratio, row in found[:_WORST])
+                worst.append(f"{heading}: {listed}")
+    return "\n".join([aligned(lines), *worst])
+
+
+def _overheads(report: Report) -> str:
+    lines = []
+    for overhead in report["overheads"]:
+        show = duration if overhead["unit"] == "seconds" else _figure
+        values = ", ".join(f"{name} {show(value)}" for name, value in overhead["values"].items())
+        lines.append([overhead["name"], values])
+    return aligned(lines, left=2)
