@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -80,16 +80,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """The exit status: 1 if poolkit failed on a row or gave a wrong result."""
+    """The exit status: 1 if poolkit failed on a row or gave a wrong result, 130 after Ctrl-C."""
     if options.chart:
+        if options.suite == "overheads":
+            raise ValueError("--chart is given, but the overheads suite has no chart")
         chart.new_figure(options.chart, "--chart")
-    results = report.load(options.load) if options.load else _measure(options)
+    results, whole = (report.load(options.load), True) if options.load else _measure(options)
     if options.json:
         report.save(results, options.json)
     print(table.text(results))
     if options.chart:
         chart.draw(results, options.chart)
-    return any(field.is_ours(name) for result in results["results"] for name in result["faults"])
+    failed = any(field.is_ours(name) for result in results["results"] for name in result["faults"])
+    return int(failed) if whole else 130
 
 
 def _rows(suite: str, options: argparse.Namespace) -> list[Row]:
@@ -114,7 +117,8 @@ def _rows(suite: str, options: argparse.Namespace) -> list[Row]:
         names = ", ".join(dict.fromkeys(row.name for row in rows))
         raise ValueError(f"--filter is {','.join(options.filter)}, but the rows are {names}")
     for row in kept:
-        row.problem.check()
+        if not row.problem.dtype.is_float and options.passes == ["training"]:
+            raise ValueError(f"--passes is training, but {row} has no gradients")
     return kept
 
 
@@ -124,50 +128,49 @@ def _jobs(race: Race, rows: Sequence[Row]) -> int:
     return min(os.cpu_count() or 1, _MOST_JOBS) if many or "torch.compile" in race.names else 1
 
 
-def _measure(options: argparse.Namespace) -> report.Report:
+def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
+    """The results, and whether the run came to its end."""
     if options.layer and options.suite not in ("workloads", "overheads"):
         raise ValueError(f"--layer takes the place of a suite, but {options.suite} is named too")
     suite = "layer" if options.layer and options.suite == "workloads" else options.suite
     device, rows = options.device, _rows(suite, options)
     tensors = device == "cuda" or not (options.numpy or find_spec("torch") is None)
+    asked = options.peers + ["torch.compile"] * options.compile
     names = ["poolkit", *["poolkit.cudnn"] * options.descriptors]
-    names += field.peers(
-        options.peers + ["torch.compile"] * options.compile, suite, device, tensors
-    )
+    names += field.peers(asked, suite, device, tensors)
     rig = rig_for(device, options.rounds, tensors)
     if options.threads:
         rig.set_threads(options.threads)
-    results = report.Report(
-        format=report.FORMAT,
-        version=report.VERSION,
-        suite=suite,
-        device=device,
-        machine=machine.describe(gpus=device == "cuda"),
-        contenders=names,
-        results=[],
-        overheads=[],
-    )
-
-    def progress(text: str) -> None:
-        if not options.quiet:
-            print(text, file=sys.stderr, flush=True)
-
+    results = report.new(suite, device, machine.describe(gpus=device == "cuda"), names)
+    passes = options.passes or (["forward"] if suite == "kernelbench" else PASSES)
+    fill = _fill_overheads if suite == "overheads" else _fill_rows
     try:
-        if suite == "overheads":
-            for part in options.parts or overheads.PARTS:
-                progress(f"measuring {part}")
-                results["overheads"] += overheads.PARTS[part](rig, rows, names)
-        else:
-            passes = options.passes or (["forward"] if suite == "kernelbench" else PASSES)
-            race = Race(rig, names, passes)
-            if (jobs := min(options.jobs or _jobs(race, rows), len(rows))) > 1:
-                progress(f"compiling in {jobs} processes")
-                race.precompile(rows, jobs)
-            for number, row in enumerate(rows, 1):
-                done = list(race.run(row))
-                results["results"] += done
-                times = (table.duration(report.seconds(result, "poolkit")) for result in done)
-                progress(f"[{number}/{len(rows)}] {row}: {', '.join(times)}")
+        for progress in fill(results, Race(rig, names, passes), rows, options):
+            if not options.quiet:
+                print(progress, file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         print("interrupted: these are the results so far", file=sys.stderr)
-    return results
+        return results, False
+    return results, True
+
+
+def _fill_rows(
+    results: report.Report, race: Race, rows: list[Row], options: argparse.Namespace
+) -> Iterator[str]:
+    """Yields its progress."""
+    if (jobs := min(options.jobs or _jobs(race, rows), len(rows))) > 1:
+        yield f"compiling in {jobs} processes"
+        race.precompile(rows, jobs)
+    for number, row in enumerate(rows, 1):
+        done = list(race.run(row))
+        results["results"] += done
+        times = (table.duration(report.seconds(result, "poolkit")) for result in done)
+        yield f"[{number}/{len(rows)}] {row}: {', '.join(times)}"
+
+
+def _fill_overheads(
+    results: report.Report, race: Race, rows: list[Row], options: argparse.Namespace
+) -> Iterator[str]:
+    for part in options.parts or overheads.PARTS:
+        yield f"measuring {part}"
+        results["overheads"] += overheads.PARTS[part](race.rig, rows, race.names)

@@ -33,9 +33,13 @@ def require(condition: object, lacking: str) -> None:
         raise Unsupported(f"has no {lacking}")
 
 
+def require_common_kind(row: Row) -> None:
+    require(row.pool.kind in ("max", "avg"), f"{row.pool.kind} pooling in this benchmark")
+
+
 def _require_network_layer(row: Row) -> None:
     require(row.layout != "image" and len(row.shape) <= 5, "such layout")
-    require(row.pool.kind in ("max", "avg"), f"{row.pool.kind} pooling")
+    require_common_kind(row)
 
 
 def fixed_windows(row: Row) -> list[Windows]:
@@ -49,8 +53,12 @@ def fixed_windows(row: Row) -> list[Windows]:
     return windows
 
 
-def _each(axes: Any, *fields: str) -> list[list[int]]:
-    return [[getattr(axis, field) for axis in axes] for field in fields]
+def _geometry(row: Row) -> list[tuple[int, ...]]:
+    """The window, stride, padding and dilation, as the network libraries take them."""
+    axes = [(axis.window, axis.stride, axis.before, axis.dilation) for axis in fixed_windows(row)]
+    geometry = list(zip(*axes, strict=True))
+    require(row.pool.kind == "max" or max(geometry[-1]) == 1, "dilated average")
+    return geometry
 
 
 def torch_function(functional: Any, row: Row) -> Callable[[Array], Array]:
@@ -62,13 +70,12 @@ def torch_function(functional: Any, row: Row) -> Callable[[Array], Array]:
     if pool.window is None:
         name, arguments = f"adaptive_{name}", (tuple(axis.out for axis in axes),)
     else:
-        *arguments, dilation = map(tuple, _each(axes, "window", "stride", "before", "dilation"))  # type: ignore[assignment]
-        require(all(2 * p <= k for k, _, p in zip(*arguments, strict=True)), "such padding")
+        window, stride, padding, dilation = _geometry(row)
+        require(all(2 * p <= k for k, p in zip(window, padding, strict=True)), "such padding")
         if pool.kind == "max":
-            arguments = (*arguments, dilation, pool.ceil_mode)
+            arguments = window, stride, padding, dilation, pool.ceil_mode
         else:
-            require(max(dilation) == 1, "dilated average")
-            arguments = (*arguments, pool.ceil_mode, pool.count_include_pad)
+            arguments = window, stride, padding, pool.ceil_mode, pool.count_include_pad
     function = getattr(functional, name)
     return lambda x: function(x, *arguments)
 
@@ -117,16 +124,14 @@ def _handle(device: str, engine: str) -> Any:
 def descriptors(engine: str, row: Row, x: Array) -> Entry:
     """Through `poolkit.cudnn`, on its own kernels or on NVIDIA's."""
     _require_network_layer(row)
-    cudnn, axes, flat = poolkit.cudnn, fixed_windows(row), len(row.shape) == 3
-    require(all(axis.dilation == 1 for axis in axes), "dilation")
-    if flat:  # cuDNN pools no fewer than two axes
-        axes.insert(0, Windows(1, 1, 1))
+    cudnn, (window, stride, padding, dilation) = poolkit.cudnn, _geometry(row)
+    require(max(dilation) == 1, "dilation")
+    if flat := len(window) == 1:  # cuDNN pools no fewer than two axes
+        window, stride, padding = (1, *window), (1, *stride), (0, *padding)
     counted = "INCLUDE" if row.pool.count_include_pad else "EXCLUDE"
     mode = "MAX" if row.pool.kind == "max" else f"AVERAGE_COUNT_{counted}_PADDING"
     pool = cudnn.PoolingDescriptor(
-        cudnn.PoolingMode[mode],
-        cudnn.NanPropagation.PROPAGATE,
-        *_each(axes, "window", "before", "stride"),
+        cudnn.PoolingMode[mode], cudnn.NanPropagation.PROPAGATE, window, padding, stride
     )
     handle = _handle(str(x.device), engine)
     new_y, new_dx = (_allocator(row, x, shape) for shape in (row.problem.out_shape, row.shape))
@@ -171,13 +176,12 @@ def onnx_runtime(row: Row, x: Array) -> Entry:
     if pool.window is None and all(axis.out == 1 for axis in axes):
         op = f"Global{op}"
     else:
-        window, stride, padding, dilation = _each(axes, "window", "stride", "before", "dilation")
+        window, stride, padding, dilation = _geometry(row)
         options.update(kernel_shape=window, strides=stride, pads=padding * 2)
         options.update(ceil_mode=int(pool.ceil_mode))
         if pool.kind == "max":
             options.update(dilations=dilation)
         else:
-            require(max(dilation) == 1, "dilated average")
             options.update(count_include_pad=int(pool.count_include_pad))
     nodes = [
         helper.make_node("Transpose", ["x"], ["planes"], perm=row.inverse_order),
@@ -213,12 +217,11 @@ def openvino(row: Row, x: Array) -> Entry:
     source = ops.parameter(list(x.shape), x.dtype)
     planes = ops.transpose(source, list(row.inverse_order))
     if pool.window is not None:
-        window, stride, padding, dilation = _each(axes, "window", "stride", "before", "dilation")
+        window, stride, padding, dilation = map(list, _geometry(row))
         rounding = "ceil_torch" if pool.ceil_mode else "floor"
         if pool.kind == "max":
             pooled = ops.max_pool(planes, stride, dilation, padding, padding, window, rounding)
         else:
-            require(max(dilation) == 1, "dilated average")
             real_only = not pool.count_include_pad
             pooled = ops.avg_pool(planes, stride, padding, padding, window, real_only, rounding)
     elif all(axis.out == 1 for axis in axes):

@@ -9,12 +9,13 @@ import poolkit
 from poolkit._arrays.base import Array
 from poolkit._problem.axis import Windows
 
-from .contenders import Entry, fixed_windows, require
+from .contenders import Entry, fixed_windows, require, require_common_kind
 from .rows import Row
 
 
 def _window(row: Row) -> list[int]:
     """On every axis, pooled or not."""
+    require_common_kind(row)
     window = [1] * len(row.shape)
     for dim, axis in zip(row.problem.dims, fixed_windows(row), strict=True):
         window[dim] = axis.window

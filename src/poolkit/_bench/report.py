@@ -48,6 +48,19 @@ class Report(TypedDict):
     overheads: list[Overhead]
 
 
+def new(suite: str, device: str, machine: dict[str, str], contenders: list[str]) -> Report:
+    return Report(
+        format=FORMAT,
+        version=VERSION,
+        suite=suite,
+        device=device,
+        machine=machine,
+        contenders=contenders,
+        results=[],
+        overheads=[],
+    )
+
+
 def save(report: Report, path: Path) -> None:
     path.write_text(json.dumps(report, indent=1) + "\n")
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import math
+import mmap
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -38,6 +39,11 @@ def to_numpy(array: Array) -> Array:
     if isinstance(array, numpy.ndarray):
         return array.astype(numpy.float64)
     return array.detach().cpu().double().numpy()
+
+
+def _page_aligned(floats: int) -> Array:
+    array = numpy.empty(floats + mmap.PAGESIZE, numpy.float32)
+    return array[-array.ctypes.data % mmap.PAGESIZE // 4 :][:floats]
 
 
 class Rig:
@@ -77,7 +83,9 @@ class Rig:
     def place(self, values: Array, row: Row) -> Array:
         """Values in the row's memory order as an array on the device, in its logical one."""
         if self.torch and (row.layout != "image" or self.device != "cpu"):
-            tensor = self.torch.as_tensor(values).to(getattr(self.torch, row.dtype))
+            # A copy has PyTorch's own alignment, which is wider than NumPy's.
+            dtype, copy = getattr(self.torch, row.dtype), self.device == "cpu"
+            tensor = self.torch.as_tensor(values).to(dtype, copy=copy)
             return tensor.contiguous().to(self.device).permute(row.inverse_order)
         if row.dtype == "bfloat16":
             need("ml_dtypes", "bench", "bfloat16 in NumPy arrays")
@@ -143,8 +151,9 @@ class Cpu(Rig):
     @contextlib.contextmanager
     def _copier(self, size: int) -> Iterator[tuple[Call, int]]:
         """A call that copies `size` bytes on every thread, and how many times it does."""
-        source = self._generator.random(-(-size // 4), numpy.float32)
-        target = numpy.empty_like(source)
+        # Both start on a page: a misaligned copy can be several times slower, and so flatter us.
+        source, target = (_page_aligned(-(-size // 4)) for _ in range(2))
+        self._generator.random(dtype=numpy.float32, out=source)
         if self.torch:
             into, tensor = map(self.torch.from_numpy, (target, source))
             yield functools.partial(into.copy_, tensor), 1

@@ -1,6 +1,6 @@
 """A report as plain text, the same on a terminal and in a pipe."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from .field import is_ours
@@ -80,9 +80,12 @@ def _notes(results: list[Result]) -> Iterator[str]:
     lacks = Counter(pair for result in results for pair in result["unsupported"].items())
     for (name, reason), count in sorted(lacks.items()):
         yield f"-: {name} {reason} ({count} of {len(results)})"
+    faults = defaultdict(list)
     for result in results:
-        for name, fault in result["faults"].items():
-            yield f"!: {name} on {label(result)}, {result['pass']}: {fault}"
+        for pair in result["faults"].items():
+            faults[pair].append(f"{label(result)}, {result['pass']}")
+    for (name, fault), (first, *others) in faults.items():
+        yield f"!: {name} on {first}{f' and {len(others)} more' * bool(others)}: {fault}"
 
 
 def _summary(title: str, results: list[Result], names: list[str]) -> str:
