@@ -1,0 +1,27 @@
+# Each target makes the virtual environment that it needs. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+
+.PHONY: demo test lint packages
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python -m poolkit demo
+
+test: .venv/installed
+	.venv/bin/python -m pytest -n 2
+
+lint: .venv/installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+packages:
+	PYTHON="$(PYTHON)" bash .ci/check-packages
+
+.venv/installed: EXTRA = dev
+.venv-demo/installed: EXTRA = demo
+
+.venv/installed .venv-demo/installed: pyproject.toml
+	test -x $(@D)/bin/pip || "$(PYTHON)" -m venv $(@D)
+	$(@D)/bin/python -m pip install --editable ".[$(EXTRA)]"
+	touch $@
