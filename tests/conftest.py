@@ -11,6 +11,7 @@ def pytest_configure(config):
         folder = os.environ["POOLKIT_CACHE_DIR"] = tempfile.mkdtemp(prefix="poolkit-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_runtest_setup(item):

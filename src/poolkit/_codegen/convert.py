@@ -20,6 +20,7 @@ from .values import (
     maximum,
     minimum,
     select,
+    shuffle,
 )
 
 
@@ -48,9 +49,13 @@ def widen(bits: Value, dtype: DType) -> Value:
         return minimum(bits, 1)
     if not dtype.is_float or dtype.bits > 16:
         return bits
+    builder = bits.builder
+    if dtype is BFLOAT16 and builder.target.is_gpu and bits.lanes > 1:
+        words = bits.bitcast(U32)  # a register holds two
+        halves = [(words << 16).bitcast(F32), (words & 0xFFFF_0000).bitcast(F32)]
+        return shuffle(halves, [n % 2 * words.lanes + n // 2 for n in range(bits.lanes)])
     if dtype is BFLOAT16:
         return (bits.to(U16).to(U32) << 16).bitcast(F32)
-    builder = bits.builder
     if dtype.name in builder.target.native_halves:
         half, wide = half_type("half", bits.lanes), F32.times(bits.lanes)
         cast = builder.pure(bits.type, f"bitcast {{0.type}} {{0.name}} to {half}", bits)

@@ -196,7 +196,7 @@ class Covers:
         distance, inside = target - window.start, True
         if not alone and not (isinstance(axis, Bins) and _is_one(axis.out)):
             span = axis.span if isinstance(axis, Windows) else window.real_end
-            inside = (distance >= 0) & (distance < span)
+            inside, distance = (distance >= 0) & (distance < span), maximum(distance, 0)
         return turn, distance // axis.dilation, inside & equal(distance % axis.dilation, 0)
 
 

@@ -99,6 +99,21 @@ class Pointer:
         template = f"atomicrmw {operation} {{0.type}} {{0.name}}, {{1.type}} {{1.name}} {ordering}"
         return self.base.builder.effect(value.type, template, self.value, value)
 
+    def prefetch(self) -> None:
+        """A hint to a CPU, harmless at any address."""
+        builder, signature = self.base.builder, "@llvm.prefetch.p0(ptr addrspace(0)"
+        builder.declare(f"declare void {signature}, i32, i32, i32)")
+        builder.effect(VOID, f"call void {signature} {{0.name}}, i32 0, i32 3, i32 1)", self.value)
+
+    def copy_from(self, source: Pointer, size: Number) -> None:
+        """Any number of bytes. LLVM's own memcpy would be a library call."""
+        chunk = U8.times(32)
+        whole = size // chunk.size * chunk.size
+        self.base.builder.loop(
+            0, whole, lambda at: (self + at).store((source + at).load(chunk)), chunk.size
+        )
+        _copy_few(self + whole, source + whole, size - whole, chunk)
+
     def load_first(self, type: Type, count: Number) -> Value:
         """A vector whose first `count` lanes are read. No byte past them is touched."""
         spare = Pointer.on_stack(self.base.builder, type.size)

@@ -45,10 +45,10 @@ def _rebuild(node: Any, leaf: Callable[[Any, str | None], Any], kind: str | None
     if fields is None or not node.__dataclass_params__.eq:
         return leaf(node, kind)
     return type(node)(
-        *[
-            _rebuild(getattr(node, field.name), leaf, _KINDS.get(field.type))
+        **{
+            field.name: _rebuild(getattr(node, field.name), leaf, _KINDS.get(field.type))
             for field in dataclasses.fields(node)
-        ]
+        }
     )
 
 

@@ -17,6 +17,7 @@ class Target:
     cpu: str
     features: str
     vector_bytes: int
+    registers: int = 32
     fma: bool = True
     nan_extremes: bool = False
     half_extremes: bool = False

@@ -12,8 +12,9 @@ from typing import Literal
 from .builder import State
 from .geometry import Window, tap_weights
 from .memory import Pointer
+from .rules.base import Rule
 from .stencil import Dim, Frame, Stencil
-from .values import Number, Value, all_of, ceil_div, lanes_of
+from .values import Number, Value, all_of, ceil_div, lanes_of, shuffle
 from .walks import (
     Algebra,
     Looped,
@@ -50,8 +51,16 @@ class Cut:
         if not dim.reach:
             return self.count
         if self.walk == "unrolled":
-            return len(tile_offsets(dim.reach, self.count))
+            offsets, step = tile_offsets(dim.reach, 1), dim.reach.step
+            return len({at + cell * step for at in offsets for cell in range(self.count)})
         return dim.length + (self.count - 1) * (dim.reach.step if self.walk == "sliding" else 0)
+
+    def reach(self, dim: Dim) -> tuple[int, int, int]:
+        """A periodic tile's first and last source, and the step to the next tile's."""
+        if not dim.reach:
+            return 0, self.width(dim) - 1, self.width(dim)
+        offsets, step = tile_offsets(dim.reach, 1) or [0], dim.reach.step
+        return offsets[0], offsets[-1] + (self.count - 1) * step, self.count * step
 
     def start(self, frame: Frame, dim: Dim, tile: Number, clamps: bool = True) -> Walk:
         builder, first = frame.builder, tile * (self.count * self.lanes)
@@ -126,10 +135,7 @@ class Tile:
 
     def __init__(self, memory: Memory, walks: Sequence[Walk]) -> None:
         self._memory, self._rule, dims = memory, memory.stencil.rule, memory.stencil.dims
-        # Folding pooled axes in logical order, whatever the strides, makes the first tie win.
-        self._order = sorted(
-            range(len(dims)), key=lambda n: r.pooled.rank if (r := dims[n].reach) else math.inf
-        )
+        self._order = fold_order(memory.stencil)
         self._walks = [walks[n] for n in self._order]
         self._weights = [tap_weight(memory.stencil, dims[n]) for n in self._order]
         identity = self._rule.identity(memory.frame.builder)
@@ -179,6 +185,8 @@ class Tile:
             level = len(outer)
             if level == len(self._walks):
                 item, valid = self._read(outer), all_of([point.valid for point in outer])
+                if valid is False:
+                    return carried
                 item = item if valid is True else rule.mask(item, valid)
                 return carried | {
                     slots: rule.gather(carried.get(slots), item, number, own[slots])
@@ -198,6 +206,12 @@ class Tile:
         yield from (blank | visit({}, [], [((), 0)])).items()
 
 
+def fold_order(stencil: Stencil) -> list[int]:
+    """Pooled axes nest in logical order whatever the strides, so that the first tie wins."""
+    ranks = [dim.reach.pooled.rank if dim.reach else math.inf for dim in stencil.dims]
+    return sorted(range(len(ranks)), key=ranks.__getitem__)
+
+
 def tap_weight(stencil: Stencil, dim: Dim) -> Number:
     """What one tap along `dim` adds to a winner's number."""
     if not (dim.reach and dim.reach.numbered and dim.pooled and stencil.rule.numbering):
@@ -205,6 +219,17 @@ def tap_weight(stencil: Stencil, dim: Dim) -> Number:
     pooled = sorted([d.pooled for d in stencil.dims if d.pooled], key=lambda entry: entry.rank)
     ranks = [entry.rank for entry in pooled]
     return tap_weights(pooled, stencil.rule.numbering)[ranks.index(dim.pooled.rank)]
+
+
+def merge_lanes(rule: Rule, state: State) -> State:
+    """One state from those of all the lanes."""
+    while (half := state[0].lanes // 2) > 0:
+        low, high = (
+            tuple(shuffle([field], list(range(first, first + half))) for field in state)
+            for first in (0, half)
+        )
+        state = rule.merge(low, high)
+    return state
 
 
 def unravel(number: Value, extents: Sequence[Number]) -> list[Value]:

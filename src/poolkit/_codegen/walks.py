@@ -40,8 +40,8 @@ class Algebra(NamedTuple):
         return {slots: self.rule.tag(state, tap * self.weight) for slots, state in states.items()}
 
     def mask(self, states: States, valid: Number) -> States:
-        if valid is True:
-            return states
+        if isinstance(valid, bool):
+            return states if valid else self.identity
         return {slots: self.rule.mask(state, valid) for slots, state in states.items()}
 
 

@@ -3,21 +3,43 @@
 import ctypes
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from poolkit._codegen.device import Launch, Schedule
 from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
 
-from . import loader, threads, tiled
+from . import doubling, loader, rows, scans, threads, tiled, trails
 from .kernel import CpuKernel
 from .targets import runnable
 
-SCHEDULES = (Schedule("general", tiled.general),)
 
-# In bytes of effort. A thread earns its start with about 10 µs of work, and Ctrl-C is heard
-# between slices of about a tenth of a second.
-_THREAD_EFFORT = 1 << 18
+def _schedule(fit: Callable[[Stencil, Target], CpuKernel | str]) -> Schedule:
+    def on_cpu(stencil: Stencil, cpu: "Cpu") -> CpuKernel | str:
+        kernel = fit(stencil, cpu.target)
+        return kernel if isinstance(kernel, str) else kernel.in_units()
+
+    return Schedule(fit.__name__, on_cpu)
+
+
+SCHEDULES = tuple(
+    map(
+        _schedule,
+        (
+            doubling.doubling,
+            scans.scans,
+            trails.trails,
+            tiled.taps,
+            rows.rows,
+            tiled.channels,
+            tiled.covers,
+            tiled.general,
+        ),
+    )
+)
+
+# Ctrl-C is heard between slices of about a tenth of a second.
 _SLICE_EFFORT = 1 << 31
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
@@ -49,7 +71,7 @@ class Cpu:
 
     def launcher(self, code: int, kernel: CpuKernel, arguments: bytes) -> Launch:
         units, function = kernel.units, _Function(code)
-        most = min(kernel.effort // _THREAD_EFFORT, kernel.most_threads)
+        most = kernel.most_threads
         if most < 2 and kernel.effort < _SLICE_EFFORT:
             return lambda frame, _: function(arguments + frame, 0, units, 0)
         step = max(units * _SLICE_EFFORT // kernel.effort, threads.MAX_THREADS)

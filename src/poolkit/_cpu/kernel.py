@@ -1,19 +1,26 @@
 """What CPU kernels have in common: a grid of tiles, dealt out to threads in units."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from poolkit._codegen.builder import Builder
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.parameters import Sizes, instantiate
-from poolkit._codegen.stencil import Frame, Stencil
+from poolkit._codegen.stencil import WORKSPACE, Frame, Place, Stencil
 from poolkit._codegen.target import Target
-from poolkit._codegen.tile import unravel
+from poolkit._codegen.tile import Memory, unravel
 from poolkit._codegen.values import I64, Number, Value, ceil_div, minimum
 
 # Enough work to hide finding a unit's place in the grid, and little enough to share out evenly.
 _UNIT_BYTES = 1 << 15
+
+# A thread earns its start with about 10 µs of work.
+_THREAD_EFFORT = 1 << 18
+
+LINE = 64
 
 
 @dataclass(frozen=True)
@@ -21,23 +28,37 @@ class CpuKernel:
     """A unit is a box of the grid, `runs` tiles along each dimension."""
 
     stencil: Stencil
-    runs: Sizes
+    runs: Sizes = field(default=(), kw_only=True)
 
     @property
     def grid(self) -> list[Number]:
         raise NotImplementedError
 
-    def emit(self, frame: Frame, ranges: list[tuple[Value, Value]], thread: Value) -> None:
+    def emit(self, memory: Any, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         """The tiles from each range's start to its end."""
         raise NotImplementedError
 
+    def prepare(self, frame: Frame) -> Memory:
+        """What each call of the kernel does once, before its units."""
+        return Memory(frame, self.stencil)
+
     @property
-    def workspace(self) -> int:
+    def thread_bytes(self) -> Number:
+        """The workspace of each thread."""
         return 0
 
     @property
+    def workspace(self) -> int:
+        return self.thread_bytes and self.thread_bytes * self.most_threads + LINE
+
+    def own_workspace(self, frame: Frame, thread: Value) -> Pointer:
+        first = frame.pointer(Place(WORKSPACE), 1).address + (LINE - 1) & -LINE
+        return Pointer.at(first).step(thread, self.thread_bytes)
+
+    @property
     def most_threads(self) -> int:
-        return self.units
+        most = min(self.effort // _THREAD_EFFORT, self.units)
+        return max(min(most, os.cpu_count() or 1) if self.thread_bytes else most, 1)
 
     @property
     def effort(self) -> int:
@@ -52,6 +73,15 @@ class CpuKernel:
     def units(self) -> int:
         return math.prod(self._boxes)
 
+    def in_units(self) -> Self:
+        """With units that take in whole inner dimensions until they are large enough."""
+        grid, runs = self.grid, []
+        wanted = max(_UNIT_BYTES * math.prod(grid) // self.stencil.traffic, 1)
+        for tiles in reversed(grid[1:]):
+            runs.append(ceil_div(tiles, max(tiles // wanted, 1)))
+            wanted = max(wanted // runs[-1], 1)
+        return replace(self, runs=(1 << wanted.bit_length() - 1, *runs[::-1]))
+
     def source(self, symbol: str, target: Target) -> str:
         """`void symbol(words, first unit, end unit, thread)`, from an abstracted kernel."""
         builder = Builder(target, self.stencil.wide)
@@ -61,7 +91,7 @@ class CpuKernel:
             return builder.pure(I64, "load i64, {0.type} {0.name}, align 1", address)
 
         kernel, used = instantiate(self, word)
-        frame = Frame(builder, word, used)
+        memory = kernel.prepare(Frame(builder, word, used))
         first, end, thread = (
             Value(builder, I64, f"%{name}").within(0, 1 << 62)
             for name in ("first", "end", "thread")
@@ -73,23 +103,13 @@ class CpuKernel:
                 (box * run, minimum(box * run + run, tiles))
                 for box, run, tiles in zip(boxes, kernel.runs, kernel.grid, strict=True)
             ]
-            kernel.emit(frame, ranges, thread)
+            kernel.emit(memory, ranges, thread)
 
         builder.loop(first, end, unit)
         attributes = f'"min-legal-vector-width"="{8 * target.vector_bytes}" "no-builtins"'
         return builder.module(
             f"void @{symbol}(ptr %words, i64 %first, i64 %end, i64 %thread)", attributes
         )
-
-
-def runs_for(stencil: Stencil, grid: Sequence[int]) -> tuple[int, ...]:
-    """Units that take in whole inner dimensions until they are large enough."""
-    wanted = max(_UNIT_BYTES * math.prod(grid) // stencil.traffic, 1)
-    runs = []
-    for tiles in reversed(grid[1:]):
-        runs.append(ceil_div(tiles, max(tiles // wanted, 1)))
-        wanted = max(wanted // runs[-1], 1)
-    return wanted, *runs[::-1]
 
 
 def nest(

@@ -14,10 +14,10 @@ TARGETS = {
     Target("avx512", _X86, "x86-64-v4", "", 64, native_halves=("float16",)): (
         "avx512f avx512bw avx512cd avx512dq avx512vl"
     ),
-    Target("avx2", _X86, "x86-64-v3", "", 32, native_halves=("float16",)): (
+    Target("avx2", _X86, "x86-64-v3", "", 32, 16, native_halves=("float16",)): (
         "avx2 bmi bmi2 f16c fma lzcnt movbe"
     ),
-    Target("sse2", _X86, "x86-64", "", 16, fma=False): "",
+    Target("sse2", _X86, "x86-64", "", 16, 16, fma=False): "",
     Target("neon", _ARM, "generic", "+neon", 16, nan_extremes=True, native_halves=("float16",)): "",
 }
 

@@ -1,45 +1,145 @@
-"""Schedules whose lanes lie along the innermost dimension of the targets, and the general one."""
+"""Schedules that load and store whole vectors along the innermost dimension, and the general one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from poolkit._codegen.memory import Pointer
 from poolkit._codegen.stencil import Frame, Stencil
-from poolkit._codegen.tile import Cut, Memory, Tile
-from poolkit._codegen.values import Number, Value
+from poolkit._codegen.target import Target
+from poolkit._codegen.tile import Cut, Memory, Site, Tile, merge_lanes
+from poolkit._codegen.tiling import (
+    long_run_declines,
+    power_of_two_up_to,
+    shares_loop,
+    tally,
+    tiles,
+    unrolls,
+)
+from poolkit._codegen.values import Number, Value, all_of
+from poolkit._codegen.walks import Point, Shared
 
-from .kernel import CpuKernel, nest, runs_for
+from . import costs
+from .kernel import CpuKernel, nest
+
+
+class ShiftedMemory(Memory):
+    """A last vector lies over its neighbour. Where writing twice would show, it writes once."""
+
+    def store(self, at: Sequence[Point], results: dict[str, Value]) -> None:
+        stencil, builder, lanes = self.stencil, self.frame.builder, self.lanes
+        rereads = stencil.rule.in_place or any(o.role == "update" for o in stencil.operands)
+        if lanes == 1 or not rereads:
+            return super().store(at, results)
+
+        def only_new_lanes() -> None:
+            old = lanes - at[-1].position % lanes
+            with builder.when(all_of([point.valid for point in at])):
+                for name, value in results.items():
+                    spare = Pointer.on_stack(builder, value.type.times(lanes).size)
+                    spare.store(value.broadcast(lanes))
+                    size = value.type.bits // 8
+                    to = self.locate(name, at, lanes).step(old, size)
+                    to.copy_from(spare.step(old, size), (lanes - old) * size)
+
+        shifted = at[-1].position % lanes > 0
+        builder.choose(shifted, only_new_lanes, lambda: Memory.store(self, at, results))
+        return None
 
 
 @dataclass(frozen=True)
 class Tiled(CpuKernel):
     cuts: tuple[Cut, ...]
 
-    @staticmethod
-    def of(stencil: Stencil, cuts: list[Cut]) -> "Tiled":
-        grid = Tiled(stencil, (), tuple(cuts)).grid
-        return Tiled(stencil, runs_for(stencil, grid), tuple(cuts))
-
     @property
     def grid(self) -> list[Number]:
-        return [cut.tiles(dim) for cut, dim in zip(self.cuts, self.stencil.dims, strict=True)]
+        return tiles(self.stencil, self.cuts)
 
     @property
     def effort(self) -> int:
-        reads = math.prod(
-            cut.reads(dim) for cut, dim in zip(self.cuts, self.stencil.dims, strict=True)
-        )
-        return max(self.stencil.traffic, 8 * reads * math.prod(self.grid))
+        counted = tally(self.stencil, self.cuts)
+        return max(self.stencil.traffic, 8 * (counted.reads + counted.steps) * math.prod(self.grid))
 
-    def emit(self, frame: Frame, ranges: list[tuple[Value, Value]], thread: Value) -> None:
-        memory = Memory(frame, self.stencil, self.cuts[-1].lanes)
+    def prepare(self, frame: Frame) -> Memory:
+        return ShiftedMemory(frame, self.stencil, self.cuts[-1].lanes)
 
+    def emit(self, memory: Memory, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         def tile(at: list[Value]) -> None:
             steps = zip(self.cuts, self.stencil.dims, at, strict=True)
-            Tile(memory, [cut.start(frame, dim, number) for cut, dim, number in steps]).run()
+            Tile(memory, [cut.start(memory.frame, dim, number) for cut, dim, number in steps]).run()
 
-        nest(frame.builder, ranges, tile)
+        nest(memory.frame.builder, ranges, tile)
 
 
-def general(stencil: Stencil, _: object) -> Tiled:
-    """One target at a time."""
-    return Tiled.of(stencil, [Cut()] * len(stencil.dims))
+@dataclass(frozen=True)
+class AlongTaps(CpuKernel):
+    lanes: int
+
+    @property
+    def grid(self) -> list[Number]:
+        return [dim.targets for dim in self.stencil.dims]
+
+    def emit(self, memory: Memory, ranges: list[tuple[Value, Value]], thread: Value) -> None:
+        frame, stencil, rule = memory.frame, self.stencil, self.stencil.rule
+
+        def window(at: list[Value]) -> None:
+            walks = [
+                Cut().start(frame, dim, n) for dim, n in zip(stencil.dims, at[:-1], strict=False)
+            ]
+            walks.append(Shared(frame.builder, stencil.dims[-1], at[-1], self.lanes, unroll=1))
+            ((target, state),) = Tile(Memory(frame, stencil, self.lanes), walks).states()
+            memory.store(target, rule.finish(merge_lanes(rule, state), Site(memory, target)))
+
+        nest(frame.builder, ranges, window)
+
+
+def taps(stencil: Stencil, target: Target) -> CpuKernel | str:
+    """Lanes share one long window."""
+    if reason := long_run_declines(stencil, 4):
+        return reason
+    dim = stencil.dims[-1]
+    if dim.reach and unrolls(dim) and dim.reach.step <= 8 and dim.targets >= 4:
+        return "there are enough short windows to fill the lanes"
+    lanes = costs.native_lanes(stencil, target)
+    # Several registers at once hide the latency of a long chain of steps.
+    lanes *= 4 if dim.length >= 32 * lanes else 1
+    return AlongTaps(stencil, min(lanes, power_of_two_up_to(min(dim.length, dim.sources))))
+
+
+def copies(stencil: Stencil, target: Target, lanes: int, available: int) -> int:
+    """How many vectors one loop should carry, to share its overhead and hide latency."""
+    room = target.registers // 2 // costs.registers(stencil, target, lanes)
+    return power_of_two_up_to(min(room, available, 8))
+
+
+def channels(stencil: Stencil, target: Target) -> CpuKernel | str:
+    """Lanes lie along an unpooled innermost dimension."""
+    inner = stencil.dims[-1]
+    if inner.reach:
+        return "the innermost axis is pooled"
+    if gap := stencil.gap(stencil.operands, repeats=True):
+        return gap
+    lanes = min(costs.native_lanes(stencil, target), power_of_two_up_to(inner.targets))
+    loops = any(dim.reach and not unrolls(dim) for dim in stencil.dims)
+    count = copies(stencil, target, lanes, inner.targets // lanes) if loops else 1
+    given = {len(stencil.dims) - 1: Cut(count=count, lanes=lanes)}
+    return Tiled(stencil, costs.cheapest(stencil, target, lanes, given))
+
+
+def covers(stencil: Stencil, target: Target) -> CpuKernel | str:
+    """Lanes are neighbouring inputs, and each window over any of them is broadcast."""
+    inner = stencil.dims[-1]
+    if not shares_loop(inner):
+        return "it is no backward pass along the innermost axis"
+    if gap := stencil.gap(stencil.at_target):
+        return gap
+    lanes = min(costs.native_lanes(stencil, target), power_of_two_up_to(inner.targets))
+    cuts = [Cut()] * (len(stencil.dims) - 1) + [Cut(lanes=lanes)]
+    if not inner.is_whole:
+        cuts[0] = Cut(count=copies(stencil, target, lanes, stencil.dims[0].targets))
+    return Tiled(stencil, tuple(cuts))
+
+
+def general(stencil: Stencil, target: Target) -> CpuKernel:
+    """One target at a time, with any strides."""
+    return Tiled(stencil, (Cut(),) * len(stencil.dims))

@@ -27,19 +27,19 @@ def lower(job: object, program: Program, buffers: Buffers) -> None:
 
 @lower.register
 def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
-    problem, target = job.problem, program.device.target
+    problem = job.problem
     y: Output | None = Output("y", problem.result, job.blend)
     keeps_winners = job.train and problem.residual == "winners"
     if job.indices:
         indices = Output("indices", job.indices.dtype)
-        rule = reductions.extremum(problem, y, target, indices, job.indices.within)
+        rule = reductions.extremum(problem, y, program, indices, job.indices.within)
         program.forward(rule, problem, **buffers)
         y = None
     if keeps_winners:
         winners = [buffers[spec.name] for spec in winner_specs(problem)]
         _find_winners(program, problem, buffers["x"], winners, y, buffers["y"])
     elif y:
-        program.forward(reductions.reducer(problem, y, target), problem, **buffers)
+        program.forward(reductions.reducer(problem, y, program), problem, **buffers)
 
 
 def _find_winners(
@@ -58,7 +58,7 @@ def _find_winners(
         rule = reductions.extremum(
             stage,
             output if last else Output("y", stage.dtype),
-            program.device.target,
+            program,
             Output("winners", stage.winner_dtype),
         )
         program.forward(rule, stage, x=x, y=values, winners=kept)
@@ -100,10 +100,9 @@ def _in_order(program: Program, dy: Buffer) -> Buffer:
 
 def _route(job: Backward, program: Program, buffers: Buffers) -> None:
     problem = job.problem
-    stages, specs = problem.stages(), winner_specs(problem)
-    if job.window_indices:
-        stages, winners = (problem,), [buffers["indices"]]
-    elif "x" in buffers:
+    stages = (problem,) if job.window_indices else problem.stages()
+    specs = winner_specs(problem, job.window_indices)
+    if "x" in buffers:
         winners = [program.temporary(spec.shape, spec.dtype) for spec in specs]
         _find_winners(program, problem, buffers["x"], winners, None, buffers["dy"])
     else:
@@ -118,6 +117,7 @@ def _route(job: Backward, program: Program, buffers: Buffers) -> None:
             Output("dx", dx.layout.dtype, job.blend if last else Blend.PLAIN),
             disjoint=all(isinstance(a, Windows) and a.span <= a.stride for a in stage.axes),
             signed=last and problem.reduction.kind == "lp",
+            monotone=not job.window_indices,
         )
         program.backward(rule, stage, **buffers | {"dy": dy, "winners": kept, "dx": dx})
         dy = dx
@@ -138,8 +138,9 @@ def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) ->
 
 @lower.register
 def _select(job: Select, program: Program, buffers: Buffers) -> None:
-    x, stages = buffers["x"], job.problem.stages()
-    for stage, spec in zip(stages, winner_specs(job.problem), strict=True):
+    x, problem = buffers["x"], job.problem
+    stages = (problem,) if job.window_indices else problem.stages()
+    for stage, spec in zip(stages, winner_specs(problem, job.window_indices), strict=True):
         y = buffers["y"] if stage is stages[-1] else program.temporary(spec.shape, stage.dtype)
         program.forward(Pick(stage.dtype, spec.dtype), stage, x=x, y=y, winners=buffers[spec.name])
         x = y

@@ -8,18 +8,19 @@ from poolkit._codegen.rules.extremum import Extremum, Winners
 from poolkit._codegen.rules.norms import Norm, Powers
 from poolkit._codegen.rules.orders import order_for
 from poolkit._codegen.rules.sums import LongSum, Sum
-from poolkit._codegen.target import Target
 from poolkit._codegen.values import F32, F64, I16, I32, I64, Type
 from poolkit._problem.dtypes import FLOAT32, FLOAT64, DType
 from poolkit._problem.problem import Divisor, Problem
+
+from .program import Program
 
 # A float32 sum of more terms than this, in one run or in all, could be off by over 1e-6.
 _LONG_RUN, _LONG_SUM = 128, 128 * 128
 
 
-def reducer(problem: Problem, output: Output, target: Target) -> Rule:
+def reducer(problem: Problem, output: Output, program: Program) -> Rule:
     if problem.reduction.selects:
-        return extremum(problem, output, target)
+        return extremum(problem, output, program)
     if problem.reduction.kind == "lp":
         return Norm(problem.dtype, powers(problem), output, skips_nan(problem))
     return summation(problem, output)
@@ -36,7 +37,7 @@ def as_dtype(type: Type) -> DType:
 def extremum(
     problem: Problem,
     output: Output | None,
-    target: Target,
+    program: Program,
     winners: Output | None = None,
     within: str = "window",
 ) -> Extremum:
@@ -45,7 +46,10 @@ def extremum(
     compared = problem.dtype
     if magnitude and not compared.is_float:
         compared = as_dtype(arithmetic(compared))
-    order = order_for(compared, reduction.kind != "min", reduction.skip_nan, bool(winners), target)
+    inner = [dim for dim in program.order if problem.shape[dim] > 1][-1:] or problem.dims
+    paired = inner[0] not in problem.dims and problem.shape[inner[0]] % 2 == 0
+    largest, target = reduction.kind != "min", program.device.target
+    order = order_for(compared, largest, reduction.skip_nan, target, bool(winners), paired)
     numbered = None
     if winners:
         most = problem.volume

@@ -49,7 +49,9 @@ class Indices:
     dtype: DType = INT64
 
 
-def winner_specs(problem: Problem) -> tuple[Spec, ...]:
+def winner_specs(problem: Problem, window_indices: DType | None = None) -> tuple[Spec, ...]:
+    if window_indices:
+        return (Spec("indices", problem.out_shape, window_indices),)
     return tuple(
         Spec(f"winners{number}", stage.out_shape, stage.winner_dtype)
         for number, stage in enumerate(problem.stages())
@@ -99,11 +101,9 @@ class Backward:
         dy = Spec("dy", problem.out_shape, problem.result)
         if problem.residual == "nothing":
             return (dy,)
-        if self.window_indices:
-            return dy, Spec("indices", problem.out_shape, self.window_indices)
         if problem.residual == "input" or self.from_input:
             return dy, Spec("x", problem.shape, problem.dtype)
-        return dy, *winner_specs(problem)
+        return dy, *winner_specs(problem, self.window_indices)
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
@@ -115,13 +115,16 @@ class Select:
     """An array like x and the winners -> its elements at the winners, or 0 where there is none.
 
     This is a max's forward derivative, and the derivative of its backward pass.
+    `window_indices` is as in `Backward`.
     """
 
     problem: Problem
+    window_indices: DType | None = None
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
-        return Spec("x", self.problem.shape, self.problem.dtype), *winner_specs(self.problem)
+        x = Spec("x", self.problem.shape, self.problem.dtype)
+        return x, *winner_specs(self.problem, self.window_indices)
 
     @property
     def outputs(self) -> tuple[Spec, ...]:

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from poolkit._problem.dtypes import DType
 
 from ..builder import Builder
-from ..convert import half_name, storage
+from ..convert import half_name, narrow, storage, widen
 from ..target import Target
 from ..values import (
+    F32,
     Number,
     Type,
     Value,
@@ -107,6 +108,24 @@ class FloatOrder(Order):
 
 
 @dataclass(frozen=True)
+class WidenedOrder(FloatOrder):
+    """16-bit floats as float32: on a GPU, single halves cost more than their conversion."""
+
+    @property
+    def type(self) -> Type:
+        return F32
+
+    def key(self, bits: Value) -> Value:
+        return widen(bits, self.dtype)
+
+    def bits(self, key: Value) -> Value:
+        return narrow(key, self.dtype)
+
+    def element(self, builder: Builder, number: float) -> Value:
+        return builder.constant(F32, number)
+
+
+@dataclass(frozen=True)
 class _FloatBits(Order):
     """Floats held as signed integers of the same width."""
 
@@ -197,12 +216,20 @@ class SignedOrder(_FloatBits):
         return (abs(key) | key & -self._top - 1).bitcast(storage(self.dtype))
 
 
-def order_for(dtype: DType, largest: bool, skip_nan: bool, ties: bool, target: Target) -> Order:
-    """The quickest order on `target`; `ties` says whether equal keys must mean equal elements."""
+def order_for(
+    dtype: DType, largest: bool, skip_nan: bool, target: Target, ties: bool, paired: bool
+) -> Order:
+    """The quickest order on `target`.
+
+    `ties` says that equal elements need equal keys, and `paired` that a GPU thread will have
+    several lanes.
+    """
     if not dtype.is_float:
         return Order(dtype, largest, False)
     if dtype.bits > 16:
         return FloatOrder(dtype, largest, skip_nan)
-    if target.half_extremes:
+    if target.half_extremes and (paired or not ties):
         return HalfOrder(dtype, largest, skip_nan)
+    if target.is_gpu:
+        return WidenedOrder(dtype, largest, skip_nan)
     return (SignedOrder if ties else RotatedOrder)(dtype, largest, skip_nan)

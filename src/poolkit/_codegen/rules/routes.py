@@ -45,11 +45,13 @@ class Route(_ByWinner):
     """Each input adds up `dy` over the windows that it won.
 
     If windows are `disjoint` there is nothing to add. A `signed` gradient takes the sign of x.
+    Winners that poolkit found are `monotone`: a later window's never lies before an earlier one's.
     """
 
     output: Output
     disjoint: bool
     signed: bool = False
+    monotone: bool = False
 
     @property
     def operands(self) -> tuple[Operand, ...]:

@@ -1,0 +1,125 @@
+"""Windows of any length at a constant cost, by van Herk's and Gil and Werman's block scans.
+
+The windows of a block all hold one pivot. A scan down from it leaves each window's first part in
+spare memory, and a scan up from it adds the second. Nothing is ever subtracted.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from poolkit._problem.axis import Windows
+
+from .builder import State
+from .geometry import Taps
+from .memory import Pointer
+from .stencil import Stencil
+from .tile import Memory, Site, tap_weight
+from .values import Number, Value, ceil_div, clamp, minimum
+from .walks import Point
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Along dimension `number`, a block is `length` outputs, `spacing` apart.
+
+    Each of its windows is the one before, moved by `shift` taps.
+    """
+
+    number: int
+    spacing: int
+    shift: int
+    length: int
+
+    @staticmethod
+    def of(stencil: Stencil, overlap: int) -> "Scan | str":
+        reaching = [n for n, dim in enumerate(stencil.dims) if dim.reach]
+        if len(reaching) != 1 or not stencil.rule.separable:
+            return "it takes one axis of a separable rule"
+        reach = stencil.dims[reaching[0]].reach
+        if not (isinstance(reach, Taps) and reach.periodic and reach.axis.overlap >= overlap):
+            return f"fewer than {overlap} windows overlap"
+        assert isinstance(reach.axis, Windows)
+        common = math.gcd(reach.axis.stride, reach.axis.dilation)
+        shift = reach.axis.stride // common
+        return Scan(reaching[0], reach.axis.dilation // common, shift, reach.length // shift)
+
+    def blocks(self, stencil: Stencil) -> Number:
+        targets = stencil.dims[self.number].targets
+        return ceil_div(targets, self.length * self.spacing) * minimum(self.spacing, targets)
+
+    def held(self, stencil: Stencil) -> Number:
+        """The outputs of a block, at most."""
+        return minimum(self.length, ceil_div(stencil.dims[self.number].targets, self.spacing))
+
+    def emit(
+        self,
+        memory: Memory,
+        lines: list[list[Point]],
+        block: Value,
+        spare: Callable[[Number, int, int], Pointer],
+    ) -> None:
+        """One block of each of `lines`; `spare(output, line, field)` is room for a state's field."""
+        stencil, builder = memory.stencil, memory.frame.builder
+        rule, dim, shift = stencil.rule, stencil.dims[self.number], self.shift
+        assert dim.reach and isinstance(dim.reach.axis, Windows)
+        axis, weight = dim.reach.axis, tap_weight(stencil, dim)
+        phases = minimum(self.spacing, dim.targets)
+        first = block // phases * (self.length * self.spacing) + block % phases
+        count = minimum(
+            ceil_div(clamp(dim.targets - first, 0, dim.targets), self.spacing), self.length
+        )
+        start = first * axis.stride - axis.before
+        identity = tuple(value.broadcast(memory.lanes) for value in rule.identity(builder))
+        blank = identity * len(lines)
+
+        def placed(line: int, point: Point) -> list[Point]:
+            return [*lines[line][: self.number], point, *lines[line][self.number + 1 :]]
+
+        def each(states: State, change: Callable[[int, State], State]) -> State:
+            width = len(identity)
+            changed = [change(n, states[n * width : (n + 1) * width]) for n in range(len(lines))]
+            return tuple(value for state in changed for value in state)
+
+        def take(first_tap: Number, taps: Number, states: State, down: bool) -> State:
+            """Fold in `taps` taps, from `first_tap` down or up."""
+
+            def one(turn: Value, states: State) -> State:
+                tap = first_tap - turn if down else first_tap + turn
+                at = start + tap * axis.dilation
+
+                def add(line: int, state: State) -> State:
+                    read = rule.read(Site(memory, placed(line, Point(at, at))))
+                    read = rule.tag(read, tap * weight)
+                    return rule.combine(read, state) if down else rule.combine(state, read)
+
+                real = (at >= 0) & (at < axis.size)
+                return builder.choose(real, lambda: each(states, add), lambda: states)
+
+            return builder.fold(0, taps, states, one)
+
+        def descend(turn: Value, states: State) -> State:
+            output = count - 1 - turn
+
+            def keep(line: int, state: State) -> State:
+                for field, value in enumerate(state):
+                    spare(output, line, field).store(value)
+                return state
+
+            return each(take(output * shift + (shift - 1), shift, states, down=True), keep)
+
+        def ascend(output: Value, states: State) -> State:
+            def finish(line: int, state: State) -> State:
+                kept = tuple(spare(output, line, n).load(v.type) for n, v in enumerate(identity))
+                whole = rule.tag(rule.combine(kept, state), -(output * shift * weight))
+                target = first + output * self.spacing
+                at = placed(line, Point(target, target))
+                memory.store(at, rule.finish(whole, Site(memory, at)))
+                return state
+
+            return take(output * shift + axis.window, shift, each(states, finish), down=False)
+
+        with builder.when(count > 0):
+            builder.fold(0, count, blank, descend)
+            middle = take(count * shift, axis.window - count * shift, blank, down=False)
+            builder.fold(0, count, middle, ascend)

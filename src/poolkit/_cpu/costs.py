@@ -1,0 +1,62 @@
+"""Picks a tile that shares the most work and still fits the vector registers."""
+
+import itertools
+from collections.abc import Iterator
+
+from poolkit._codegen.stencil import Dim, Stencil
+from poolkit._codegen.target import Target
+from poolkit._codegen.tile import Cut
+from poolkit._codegen.tiling import tally, unrolls
+
+_COUNTS = (1, 2, 3, 4, 6, 8)
+_MAX_CODE = 360
+
+# On longer dimensions a last partial tile hardly matters, and all sizes get the same tile.
+_SHORT = 32
+
+
+def native_lanes(stencil: Stencil, target: Target) -> int:
+    """The lanes of a register that holds the rule's state."""
+    state = stencil.rule.state
+    return target.vector_bytes // (state[0].size if state else max(stencil.operands[0].size, 4))
+
+
+def registers(stencil: Stencil, target: Target, lanes: int) -> int:
+    """Of one state."""
+    return sum(-(-type.size * lanes // target.vector_bytes) for type in stencil.rule.state) or 1
+
+
+def _ways(dim: Dim, counts: tuple[int, ...]) -> Iterator[Cut]:
+    if unrolls(dim):
+        assert dim.reach
+        shares = dim.overlap > 1 or dim.reach.axis.window < 4
+        for count in counts if shares else counts[:1]:
+            if count == 1 or Cut("unrolled", count - 1).tiles(dim) > 1:
+                yield Cut("unrolled", count)
+    yield Cut()
+
+
+def cheapest(
+    stencil: Stencil, target: Target, lanes: int, given: dict[int, Cut]
+) -> tuple[Cut, ...]:
+    """Cuts for all dimensions, some of them `given`. Only the last two others get long tiles."""
+    free = [n for n, dim in enumerate(stencil.dims) if dim.reach and n not in given]
+    options = [
+        [given[n]] if n in given else list(_ways(dim, _COUNTS if n in free[-2:] else (1,)))
+        for n, dim in enumerate(stencil.dims)
+    ]
+    if len(free) > 3:
+        options = [ways if n in free[-3:] else ways[-1:] for n, ways in enumerate(options)]
+    size, rule = registers(stencil, target, lanes), stencil.rule
+    step = 3 if rule.numbering else 2 if rule.idempotent else 1
+
+    def cost(cuts: tuple[Cut, ...]) -> float:
+        counted = tally(stencil, cuts)
+        work = 10 + 20 * counted.turns + 2 * counted.reads + step * counted.steps
+        for cut, dim in zip(cuts, stencil.dims, strict=True):
+            work *= cut.tiles(dim) * cut.width(dim) / dim.targets if dim.targets < _SHORT else 1
+        spills = max(counted.live * size / target.registers, 1) ** 0.5
+        excess = max(counted.code * size**0.5 / _MAX_CODE, 1) ** 4
+        return float((work / counted.targets + 4) * spills * excess + counted.code / 200)
+
+    return min(itertools.product(*options), key=cost)

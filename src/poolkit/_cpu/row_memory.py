@@ -1,0 +1,139 @@
+"""Vectors along a row: the last pooled dimension, with the few channels that may lie inside it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from poolkit._codegen.builder import Builder, State
+from poolkit._codegen.memory import Pointer
+from poolkit._codegen.rules.base import Operand
+from poolkit._codegen.stencil import Dim, Frame, Stencil
+from poolkit._codegen.tile import Memory, Site
+from poolkit._codegen.values import Number, Value, all_of, shuffle
+from poolkit._codegen.walks import Point
+
+_MAX_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Row:
+    """Dimension `number`. A vector holds all `channels` of `cells` neighbouring cells."""
+
+    number: int
+    channels: int
+    cells: int
+
+    @staticmethod
+    def of(stencil: Stencil, lanes: int) -> "Row | str":
+        """With about `lanes` lanes."""
+        last = stencil.dims[-1]
+        depth = 1 if last.reach else 2
+        channels = 1 if last.reach else int(last.targets)
+        dim = stencil.dims[max(len(stencil.dims) - depth, 0)]
+        if not dim.reach or channels > _MAX_CHANNELS:
+            return "the innermost axis is neither pooled nor a few channels"
+        if not dim.reach.periodic:
+            return "windows along the row are not regular"
+        needed = 1 << max(-(-dim.targets // dim.reach.cell) - 1, 2).bit_length()
+        cells = min(max(lanes // (channels & -channels), 1), needed)
+        return stencil.gap(stencil.operands, depth) or Row(
+            len(stencil.dims) - depth, channels, cells
+        )
+
+    @property
+    def lanes(self) -> int:
+        return self.cells * self.channels
+
+    def lane_cells(self, builder: Builder) -> Value:
+        return builder.vector([lane // self.channels for lane in range(self.lanes)])
+
+    def inside(self, builder: Builder) -> list[Point]:
+        """The channels' place, where they are a dimension."""
+        ramp = builder.vector([lane % self.channels for lane in range(self.lanes)])
+        return [Point(builder.index(0), ramp)] * (self.channels > 1)
+
+    def every(self, vector: Value, step: int, phase: int) -> Value:
+        """One cell in each `step`, from a vector that holds them all."""
+        cells = range(phase, step * self.cells, step)
+        picks = [cell * self.channels + n for cell in cells for n in range(self.channels)]
+        return shuffle([vector], picks)
+
+    def interleaved(self, phases: list[Value]) -> Value:
+        picks = [
+            phase * self.lanes + cell * self.channels + channel
+            for cell in range(self.cells)
+            for phase in range(len(phases))
+            for channel in range(self.channels)
+        ]
+        return shuffle([phase.broadcast(self.lanes) for phase in phases], picks)
+
+
+class RowMemory(Memory):
+    """Operands at the target, with a cell's phases interleaved and a row's last vector cut short.
+
+    `first` is the cell at which the current vector starts.
+    """
+
+    first: Value
+
+    def __init__(self, frame: Frame, stencil: Stencil, row: Row) -> None:
+        super().__init__(frame, stencil, row.lanes)
+        self.row = row
+        self.dim: Dim = stencil.dims[row.number]
+        assert self.dim.reach
+        self.cell, self.step = self.dim.reach.cell, self.dim.reach.step
+
+    def row_start(self, name: str, at: Sequence[Point]) -> Pointer:
+        return self.locate(name, at[: self.row.number], 1)
+
+    def load_source(self, operand: Operand, at: Sequence[Point]) -> Value:
+        start = self.row_start(operand.name, at)
+        pointer = start.step(at[self.row.number].position, self.row.channels * operand.size)
+        return pointer.load(operand.type.times(self.lanes))
+
+    def _target(self, operand: Operand, at: Sequence[Point]) -> Pointer:
+        cell_bytes = self.cell * self.row.channels * operand.size
+        return self.row_start(operand.name, at).step(self.first, cell_bytes)
+
+    @property
+    def _is_full(self) -> Number:
+        return (self.first + self.row.cells) * self.cell <= self.dim.targets
+
+    @property
+    def _last_lanes(self) -> Number:
+        return ((self.dim.targets - 1) % (self.row.cells * self.cell) + 1) * self.row.channels
+
+    def load(self, name: str, at: Sequence[Point]) -> Value:
+        operand = self.stencil.operands[self.stencil.number(name)]
+        if operand.is_source:
+            return self.load_source(operand, at)
+        pointer, type = self._target(operand, at), operand.type.times(self.lanes * self.cell)
+        (vector,) = self.frame.builder.choose(
+            self._is_full,
+            lambda: (pointer.load(type),),
+            lambda: (pointer.load_first(type, self._last_lanes),),
+        )
+        phase = at[self.row.number].position - self.first * self.cell
+        return self.row.every(vector, self.cell, phase.offset)
+
+    def finish(self, phases: list[tuple[list[Point], State]]) -> None:
+        """Finish and store the targets of one vector of cells."""
+        builder, at = self.frame.builder, phases[0][0]
+        results = [self.stencil.rule.finish(state, Site(self, point)) for point, state in phases]
+        written = [
+            (
+                self._target(operand, at),
+                self.row.interleaved([each[operand.name] for each in results]),
+            )
+            for operand in self.stencil.at_target
+            if operand.is_written
+        ]
+
+        def store(full: bool) -> None:
+            for pointer, vector in written:
+                pointer.store_first(vector, vector.lanes if full else self._last_lanes)
+
+        with builder.when(all_of([point.valid for point in at[: self.row.number]])):
+            builder.choose(
+                self._is_full, functools.partial(store, True), functools.partial(store, False)
+            )

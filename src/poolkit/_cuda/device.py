@@ -1,0 +1,89 @@
+"""A GPU as a device."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from poolkit._codegen import cache, compiler
+from poolkit._codegen.device import Launch, Schedule
+from poolkit._codegen.stencil import Stencil
+from poolkit._codegen.target import Target
+
+from . import direct, driver, scans, staged, teams
+from .block import CHUNK, Block
+from .kernel import Chip, GpuKernel
+from .targets import target_for
+
+
+def _schedule(fit: Any) -> Schedule:
+    def on_gpu(stencil: Stencil, gpu: "Gpu") -> GpuKernel | str:
+        kernel: GpuKernel | str = fit(stencil, gpu.chip)
+        return kernel if isinstance(kernel, str) else kernel.widened()
+
+    return Schedule(fit.__name__, on_gpu)
+
+
+SCHEDULES = tuple(
+    map(_schedule, (scans.scans, teams.teams, direct.channels, staged.staged, direct.general))
+)
+
+
+def ptx(template: GpuKernel, symbol: str, target: Target) -> str:
+    return compiler.to_assembly(
+        template.source(symbol, Block(target, template.stencil.wide)), target
+    )
+
+
+@dataclass(frozen=True)
+class Gpu:
+    number: int
+    name: str
+    target: Target
+    chip: Chip
+    schedules: tuple[Schedule, ...] = SCHEDULES
+
+    align = CHUNK
+
+    def goes_by_axis(self, stencil: Stencil) -> bool:
+        overlaps = [dim.overlap for dim in stencil.dims]
+        limit = (
+            169 if len(stencil.rule.state) == 1 and math.prod(sorted(overlaps)[:-2]) == 1 else 81
+        )
+        return math.prod(overlaps) > limit or max(overlaps) > 32
+
+    def parts(self, stencil: Stencil) -> int:
+        if max(dim.overlap for dim in stencil.dims) > 3:
+            return 1
+        inner = stencil.dims[-1]
+        # A team puts up to a block on each contiguous window; elsewhere a thread takes a vector.
+        together = min(inner.length // 4, 256) or 1 if inner.reach else 1
+        threads = stencil.targets * together // (1 if inner.reach else 4) or 1
+        return min(1024 * self.chip.processors // threads, stencil.volume // together // 32)
+
+    def load(self, template: GpuKernel) -> Any:
+        return cache.load(
+            (template, self.target),
+            self.number,
+            lambda symbol: ptx(template, symbol, self.target).encode(),
+            functools.partial(driver.load, self.number),
+        )
+
+    def launcher(self, code: Any, kernel: GpuKernel, arguments: bytes) -> Launch:
+        shape = int(kernel.blocks), int(kernel.threads), kernel.shared_bytes
+        return driver.launcher(self.number, code, *shape, arguments)
+
+
+@functools.cache
+def gpu_at(number: int) -> Gpu:
+    major, minor, processors, shared_bytes = (
+        driver.attribute(number, name)
+        for name in (
+            "COMPUTE_CAPABILITY_MAJOR",
+            "COMPUTE_CAPABILITY_MINOR",
+            "MULTIPROCESSOR_COUNT",
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+        )
+    )
+    name = f"cuda:{number} ({driver.device_name(number)})"
+    return Gpu(number, name, target_for(10 * major + minor), Chip(processors, shared_bytes))

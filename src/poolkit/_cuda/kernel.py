@@ -1,0 +1,76 @@
+"""What GPU kernels have in common."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from poolkit._codegen.parameters import instantiate
+from poolkit._codegen.stencil import Frame, Stencil
+from poolkit._codegen.values import Number
+
+from .block import CHUNK, Block
+
+
+class Chip(NamedTuple):
+    """What schedules know of a GPU."""
+
+    processors: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class GpuKernel:
+    stencil: Stencil
+
+    @property
+    def blocks(self) -> Number:
+        raise NotImplementedError
+
+    @property
+    def threads(self) -> Number:
+        raise NotImplementedError
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
+
+    @property
+    def workspace(self) -> int:
+        return 0
+
+    def emit(self, block: Block, frame: Frame) -> None:
+        raise NotImplementedError
+
+    def widened(self) -> Any:
+        """With 64-bit indices if its threads are too many for 32."""
+        wide = self.stencil.wide or self.blocks * self.threads >= 1 << 30
+        return replace(self, stencil=replace(self.stencil, wide=wide))
+
+    def source(self, symbol: str, block: Block) -> str:
+        """The text of an abstracted kernel."""
+        kernel, used = instantiate(self, block.word)
+        kernel.emit(block, Frame(block, block.word, used))
+        return block.kernel(symbol)
+
+
+def aligned_lanes(stencil: Stencil, sources_only: bool = False) -> int:
+    """The longest vectors along the last dimension that are all contiguous and aligned."""
+    operands = stencil.sources if sources_only else stencil.operands
+    if stencil.gap(operands, repeats=not sources_only):
+        return 1
+    lanes = CHUNK // min(stencil.operands[0].size, max(o.size for o in stencil.operands))
+    while lanes > 1:
+        numbers = [
+            (number, min(lanes * operand.size, CHUNK))
+            for operand in operands
+            if stencil.strides(operand.name)[-1]
+            for number in (
+                stencil.align,
+                stencil.shape(operand)[-1] * operand.size,
+                *stencil.strides(operand.name)[:-1],
+            )
+        ]
+        whole = stencil.dims[-1].extent(operands[0]) % lanes == 0
+        if whole and all(number % size == 0 for number, size in numbers):
+            break
+        lanes //= 2
+    return lanes

@@ -1,0 +1,55 @@
+"""The schedule for very long overlapping windows: each thread scans one block of one line."""
+
+import math
+from dataclasses import dataclass
+
+from poolkit._codegen.memory import Pointer
+from poolkit._codegen.scan import Scan
+from poolkit._codegen.stencil import WORKSPACE, Frame, Place, Stencil
+from poolkit._codegen.tile import Memory
+from poolkit._codegen.values import I64, Number, Value
+from poolkit._codegen.walks import Point
+
+from .block import CHUNK
+from .direct import PerThread
+from .kernel import Chip, GpuKernel
+
+# Below this, a tile that slides re-reads less than a scan's spare memory costs.
+MIN_OVERLAP = 256
+
+
+@dataclass(frozen=True)
+class Scans(PerThread):
+    scan: Scan
+
+    @property
+    def grid(self) -> list[Number]:
+        grid = [dim.targets for dim in self.stencil.dims]
+        grid[self.scan.number] = self.scan.blocks(self.stencil)
+        return grid
+
+    @property
+    def workspace(self) -> int:
+        states = math.prod(self.grid) * self.scan.held(self.stencil)
+        return int(states * sum(type.size for type in self.stencil.rule.state))
+
+    def work(self, frame: Frame, at: list[Value], number: Value) -> None:
+        total = frame.builder.index(math.prod(self.grid)).to(I64)
+        sizes = [type.size for type in self.stencil.rule.state]
+
+        def spare(output: Number, line: int, field: int) -> Pointer:
+            # Wider fields first, for their alignment; neighbouring threads are neighbours here too.
+            before = sum(
+                size for n, size in enumerate(sizes) if (-size, n) < (-sizes[field], field)
+            )
+            plane = frame.pointer(Place(WORKSPACE), min(sizes[field], CHUNK))
+            plane = plane.step(total * self.scan.held(self.stencil), before)
+            return plane.step(total * output + number, sizes[field])
+
+        line = [Point(position, position) for position in at]
+        self.scan.emit(Memory(frame, self.stencil), [line], at[self.scan.number], spare)
+
+
+def scans(stencil: Stencil, chip: Chip) -> GpuKernel | str:
+    scan = Scan.of(stencil, MIN_OVERLAP)
+    return scan if isinstance(scan, str) else Scans(stencil, scan)
