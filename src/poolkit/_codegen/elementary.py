@@ -122,5 +122,7 @@ def divide(a: Value, b: Value, rough: bool = False) -> Value:
     # A GPU divides by a subroutine. One correction of the product gives the rounded quotient.
     inverse = 1.0 / b
     estimate = a * inverse
-    corrected = multiply_add(multiply_add(-estimate, b, a), inverse, estimate)
-    return select(is_nan(corrected), estimate, corrected)
+    rest = multiply_add(-estimate, b, a)
+    # The rest of an infinite quotient is NaN, which maxnum drops.
+    rest = a.builder.intrinsic("maxnum", *unify(rest, -1e38 if a.type.bits == 32 else -1e308))
+    return multiply_add(rest, inverse, estimate)
