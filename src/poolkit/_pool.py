@@ -10,7 +10,7 @@ from . import _engine
 from ._arrays import adapter_for
 from ._arrays.base import Array
 from ._problem import arguments
-from ._problem.axis import Axis, Bins, padded_windows, same_windows
+from ._problem.axis import LARGEST, Axis, Bins, padded_windows, same_windows
 from ._problem.dtypes import BOOL, FLOAT32, DType, as_dtype, mean_dtype, sum_dtype
 from ._problem.jobs import Backward, Forward, Indices
 from ._problem.problem import Divisor, Problem, Reduction
@@ -172,11 +172,19 @@ class Pool:
         return Forward(problem, Indices() if self.return_indices else None, train)
 
     def _problem(self, shape: tuple[int, ...], dtype: DType) -> Problem:
+        problem = self._unchecked_problem(shape, dtype)
+        problem.check()
+        return problem
+
+    def _dims(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         name = "output_size" if self.window is None else "window"
-        dims = arguments.pooled_dims(self.axes, getattr(self, name), name, shape)
+        return arguments.pooled_dims(self.axes, getattr(self, name), name, shape)
+
+    def _unchecked_problem(self, shape: tuple[int, ...], dtype: DType) -> Problem:
+        dims = self._dims(shape)
         axes = dict(zip(dims, self._axes([shape[dim] for dim in dims]), strict=True))
         dims = tuple(sorted(dims))
-        problem = Problem(
+        return Problem(
             shape,
             dims,
             tuple([axes[d] for d in dims]),
@@ -184,8 +192,6 @@ class Pool:
             dtype,
             self._result(dtype),
         )
-        problem.check()
-        return problem
 
     def _axes(self, sizes: list[int]) -> list[Axis]:
         def each(name: str, value: Any) -> tuple[Any, ...]:
@@ -234,10 +240,19 @@ def _sizes(value: Any, name: str, least: int = 1) -> Any:
     return sizes
 
 
+def bin_count(value: Any, name: str, whole: Any) -> Any:
+    """An output size. One that PyTorch traces, as an int or a `SymInt`, stays a symbol."""
+    if type(value).__name__ == "SymInt" or (type(value) is int and 1 <= value <= LARGEST):
+        return value
+    return arguments.integer(value, name, 1, whole)
+
+
 def _output_size(value: Any, name: str) -> Any:
-    if not arguments.is_sequence(value) or len(value) == 0:
+    if not arguments.is_sequence(value):
+        return bin_count(value, name, value)
+    if len(value) == 0:
         return _sizes(value, name)
-    return tuple([n if n is None else arguments.integer(n, name, 1, value) for n in value])
+    return tuple([n if n is None else bin_count(n, name, value) for n in value])
 
 
 def _axes(value: Any, name: str) -> Any:

@@ -10,7 +10,7 @@ __all__ = ["Adapter", "adapter_for", "device_at"]
 
 # The framework's module, its array class, and the module of ours that has its `ADAPTER`.
 _FRAMEWORKS = (
-    ("torch", "Tensor", "poolkit._arrays.torch"),
+    ("torch", "Tensor", "poolkit.torch._adapter"),
     ("cupy", "ndarray", "poolkit._arrays.cupy"),
     ("jax", "Array", "poolkit._jax"),
     ("dask.array", "Array", "poolkit._dask"),

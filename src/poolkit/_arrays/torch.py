@@ -1,10 +1,11 @@
-"""PyTorch tensors."""
+"""PyTorch tensors as memory. `poolkit.torch` adds autograd and tracing to this adapter."""
 
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import Layout
@@ -12,11 +13,21 @@ from poolkit._problem.layout import Layout
 from .base import Adapter, Array
 
 
-def _refuse_unusable(tensor: Array, name: str) -> None:
+def signature(tensor: Array) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
+
+
+def refuse_unusable(tensor: Array, name: str) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor, but must be a dense one")
-    if not (tensor.is_cpu or tensor.is_cuda):
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA GPU")
+
+
+def _refuse_unreadable(tensor: Array, name: str) -> None:
+    refuse_unusable(tensor, name)
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device, but this call needs its memory")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, but this call cannot record one")
 
@@ -25,19 +36,18 @@ class TorchAdapter(Adapter):
     kind = "PyTorch tensor"
 
     def adopt(self, array: Any, name: str) -> Array:
-        _refuse_unusable(array, name)
+        _refuse_unreadable(array, name)
         return array.resolve_neg() if array.is_neg() else array
 
     def check_output(self, array: Any, name: str) -> None:
-        _refuse_unusable(array, name)
+        _refuse_unreadable(array, name)
         if array.is_neg():
             raise ValueError(f"{name} is a negated view, but must hold its own values")
 
     def written(self, array: Array) -> None:
         torch.autograd.graph.increment_version(array)
 
-    def signature(self, array: Array) -> Hashable:
-        return array.shape, array.stride(), array.dtype, array.get_device()
+    signature = staticmethod(signature)
 
     def layout(self, array: Array, name: str) -> Layout:
         dtype = as_dtype(array.dtype, f"{name}'s dtype")
@@ -53,16 +63,19 @@ class TorchAdapter(Adapter):
         return address
 
     def allocator(self, layout: Layout, gpu: int | None) -> Callable[[], Array]:
-        return functools.partial(
-            torch.empty_strided,
-            layout.shape,
-            tuple(stride // layout.dtype.size for stride in layout.strides),
-            dtype=getattr(torch, layout.dtype.name),
-            device=torch.device("cpu") if gpu is None else torch.device("cuda", gpu),
-        )
+        """Inductor's allocators, which skip the dispatcher, know only the current device."""
+        shape, dtype = tuple(layout.shape), getattr(torch, layout.dtype.name)
+        strides = tuple([stride // layout.dtype.size for stride in layout.strides])
+        if gpu is None:
+            return functools.partial(_empty_strided_cpu, shape, strides, dtype)
+
+        def allocate() -> Array:
+            if torch._C._cuda_getDevice() == gpu:
+                return _empty_strided_cuda(shape, strides, dtype)
+            with torch.cuda.device(gpu):
+                return _empty_strided_cuda(shape, strides, dtype)
+
+        return allocate
 
     def stream(self, gpu: int) -> int:
         return torch._C._cuda_getCurrentRawStream(gpu)
-
-
-ADAPTER = TorchAdapter()

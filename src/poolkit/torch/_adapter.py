@@ -1,0 +1,84 @@
+"""`poolkit.max_pool(tensor)` and its siblings, where PyTorch must see the call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poolkit._arrays.torch import TorchAdapter, refuse_unusable, signature
+from poolkit._pool import Pool
+from poolkit._problem.unpool import Unpool
+
+from ._autograd import derivative_arguments, saved_by
+from ._eager import Bound, bound_layers, is_plain
+from ._layer import layer_of
+from ._operators import POOL, PULL, TRAIN, UNPOOL
+
+
+def _needs_gradient(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def _check_like(tensor: Any, name: str, like: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, but must be a PyTorch tensor as x is"
+        )
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device} as x is")
+    if tensor.dtype != like.dtype:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but must have dtype {like.dtype}")
+    if tensor.shape != like.shape:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but must have shape {tuple(like.shape)}"
+        )
+
+
+def _into(out: Any, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    _check_like(out, "out", result)
+    if _needs_gradient(result) or _needs_gradient(out):
+        raise ValueError("out is given, but cannot be used with tensors that require a gradient")
+    copied: Tensor = out.copy_(result)
+    return copied
+
+
+class DifferentiableAdapter(TorchAdapter):
+    def takes_over(self, array: Tensor) -> bool:
+        return not is_plain(array) or (array.requires_grad and torch.is_grad_enabled())
+
+    def pool(self, pool: Pool, x: Tensor, out: Tensor | None) -> Any:
+        if out is None and is_plain(x):
+            key = pool, signature(x)
+            return (bound_layers.get(key) or bound_layers.keep(key, Bound(layer_of(pool, x), x)))(x)
+        refuse_unusable(x, "x")
+        outputs = POOL(x, *layer_of(pool, x))
+        y = _into(out, outputs[0])
+        return (y, outputs[1]) if pool.return_indices else y
+
+    def vjp(self, pool: Pool, x: Tensor) -> tuple[Any, Callable[..., Tensor]]:
+        refuse_unusable(x, "x")
+        layer = layer_of(pool, x)
+        if not layer.is_differentiable(x):
+            raise TypeError(
+                f"x has dtype {x.dtype} and dtype is {pool.dtype}, but only floats have gradients"
+            )
+        outputs = TRAIN(x, *layer)
+        values = *derivative_arguments(x, layer), *saved_by(x, layer, outputs)
+        like = outputs[0].new_empty(()).expand(outputs[0].shape)
+
+        def backward(dy: Tensor, *, out: Tensor | None = None) -> Tensor:
+            _check_like(dy, "dy", like)
+            return _into(out, PULL(dy, *values))
+
+        return (outputs[0], outputs[1]) if pool.return_indices else outputs[0], backward
+
+    def unpool(self, job: Unpool, y: Tensor, indices: Tensor, check: bool | None) -> Any:
+        refuse_unusable(y, "y")
+        axes = [dim - y.dim() for dim in job.dims]
+        return UNPOOL(y, indices, axes, None, job.sizes, check, False)
+
+
+ADAPTER = DifferentiableAdapter()

@@ -1,0 +1,223 @@
+"""The operators' derivatives, in both modes and to any order.
+
+`torch.library.register_autograd` has no forward mode and fails under `torch.func`. These kernels
+record one level of differentiation and hand the call down, as PyTorch's own do, so they also hold
+in nested transforms and inside compiled or exported programs.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from . import _nonlinear
+from ._layer import Layer, order_of
+from ._operators import LIBRARY, POOL, PULL, PUSH, TRAIN, UNPOOL, UNPOOL_PULL, split
+
+
+def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less the Python wrapper that would hand it to `torch.func`."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+def derivative_arguments(x: Tensor, layer: Layer) -> tuple[Any, ...]:
+    """What `PUSH` and `PULL` take between their first tensor and the saved ones."""
+    layer = layer._replace(dim_order=order_of(x, layer.dim_order), return_indices=False)
+    return *layer, [x.shape[axis] for axis in layer.axes], x.dtype
+
+
+def saved_by(x: Tensor, layer: Layer, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """What the derivatives need, given `TRAIN`'s outputs."""
+    return [x] if layer.rereads_input else outputs[1 + layer.return_indices :]
+
+
+def _may_record(*values: Any) -> bool:
+    return (
+        (torch.is_grad_enabled() and torch._C._any_requires_grad(*values))
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _below_autograd(op: Any, *values: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*values)
+
+
+def _push(tangent: Tensor, values: Sequence[Any], saved: Sequence[Tensor]) -> Tensor:
+    layer = split(values)[0]
+    if layer.rereads_input:
+        return _nonlinear.push(tangent, saved[0], layer)
+    pushed: Tensor = PUSH(tangent, *values, *saved)
+    return pushed
+
+
+class _Node(torch.autograd.Function):
+    """A subclass names its operator, what to `keep`, and its derivatives `pull` and `push`.
+
+    `keep` gives the plain values and the tensors that those two receive. `pull` gives the nonzero
+    gradients by the position of their arguments; `push` gives the first output's tangent.
+    """
+
+    op: ClassVar[Any]
+    keep: ClassVar[Callable[..., tuple[Any, Sequence[Tensor]]]]
+    pull: ClassVar[Callable[..., dict[int, Tensor]]]
+    push: ClassVar[Callable[..., Tensor]]
+
+    def __init_subclass__(cls) -> None:
+        apply = apply_of(cls)
+
+        def record(*values: Any) -> Any:
+            if not (values[0].is_floating_point() and _may_record(*values)):
+                return _below_autograd(cls.op, *values)
+            with enable_single_level_autograd_function():
+                outputs = apply(*values)
+            return outputs if isinstance(outputs, Tensor) else list(outputs)
+
+        LIBRARY.impl(cls.op, record, "Autograd")  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def forward(cls, ctx: Any, *values: Any) -> Any:
+        # A Function turns both modes off, but the levels of `torch.func` below this one need them.
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            result = _below_autograd(cls.op, *values)
+        outputs = [result] if isinstance(result, Tensor) else result
+        ctx.values, saved = cls.keep(outputs, *values)
+        ctx.extra_outputs = len(outputs) - 1
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        ctx.set_materialize_grads(False)
+        return result if isinstance(result, Tensor) else tuple(result)
+
+    @classmethod
+    def backward(cls, ctx: Any, gradient: Tensor | None, *_: Any) -> Any:
+        found = {} if gradient is None else cls.pull(gradient, ctx.values, ctx.saved_tensors)
+        return tuple([found.get(number) for number in range(len(ctx.needs_input_grad))])
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):
+            saved = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]  # type: ignore[no-untyped-call]
+            return cls.push(tangents, ctx.values, saved), *[None] * ctx.extra_outputs
+
+
+class Pooling(_Node):
+    op = TRAIN
+
+    @staticmethod
+    def keep(outputs: Any, x: Tensor, *fields: Any) -> Any:
+        layer = Layer(*fields)
+        return derivative_arguments(x, layer), saved_by(x, layer, outputs)
+
+    @staticmethod
+    def pull(dy: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
+        return {0: PULL(dy, *values, *saved)}
+
+    @staticmethod
+    def push(tangents: Any, values: Any, saved: Any) -> Tensor:
+        return _push(tangents[0], values, saved)
+
+
+class PoolingTangent(Pooling):
+    op = PUSH
+
+    @staticmethod
+    def keep(outputs: Any, x: Tensor, *values: Any) -> Any:
+        layer, sizes, dtype, winners = split(values)
+        return (*layer, sizes, dtype), winners
+
+
+class PoolingGradient(_Node):
+    """Linear in dy. Of the layers that read x again, only a norm's also varies with x."""
+
+    op = PULL
+
+    @staticmethod
+    def keep(outputs: Any, dy: Tensor, *values: Any) -> Any:
+        layer, sizes, dtype, saved = split(values)
+        return (*layer, sizes, dtype), [*saved, dy] if layer.kind == "lp" else saved
+
+    @staticmethod
+    def pull(gradient: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
+        layer, found = split(values)[0], {0: _push(gradient, values, saved)}
+        if layer.kind == "lp":
+            found[1 + len(values)] = _nonlinear.curvature(gradient, *saved, layer)  # type: ignore[call-arg]
+        return found
+
+    @staticmethod
+    def push(tangents: Any, values: Any, saved: Any) -> Tensor:
+        layer, terms = split(values)[0], []
+        if layer.kind == "lp":
+            x, dy = saved
+            saved = [x]
+            if tangents[-1] is not None:
+                terms.append(_nonlinear.curvature(tangents[-1], x, dy, layer))
+        if tangents[0] is not None:
+            terms.append(PULL(tangents[0], *values, *saved))
+        if not terms:
+            return torch.zeros_like(saved[0])
+        return functools.reduce(torch.add, terms)
+
+
+class Unpooling(_Node):
+    op = UNPOOL
+
+    @staticmethod
+    def keep(outputs: Any, y: Tensor, indices: Tensor, *values: Any) -> Any:
+        axes, order, sizes, _, torch_rules = values
+        return (axes, order_of(y, order), sizes, torch_rules), [indices]
+
+    @staticmethod
+    def pull(dx: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
+        axes, order, _, torch_rules = values
+        return {0: UNPOOL_PULL(dx, *saved, axes, order, torch_rules)}
+
+    @staticmethod
+    def push(tangents: Any, values: Any, saved: Any) -> Tensor:
+        axes, order, sizes, torch_rules = values
+        pushed: Tensor = UNPOOL(tangents[0], *saved, axes, order, sizes, False, torch_rules)
+        return pushed
+
+
+class UnpoolingGradient(_Node):
+    op = UNPOOL_PULL
+
+    @staticmethod
+    def keep(outputs: Any, dx: Tensor, indices: Tensor, axes: Any, order: Any, every: bool) -> Any:
+        return (axes, order, [dx.shape[axis] for axis in axes], every), [indices]
+
+    @staticmethod
+    def pull(gradient: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
+        (axes, order, sizes, every_source), (indices,) = values, saved
+        if not every_source:
+            return {0: UNPOOL(gradient, indices, axes, order, sizes, False, False)}
+        # The transpose of a gather adds what shares a place, which no unpooling does.
+        last = tuple(range(-len(axes), 0))
+        sources, places = (t.movedim(tuple(axes), last) for t in (gradient, indices))
+        shape = sources.shape[: last[0]]
+        total = sources.new_zeros(*shape, *sizes)
+        flat = [t.reshape(*shape, t.shape[last[0] :].numel()) for t in (total, places, sources)]
+        added = flat[0].scatter_add(-1, flat[1].long(), flat[2])
+        return {0: added.view(total.shape).movedim(last, tuple(axes))}
+
+    @staticmethod
+    def push(tangents: Any, values: Any, saved: Any) -> Tensor:
+        axes, order, _, every_source = values
+        pushed: Tensor = UNPOOL_PULL(tangents[0], *saved, axes, order, every_source)
+        return pushed
+
+
+def _pool(x: Tensor, *fields: Any) -> Any:
+    """Winners are kept only where a derivative may be wanted, and so stay out of exports."""
+    layer = Layer(*fields)
+    if layer.is_differentiable(x) and _may_record(x):
+        return TRAIN(x, *fields)[: 1 + layer.return_indices]
+    return _below_autograd(POOL, x, *fields)
+
+
+LIBRARY.impl(POOL, _pool, "Autograd")  # type: ignore[no-untyped-call]

@@ -1,0 +1,96 @@
+"""Calls that nothing traces go round the dispatcher, which costs more than a small layer does."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _has_storage,
+    _has_torch_function_unary,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from poolkit._arrays.torch import signature
+from poolkit._engine import Call
+from poolkit._problem.jobs import Backward
+from poolkit._problem.recent import Recent
+
+from ._autograd import apply_of, derivative_arguments, saved_by
+from ._layer import Layer, order_of
+from ._operators import PULL
+
+_ORDINARY = Tensor, torch.nn.Parameter
+
+
+def is_plain(x: Any) -> bool:
+    """Whether `x` is a tensor whose memory holds its values, and only autograd is watching."""
+    return (
+        not is_dynamo_compiling()
+        and type(x) in _ORDINARY
+        and forward_ad._current_level < 0
+        and not (
+            _has_torch_function_unary(x)
+            or _len_torch_dispatch_stack()
+            or _are_functorch_transforms_active()
+            or _is_tracing()
+            or x.is_nested
+        )
+        and _has_storage(x)
+        and (x.is_cpu or x.is_cuda)
+        and not (x.is_neg() or x._is_zerotensor())
+    )
+
+
+class Bound:
+    """A layer bound to the layout of a plain tensor; it runs on any other like it."""
+
+    def __init__(self, layer: Layer, x: Tensor) -> None:
+        self.layer, self._order = layer, order_of(x, layer.dim_order)
+        self.values = derivative_arguments(x, layer)
+        self.train = Call(layer.forward(x, train=True), [x], order=self._order)
+        self._infer = Call(job := layer.forward(x), [x], order=self._order)
+        self._gradient, self._differentiable = Backward(job.problem), layer.is_differentiable(x)
+        self._backwards: Recent[Hashable, Call] = Recent(16)
+
+    def __call__(self, x: Tensor) -> Any:
+        if x.requires_grad and is_grad_enabled() and self._differentiable:
+            return _record(x, self)
+        outputs = self._infer((x,))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def backward(self, *tensors: Tensor) -> Any:
+        key = tuple(map(signature, tensors))
+        call = self._backwards.get(key)
+        if call is None:
+            call = self._backwards.keep(key, Call(self._gradient, tensors, order=self._order))
+        return call(tensors)[0]
+
+
+class Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bound: Bound) -> Any:
+        outputs = bound.train((x,))
+        ctx.bound = bound
+        ctx.save_for_backward(*saved_by(x, bound.layer, outputs))
+        ctx.set_materialize_grads(False)
+        return (outputs[0], outputs[1]) if bound.layer.return_indices else outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, _: None = None) -> Any:
+        if dy is None:
+            return None, None
+        if is_plain(dy) and not is_grad_enabled():
+            return ctx.bound.backward(dy, *ctx.saved_tensors), None
+        return PULL(dy, *ctx.bound.values, *ctx.saved_tensors), None
+
+
+_record = apply_of(Pool)
+
+bound_layers: Recent[Hashable, Bound] = Recent(1024)
+"""By whatever spells the layer, and the tensor's signature."""

@@ -1,0 +1,71 @@
+"""Forward and second derivatives of the layers that read x again: norms, and sums that skip NaN.
+
+Their gradients have kernels. These rarer derivatives are composed of linear layers in float64,
+from operators that can be differentiated in turn.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._layer import Layer
+from ._operators import POOL, PULL, PUSH, TRAIN
+
+
+def push(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
+    """The tangent of y."""
+    dtype, layer = layer.dtype or x.dtype, layer._replace(dtype=None)
+    x, tangent = x.double(), tangent.double()
+    if layer.kind != "lp":
+        kept = ~x.isnan()
+        weights = _pool(torch.where(kept, 1, x.detach()), layer) / _sums(kept.double(), layer)
+        return (_sums(torch.where(kept, tangent, 0), layer) * weights.nan_to_num(0)).to(dtype)
+    if _selects(x, layer):
+        largest = layer._replace(kind="max", p=2.0)
+        winners = TRAIN(x.detach().abs(), *largest)[1:]
+        pushed: Tensor = PUSH(tangent * x.sign(), *largest, *_input(x, layer), *winners)
+        return pushed.to(dtype)
+    sums = _sums(x.sign() * _power(x, layer.p - 1) * tangent, layer)
+    return (sums * _power(_pool(x, layer), 1 - layer.p)).to(dtype)
+
+
+def curvature(direction: Tensor, x: Tensor, dy: Tensor, layer: Layer) -> Tensor:
+    """How a norm's dx changes as x moves in `direction`. This map is its own transpose."""
+    if _selects(x, layer):
+        return torch.zeros_like(direction)
+    dtype, p = x.dtype, layer.p
+    x, dy, direction = x.double(), dy.double(), direction.double()
+    y = _pool(x, layer)
+    spread = PULL(dy * _power(y, 1 - p), *_summing(layer), *_input(x, layer))
+    shared = PULL(dy * _power(y, -1) * push(direction, x, layer), *layer, *_input(x, layer), x)
+    own = direction * spread * (_power(x, p - 2) if p != 2 else ~x.isnan())
+    change: Tensor = (p - 1) * (own - shared)
+    return change.to(dtype)
+
+
+def _selects(x: Tensor, layer: Layer) -> bool:
+    return layer.problem(x.shape, x.dtype).reduction.selects
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """|x| ** exponent, but 0 with a slope of 0 where x is 0 or NaN."""
+    ordinary = x.abs() > 0
+    return torch.where(ordinary, torch.where(ordinary, x, 1).abs() ** exponent, 0)
+
+
+def _input(x: Tensor, layer: Layer) -> tuple[Any, ...]:
+    return [x.shape[axis] for axis in layer.axes], x.dtype
+
+
+def _summing(layer: Layer) -> Layer:
+    return layer._replace(kind="sum", skip_nan=False, count_include_pad=False, divisor=None, p=2.0)
+
+
+def _pool(x: Tensor, layer: Layer) -> Tensor:
+    y: Tensor = POOL(x, *layer)[0]
+    return y
+
+
+def _sums(x: Tensor, layer: Layer) -> Tensor:
+    return _pool(x, _summing(layer))

@@ -1,0 +1,189 @@
+"""The registered operators, through which PyTorch traces, batches and exports the kernels.
+
+`pool` and `unpool` are what an exported program stores, so their schemas may only gain trailing
+arguments with defaults. The others appear once autograd has run, and may change with any release.
+"""
+
+import pickle
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+
+from poolkit._arrays.torch import signature
+from poolkit._engine import Call
+from poolkit._problem import arguments
+from poolkit._problem.dtypes import as_dtype
+from poolkit._problem.jobs import Backward, Forward, Job, Select
+from poolkit._problem.problem import MAX_POOLED_AXES, Problem
+from poolkit._problem.recent import Recent
+from poolkit._problem.unpool import Unpool, UnpoolBackward
+
+from ._layer import SCHEMA, Layer, is_concrete, order_of
+
+LIBRARY = torch.library.Library("poolkit", "DEF")  # type: ignore[no-untyped-call]
+
+
+class _Operator:
+    """An operator that runs the job that `job_of` makes of its arguments.
+
+    Tensors come first and last among those, and `axes` and `dim_order` after the first ones.
+    `check` sees the job and the arguments before each real run.
+    """
+
+    def __init__(
+        self, schema: str, job_of: Callable[..., Job], check: Callable[..., None] | None = None
+    ) -> None:
+        name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
+        self.op = getattr(torch.ops.poolkit, name).default
+        self._job_of, self._check = job_of, check
+        names = [argument.name for argument in self.op._schema.arguments]
+        self._first = names.index("axes")
+        self._last = names.index("saved0") if "saved0" in names else len(names)
+        self._gives_list = schema.endswith("[]")
+        self._calls: Recent[Hashable, Call] = Recent(1024)
+        # Unlike `torch.compiler.disable`, this does not import Dynamo until it is called.
+        kernel = _disable_dynamo(lambda *values: self._run(*values))
+        for backend in "CPU", "CUDA":
+            LIBRARY.impl(name, kernel, backend)  # type: ignore[no-untyped-call]
+        torch.library.register_fake(self.op, self._allocate, lib=LIBRARY)
+        torch.library.register_vmap(self.op, self._batch, lib=LIBRARY)
+
+    def _run(self, *values: Any) -> Any:
+        first, last = self._first, self._last
+        tensors = values[:first] + values[last:]
+        key = pickle.dumps(values[first:last]), *map(signature, tensors)
+        call = self._calls.get(key)
+        if call is None:
+            order = order_of(values[0], values[first + 1])
+            call = self._calls.keep(key, Call(self._job_of(*values), tensors, order=order))
+        if self._check:
+            self._check(call.job, *values)
+        outputs = call(tensors)
+        return outputs if self._gives_list else outputs[0]
+
+    def _allocate(self, *values: Any) -> Any:
+        x, order = values[0], order_of(values[0], values[self._first + 1])
+        outputs = [
+            torch.empty_permuted(shape, order, dtype=getattr(torch, dtype.name), device=x.device)
+            for _, shape, dtype in self._job_of(*values).outputs
+        ]
+        return outputs if self._gives_list else outputs[0]
+
+    def _batch(self, info: Any, in_dims: Sequence[Any], *values: Any) -> tuple[Any, Any]:
+        """The batch is one more unpooled dimension, in front."""
+
+        def batched(value: Any, dim: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if dim is None:
+                return value.expand(info.batch_size, *value.shape)
+            return value.movedim(dim, 0)
+
+        moved = list(map(batched, values, in_dims))
+        axes, order = values[self._first : self._first + 2]
+        moved[self._first] = [axis + (axis >= 0) for axis in axes]
+        moved[self._first + 1] = order and [0, *[dim + 1 for dim in order]]
+        outputs = self.op(*moved)
+        return outputs, [0] * len(outputs) if self._gives_list else 0
+
+
+def split(values: Sequence[Any]) -> tuple[Layer, Sequence[int], torch.dtype, Sequence[Tensor]]:
+    """What follows the first argument of `PUSH` and `PULL`."""
+    count = len(Layer._fields)
+    return Layer(*values[:count]), values[count], values[count + 1], values[count + 2 :]
+
+
+def _problem(first: Tensor, values: Sequence[Any]) -> Problem:
+    layer, sizes, dtype, _ = split(values)
+    shape = list(first.shape)
+    for axis, size in zip(layer.axes, sizes, strict=True):
+        shape[axis] = size
+    return layer.problem(shape, dtype)
+
+
+def _push(tangent: Tensor, *values: Any) -> Job:
+    problem = _problem(tangent, values)
+    return Select(problem) if problem.residual == "winners" else Forward(problem)
+
+
+def _unpool(y: Tensor, indices: Tensor, axes: Any, _: Any, output_size: Any, *__: Any) -> Unpool:
+    shape = tuple(y.shape)
+    dims = arguments.pooled_dims(axes, None, "axes", shape)
+    sizes = dict(zip(dims, output_size, strict=True))
+    job = Unpool(
+        shape,
+        tuple(sorted(dims)),
+        tuple([sizes[dim] for dim in sorted(dims)]),
+        as_dtype(y.dtype, "y's dtype"),
+        as_dtype(indices.dtype, "indices' dtype"),
+    )
+    if not dims:
+        raise ValueError("axes is [], but must have at least one entry")
+    if is_concrete(*shape, *output_size):
+        job.check()
+    return job
+
+
+def _check_indices(job: Unpool, y: Tensor, indices: Tensor, *values: Any) -> None:
+    wanted, torch_rules = values[-2:]
+    # A graph that is being captured cannot wait for the device.
+    if not (y.is_cpu if wanted is None else wanted) or _is_capturing(y) or not y.numel():
+        return
+    if not torch_rules:
+        job.check_indices(indices)
+        return
+    places = torch.Size(job.sizes).numel()
+    for index in torch.stack(indices.aminmax()).tolist():
+        if not 0 <= index < places:
+            raise RuntimeError(
+                f"indices holds {index}, but for output_size {job.sizes} "
+                f"each must be from 0 to {places - 1}"
+            )
+
+
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _unpool_backward(dx: Tensor, indices: Tensor, axes: Any, order: Any, every_source: bool) -> Job:
+    y = torch.empty(indices.shape, dtype=dx.dtype, device="meta")
+    sizes = [dx.shape[axis] for axis in axes]
+    return UnpoolBackward(_unpool(y, indices, axes, order, sizes), every_source)
+
+
+# One argument each rather than a list, which the vmap behind `is_grads_batched` cannot take.
+_SAVED = ", ".join(f"Tensor? saved{number}=None" for number in range(MAX_POOLED_AXES))
+_LINEAR = f"(Tensor x, {SCHEMA}, SymInt[] input_size, ScalarType input_dtype, {_SAVED}) -> Tensor"
+
+POOL = _Operator(
+    f"pool(Tensor x, {SCHEMA}) -> Tensor[]", lambda x, *layer: Layer(*layer).forward(x)
+).op
+"""y, then the indices if they are asked for."""
+
+TRAIN = _Operator(
+    f"_train(Tensor x, {SCHEMA}) -> Tensor[]", lambda x, *layer: Layer(*layer).forward(x, True)
+).op
+"""As `POOL`, then any winners."""
+
+PUSH = _Operator(f"_push{_LINEAR}", _push).op
+"""A tangent of x -> that of y, for a layer whose derivative does not read x."""
+
+PULL = _Operator(f"_pull{_LINEAR}", lambda dy, *values: Backward(_problem(dy, values))).op
+"""dy -> dx. `input_size` has the pooled sizes, and the saved tensors are the winners or x."""
+
+UNPOOL = _Operator(
+    "unpool(Tensor y, Tensor indices, int[] axes, int[]? dim_order, SymInt[] output_size, "
+    "bool? check_indices, bool torch_rules) -> Tensor",
+    _unpool,
+    _check_indices,
+).op
+"""Under `torch_rules` -1 is out of range, and every source of a place has its gradient."""
+
+UNPOOL_PULL = _Operator(
+    "_unpool_pull(Tensor dx, Tensor indices, int[] axes, int[]? dim_order, bool every_source) "
+    "-> Tensor",
+    _unpool_backward,
+).op

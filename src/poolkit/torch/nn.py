@@ -1,0 +1,321 @@
+"""`torch.nn`'s pooling modules on poolkit's kernels: each is a subclass with its own `forward`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import functional
+
+__all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "LPPool1d",
+    "LPPool2d",
+    "LPPool3d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
+]
+
+
+class MaxPool1d(nn.MaxPool1d):
+    """As `torch.nn.MaxPool1d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
+    >>> poolkit.torch.nn.MaxPool1d(2)(x)
+    tensor([[4., 3.]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.max_pool1d(
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.ceil_mode,
+            self.return_indices,
+        )
+
+
+class MaxPool2d(nn.MaxPool2d):
+    """As `torch.nn.MaxPool2d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
+    >>> poolkit.torch.nn.MaxPool2d(2)(x)
+    tensor([[[4.]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.max_pool2d(
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.ceil_mode,
+            self.return_indices,
+        )
+
+
+class MaxPool3d(nn.MaxPool3d):
+    """As `torch.nn.MaxPool3d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.arange(8.0).view(1, 2, 2, 2)
+    >>> poolkit.torch.nn.MaxPool3d(2)(x)
+    tensor([[[[7.]]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.max_pool3d(
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.ceil_mode,
+            self.return_indices,
+        )
+
+
+class AvgPool1d(nn.AvgPool1d):
+    """As `torch.nn.AvgPool1d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
+    >>> poolkit.torch.nn.AvgPool1d(2)(x)
+    tensor([[2.5000, 2.5000]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.avg_pool1d(
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.ceil_mode,
+            self.count_include_pad,
+        )
+
+
+class AvgPool2d(nn.AvgPool2d):
+    """As `torch.nn.AvgPool2d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
+    >>> poolkit.torch.nn.AvgPool2d(2)(x)
+    tensor([[[2.5000]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.avg_pool2d(
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.ceil_mode,
+            self.count_include_pad,
+            self.divisor_override,
+        )
+
+
+class AvgPool3d(nn.AvgPool3d):
+    """As `torch.nn.AvgPool3d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.arange(8.0).view(1, 2, 2, 2)
+    >>> poolkit.torch.nn.AvgPool3d(2)(x)
+    tensor([[[[3.5000]]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.avg_pool3d(
+            input,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.ceil_mode,
+            self.count_include_pad,
+            self.divisor_override,
+        )
+
+
+class AdaptiveMaxPool1d(nn.AdaptiveMaxPool1d):
+    """As `torch.nn.AdaptiveMaxPool1d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
+    >>> poolkit.torch.nn.AdaptiveMaxPool1d(2)(x)
+    tensor([[4., 3.]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.adaptive_max_pool1d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
+    """As `torch.nn.AdaptiveMaxPool2d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
+    >>> poolkit.torch.nn.AdaptiveMaxPool2d(1)(x)
+    tensor([[[4.]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.adaptive_max_pool2d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveMaxPool3d(nn.AdaptiveMaxPool3d):
+    """As `torch.nn.AdaptiveMaxPool3d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.arange(8.0).view(1, 2, 2, 2)
+    >>> poolkit.torch.nn.AdaptiveMaxPool3d(1)(x)
+    tensor([[[[7.]]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.adaptive_max_pool3d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveAvgPool1d(nn.AdaptiveAvgPool1d):
+    """As `torch.nn.AdaptiveAvgPool1d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
+    >>> poolkit.torch.nn.AdaptiveAvgPool1d(2)(x)
+    tensor([[2.5000, 2.5000]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.adaptive_avg_pool1d(input, self.output_size)
+
+
+class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
+    """As `torch.nn.AdaptiveAvgPool2d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
+    >>> poolkit.torch.nn.AdaptiveAvgPool2d(1)(x)
+    tensor([[[2.5000]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.adaptive_avg_pool2d(input, self.output_size)
+
+
+class AdaptiveAvgPool3d(nn.AdaptiveAvgPool3d):
+    """As `torch.nn.AdaptiveAvgPool3d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.arange(8.0).view(1, 2, 2, 2)
+    >>> poolkit.torch.nn.AdaptiveAvgPool3d(1)(x)
+    tensor([[[[3.5000]]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.adaptive_avg_pool3d(input, self.output_size)
+
+
+class LPPool1d(nn.LPPool1d):
+    """As `torch.nn.LPPool1d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
+    >>> poolkit.torch.nn.LPPool1d(1, 2)(x)
+    tensor([[5., 5.]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.lp_pool1d(
+            input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode
+        )
+
+
+class LPPool2d(nn.LPPool2d):
+    """As `torch.nn.LPPool2d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
+    >>> poolkit.torch.nn.LPPool2d(1, 2)(x)
+    tensor([[[10.]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.lp_pool2d(
+            input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode
+        )
+
+
+class LPPool3d(nn.LPPool3d):
+    """As `torch.nn.LPPool3d`.
+
+    >>> import torch, poolkit
+    >>> x = torch.arange(8.0).view(1, 2, 2, 2)
+    >>> poolkit.torch.nn.LPPool3d(1, 2)(x)
+    tensor([[[[28.]]]])
+    """
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.lp_pool3d(
+            input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode
+        )
+
+
+class MaxUnpool1d(nn.MaxUnpool1d):
+    """As `torch.nn.MaxUnpool1d`.
+
+    >>> import torch, poolkit
+    >>> y, indices = torch.tensor([[4.0]]), torch.tensor([[1]])
+    >>> poolkit.torch.nn.MaxUnpool1d(2)(y, indices)
+    tensor([[0., 4.]])
+    """
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: list[int] | None = None) -> Any:
+        return functional.max_unpool1d(
+            input, indices, self.kernel_size, self.stride, self.padding, output_size
+        )
+
+
+class MaxUnpool2d(nn.MaxUnpool2d):
+    """As `torch.nn.MaxUnpool2d`.
+
+    >>> import torch, poolkit
+    >>> y, indices = torch.tensor([[[4.0]]]), torch.tensor([[[1]]])
+    >>> poolkit.torch.nn.MaxUnpool2d((1, 2))(y, indices)
+    tensor([[[0., 4.]]])
+    """
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: list[int] | None = None) -> Any:
+        return functional.max_unpool2d(
+            input, indices, self.kernel_size, self.stride, self.padding, output_size
+        )
+
+
+class MaxUnpool3d(nn.MaxUnpool3d):
+    """As `torch.nn.MaxUnpool3d`.
+
+    >>> import torch, poolkit
+    >>> y, indices = torch.tensor([[[[4.0]]]]), torch.tensor([[[[1]]]])
+    >>> poolkit.torch.nn.MaxUnpool3d((1, 1, 2))(y, indices)
+    tensor([[[[0., 4.]]]])
+    """
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: list[int] | None = None) -> Any:
+        return functional.max_unpool3d(
+            input, indices, self.kernel_size, self.stride, self.padding, output_size
+        )
