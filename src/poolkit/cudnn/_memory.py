@@ -1,0 +1,97 @@
+"""The memory behind a tensor argument: an array, a buffer or a bare address."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy
+
+from poolkit._arrays import Adapter, adapter_for
+from poolkit._problem.layout import Layout
+
+from . import _arguments as arguments
+from ._errors import bad_param
+
+_KINDS = ("NumPy array", "CuPy array", "PyTorch tensor")
+
+
+class _Addresses(Adapter):
+    """Lets a call treat an integer as it does an array."""
+
+    kind = "address"
+
+    def signature(self, array: int) -> Hashable:
+        return None
+
+    def address(self, array: int) -> int:
+        return array
+
+
+ADDRESSES = _Addresses()
+
+_adapters: dict[type, Adapter] = {int: ADDRESSES}
+
+
+def adapter_of(memory: Any, name: str) -> Adapter:
+    adapter = _adapters.get(type(memory))
+    if adapter is None:
+        adapter = adapter_for(memory)
+        if adapter.kind not in _KINDS:
+            raise bad_param(f"{name} is a {adapter.kind}, but must be a {' or '.join(_KINDS)}")
+        _adapters[type(memory)] = adapter
+    return adapter
+
+
+@arguments.with_status
+def array_layout(array: Any, name: str) -> Layout:
+    adapter = adapter_of(array, name)
+    if adapter is ADDRESSES or array is None or hasattr(array, "is_initialized"):
+        raise bad_param(f"{name} is {array!r}, but must be an array, or descriptor.bind(memory)")
+    layout = adapter.layout(adapter.adopt(array, name), name)
+    if 0 in layout.shape:
+        raise bad_param(f"{name} has shape {layout.shape}, but each dimension must be at least 1")
+    return layout
+
+
+def as_memory(memory: Any) -> Any:
+    """An integer address, or an array that shares the caller's memory."""
+    # CuPy's MemoryPointer has `ptr`.
+    address = arguments.address(getattr(memory, "ptr", memory), "memory")
+    if address is not None:
+        return address
+    if isinstance(memory, numpy.ndarray) or adapter_of(memory, "memory").kind != "NumPy array":
+        return memory
+    try:
+        return numpy.frombuffer(memory, numpy.uint8)
+    except (TypeError, ValueError, BufferError):
+        raise bad_param(
+            f"memory is a {type(memory).__name__}, but must be an address, a ctypes pointer, "
+            "an array or a contiguous buffer"
+        ) from None
+
+
+def same_places(a: Layout, b: Layout) -> bool:
+    """Equal, but for the strides of dimensions of length 1."""
+    if a == b:
+        return True
+    steps = zip(a.shape, a.strides, b.strides, strict=False)
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and all(n == 1 or s == t for n, s, t in steps)
+
+
+def check_holds(array: Layout, described: Layout, name: str) -> None:
+    """Refuse an array that its descriptor would misread or run past."""
+    if same_places(array, described):
+        return
+    if array.dtype is not described.dtype and array.dtype.kind != "uint":
+        raise bad_param(
+            f"{name} is bound to an array of {array.dtype}, but its descriptor says "
+            f"{described.dtype}; only unsigned integers are taken as raw memory"
+        )
+    size, needed = math.prod(array.shape) * array.dtype.size, described.extent[1]
+    if array.extent != (0, size) or array.overlaps_itself:
+        raise bad_param(
+            f"{name} is bound to a view of shape {array.shape} and byte strides {array.strides}, "
+            "but that must be one block of memory, or be what the descriptor describes"
+        )
+    if size < needed:
+        raise bad_param(f"{name} is bound to {size} bytes, but its descriptor needs {needed}")
