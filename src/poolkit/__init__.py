@@ -14,6 +14,7 @@ from ._functional import (
     sum_pool,
 )
 from ._pool import Pool
+from ._unpool import max_unpool, max_unpool_vjp
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,8 @@ __all__ = [
     "get_num_threads",
     "lp_pool",
     "max_pool",
+    "max_unpool",
+    "max_unpool_vjp",
     "min_pool",
     "set_num_threads",
     "sum_pool",

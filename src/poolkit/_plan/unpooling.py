@@ -1,1 +1,50 @@
 """The passes of unpooling."""
+
+import math
+
+from poolkit._codegen.rules.unpool import Claim, Plane, Take, Vacate
+from poolkit._problem.dtypes import INT32, INT64
+from poolkit._problem.unpool import Unpool, UnpoolBackward
+
+from .lowering import Buffers, lower
+from .program import Buffer, Program
+
+
+@lower.register
+def _unpool(job: Unpool, program: Program, buffers: Buffers) -> None:
+    owners = _owners(job, program, buffers["indices"])
+    plane, y = _indexed(job, "y", buffers["y"])
+    rule = Take(owners.layout.dtype, plane)
+    program.map(rule, job.out_shape, indices=owners, y=y, taken=buffers["x"])
+
+
+@lower.register
+def _unpool_backward(job: UnpoolBackward, program: Program, buffers: Buffers) -> None:
+    unpool, indices = job.unpool, buffers["indices"]
+    values, dx = _indexed(unpool, "dx", buffers["dx"])
+    operands = {"indices": indices, "dx": dx, "taken": buffers["dy"]}
+    owners, counted = None, unpool.dims[:0]
+    if not job.every_source:
+        owners, operands["owners"] = _indexed(unpool, "owners", _owners(unpool, program, indices))
+        counted = unpool.dims
+    rule = Take(unpool.index_dtype, values, owners)
+    program.map(rule, unpool.shape, counted=counted, **operands)
+
+
+def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:
+    """For each place of x, the flat position of the last source that names it, or -1."""
+    sources = math.prod(job.shape[dim] for dim in job.dims)
+    owners = program.temporary(job.out_shape, INT32 if sources < 1 << 31 else INT64)
+    program.map(Vacate(owners.layout.dtype), job.out_shape, owners=owners)
+    plane, planes = _indexed(job, "owners", owners)
+    rule = Claim(job.index_dtype, plane)
+    program.map(rule, job.shape, counted=job.dims, indices=indices, owners=planes)
+    return owners
+
+
+def _indexed(job: Unpool, name: str, buffer: Buffer) -> tuple[Plane, Buffer]:
+    """A buffer as the pooled dimensions, which a rule walks, and the rest, which a schedule does."""
+    shape, strides, dtype = buffer.layout
+    plane = Plane.of(name, dtype, [shape[d] for d in job.dims], [strides[d] for d in job.dims])
+    across = tuple(0 if dim in job.dims else stride for dim, stride in enumerate(strides))
+    return plane, buffer._replace(layout=buffer.layout._replace(strides=across))

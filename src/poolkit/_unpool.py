@@ -1,0 +1,125 @@
+"""`max_unpool`: the partial inverse of a max or a min."""
+
+from collections.abc import Callable
+from typing import Any
+
+from . import _engine
+from ._arrays import adapter_for
+from ._arrays.base import Array
+from ._pool import Ints
+from ._problem import arguments
+from ._problem.dtypes import as_dtype
+from ._problem.unpool import Unpool, UnpoolBackward
+
+
+def max_unpool(
+    y: Array,
+    indices: Array,
+    output_size: Ints,
+    *,
+    axes: Ints | None = None,
+    check_indices: bool | None = None,
+) -> Array:
+    """Zeros, with each element of y put where its index says, in y's kind, device and order.
+
+    indices: int32 or int64, of y's shape and flat over the pooled axes, as `max_pool` gives them.
+        -1 is skipped. Of several that are equal, the last in row-major order wins.
+    output_size: the result's size along each pooled axis. With `axes`, its whole shape will do.
+    axes: the pooled axes; by default the last `len(output_size)`.
+    check_indices: whether an index out of range is an error or is skipped. By default it is an
+        error on a CPU only, since on a GPU the check waits for the device.
+
+    >>> import numpy, poolkit
+    >>> y, indices = poolkit.max_pool(numpy.array([1, 5, 4, 2]), 2, return_indices=True)
+    >>> poolkit.max_unpool(y, indices, 4)
+    array([0, 5, 4, 0])
+    """
+    adapter = adapter_for(y)
+    _engine.check_kind(adapter, indices, "indices", "y")
+    if check_indices is not None:
+        check_indices = arguments.flag(check_indices, "check_indices")
+    if adapter.takes_over(y) or adapter.takes_over(indices):
+        return adapter.unpool(_job(y, indices, output_size, axes), y, indices, check_indices)
+    y, indices = adapter.adopt(y, "y"), adapter.adopt(indices, "indices")
+    job = _job(y, indices, output_size, axes)
+    if adapter.gpu(y) is None if check_indices is None else check_indices:
+        job.check_indices(indices)
+    return _engine.run(job, y, indices)[0]
+
+
+def max_unpool_vjp(
+    y: Array,
+    indices: Array,
+    output_size: Ints,
+    *,
+    axes: Ints | None = None,
+    check_indices: bool | None = None,
+) -> tuple[Array, Callable[[Array], Array]]:
+    """What `max_unpool` gives, and `backward(dx)`, which reads `indices` again and gives dy.
+
+    An element that was skipped, or that lost its place to a later one, has a gradient of 0.
+
+    >>> import numpy, poolkit
+    >>> x, backward = poolkit.max_unpool_vjp(numpy.array([7.0, 8.0, 9.0]), [0, 2, 2], 3)
+    >>> x, backward(numpy.array([1.0, 2.0, 3.0]))
+    (array([7., 0., 9.]), array([1., 0., 3.]))
+    """
+    adapter = adapter_for(y)
+    if adapter.takes_over(y):
+        raise TypeError(
+            f"y is a {adapter.kind} that its framework traces, defers or differentiates, "
+            "but max_unpool_vjp takes plain arrays only: use max_unpool"
+        )
+    _engine.check_kind(adapter, indices, "indices", "y")
+    y, indices = adapter.adopt(y, "y"), adapter.adopt(indices, "indices")
+    job, order = _job(y, indices, output_size, axes), adapter.layout(y, "y").order
+    if not job.dtype.is_float:
+        raise TypeError(f"y has dtype {job.dtype}, but only floats have gradients")
+
+    def backward(dx: Array) -> Array:
+        _engine.check_kind(adapter, dx, "dx", "y")
+        return _engine.run(UnpoolBackward(job), dx, indices, order=order)[0]
+
+    return max_unpool(y, indices, output_size, axes=axes, check_indices=check_indices), backward
+
+
+def _job(y: Array, indices: Array, output_size: Any, axes: Any) -> Unpool:
+    shape = tuple(y.shape)
+    if tuple(indices.shape) != shape:
+        raise ValueError(f"indices has shape {tuple(indices.shape)}, but must have y's, {shape}")
+    sizes = dict(sorted(_sizes_by_dim(shape, output_size, axes).items()))
+    job = Unpool(
+        shape,
+        tuple(sizes),
+        tuple(sizes.values()),
+        as_dtype(y.dtype, "y's dtype"),
+        as_dtype(indices.dtype, "indices' dtype"),
+    )
+    job.check()
+    return job
+
+
+def _sizes_by_dim(shape: tuple[int, ...], output_size: Any, axes: Any) -> dict[int, int]:
+    # A whole shape may have an empty batch.
+    sizes = arguments.integers(output_size, "output_size", 0)
+    if axes is not None:
+        axes = arguments.integers(axes, "axes", -(1 << 40))
+        axes = axes if isinstance(axes, tuple) else (axes,)
+    for name, value in ("output_size", sizes), ("axes", axes):
+        if value == ():
+            raise ValueError(f"{name} is (), but must have at least one entry")
+    dims = arguments.pooled_dims(axes, sizes, "output_size", shape)
+    if not isinstance(sizes, tuple) or len(sizes) != len(shape):
+        return dict(zip(dims, arguments.per_axis(sizes, len(dims), "output_size"), strict=True))
+    if axes is None and len(shape) > 2 and sizes[0] == shape[0]:
+        raise ValueError(
+            f"output_size is {sizes}, which looks like a whole shape and does not say which axes "
+            f"of {shape} the indices run over: give the pooled sizes only, or name the axes"
+        )
+    if len(dims) == len(shape):
+        return dict(zip(dims, sizes, strict=True))
+    if any(sizes[dim] != size for dim, size in enumerate(shape) if dim not in dims):
+        raise ValueError(
+            f"output_size is {sizes}, but must agree with y's shape {shape} outside axes {axes}"
+        )
+    return {dim: sizes[dim] for dim in dims}
