@@ -68,6 +68,8 @@ def _checker(symbol):
 
 
 class HostBlock(Block):
+    has_bit = Builder.has_bit
+
     def kernel(self, symbol):
         return self.module(f"void @{symbol}(ptr %words, ptr %record)")
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .target import Target
-from .values import I32, I64, MASK, Number, Type, Value, bounds_of, unify
+from .values import I32, I64, MASK, Number, Type, Value, bounds_of, compare, unify
 
 State = tuple[Value, ...]
 VOID = Type("void", 0)
@@ -214,6 +214,9 @@ class Builder:
 
     def access(self, address: Value, space: int, size: int, align: int, writes: bool) -> None:
         """Called before every load and store, for a builder that checks them."""
+
+    def has_bit(self, word: Value, bit: int) -> Number:
+        return compare("ne", word & 1 << bit, 0)
 
     def half_extreme(self, name: str, half: str, a: Value, b: Value) -> Value:
         """`llvm.<name>` on the bits of two 16-bit floats of LLVM type `half`."""

@@ -59,7 +59,7 @@ class Scan:
         block: Value,
         spare: Callable[[Number, int, int], Pointer],
     ) -> None:
-        """One block of each of `lines`; `spare(output, line, field)` is room for a state's field."""
+        """One block of each of `lines`. `spare(output, line, field)` is room for a state."""
         stencil, builder = memory.stencil, memory.frame.builder
         rule, dim, shift = stencil.rule, stencil.dims[self.number], self.shift
         assert dim.reach and isinstance(dim.reach.axis, Windows)

@@ -21,13 +21,15 @@ from .values import F64, Number, Value
 # A launch's slots: what passes hand to each other, what one kernel needs within, and the arrays.
 SCRATCH, WORKSPACE, FIRST_ARRAY = range(3)
 
+_AT_START = Fixed(0)
+
 
 @dataclass(frozen=True)
 class Place:
     """`offset` bytes from the address in one of a call's slots."""
 
     slot: int
-    offset: Bytes = Fixed(0)
+    offset: Bytes = _AT_START
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ States = dict[Slots, State]
 
 
 class Point(NamedTuple):
-    """A source or target on one dimension: where to load it, its lanes' coordinates, if it exists."""
+    """A place on one dimension: where to load it, its lanes' coordinates, and whether it exists."""
 
     position: Number
     coordinate: Number
@@ -107,16 +107,22 @@ def carry(
     return nested(builder.fold(first, stop, values, functools.partial(several, 1), step))
 
 
-def _target(position: Number, size: Number, lane_offsets: Number = 0) -> Point:
-    return Point(minimum(position, size - 1), position + lane_offsets, position < size)
+def _targets(first: Number, count: int, size: Number, lane_offsets: Number = 0) -> list[Point]:
+    """A tile's first target always exists."""
+    return [Point(first, first + lane_offsets)] + [
+        Point(minimum(at, size - 1), at + lane_offsets, at < size)
+        for at in [first + slot for slot in range(1, count)]
+    ]
 
 
 def _vectors(builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> list[Point]:
     """The last vector of a dimension shifts inwards, over its neighbour."""
     points = []
-    for position in [first + slot * lanes for slot in range(count)]:
-        inside = minimum(position, dim.targets - lanes)
-        points.append(Point(inside, inside + builder.vector(range(lanes)), position < dim.targets))
+    for slot in range(count):
+        at = first + slot * lanes
+        inside = at if slot == 0 and lanes == 1 else minimum(at, dim.targets - lanes)
+        valid = slot == 0 or at < dim.targets
+        points.append(Point(inside, inside + builder.vector(range(lanes)), valid))
     return points
 
 
@@ -192,10 +198,7 @@ class _Periodic(Walk):
         self._reach: Reach = dim.reach
         self._origin, self._lane_steps = first * dim.reach.step, lane_cells * dim.reach.step
         cell = dim.reach.cell
-        self.targets = [
-            _target(first * cell + slot, dim.targets, lane_cells * cell)
-            for slot in range(count * cell)
-        ]
+        self.targets = _targets(first * cell, count * cell, dim.targets, lane_cells * cell)
 
     def source(self, offset: Number) -> Point:
         position, size = self._origin + offset, self._dim.sources
@@ -330,8 +333,7 @@ class Shared(Walk):
         assert dim.reach
         self._builder, self._lanes, self._unroll, self._size = builder, lanes, unroll, dim.sources
         self._aligned, self._member, self._team = aligned, member, team
-        self.targets = [_target(target, dim.targets)]
-        target = self.targets[0].position
+        self.targets = [Point(target, target)]
         self._start = dim.reach.turn(target, 0, alone=True)[0]
         self._first, self._stop = (self._start + tap for tap in dim.reach.turns(target, target))
 

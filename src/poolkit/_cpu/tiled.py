@@ -1,4 +1,4 @@
-"""Schedules that load and store whole vectors along the innermost dimension, and the general one."""
+"""Schedules that move whole vectors along the innermost dimension, and the general one."""
 
 import math
 from collections.abc import Sequence

@@ -14,6 +14,7 @@ from poolkit._codegen.values import I16, I32, I64, MASK, U8, Number, Value, shuf
 
 MAX_THREADS = 256
 CHUNK = 16
+LINE = 128
 
 
 class Block(Builder):
@@ -42,7 +43,7 @@ class Block(Builder):
 
     @property
     def shared(self) -> Pointer:
-        self.declare(f"@shared = external addrspace(3) global [0 x i8], align {CHUNK}")
+        self.declare(f"@shared = external addrspace(3) global [0 x i8], align {LINE}")
         return Pointer.named(self, "@shared", SHARED, CHUNK)
 
     def phase(self, threads: Number, body: Callable[[Value], None]) -> None:
@@ -67,6 +68,14 @@ class Block(Builder):
         self.declare(f"declare void @llvm.nvvm.{name}({', '.join(str(a.type) for a in arguments)})")
         listed = ", ".join(f"{{{n}.type}} {{{n}.name}}" for n in range(len(arguments)))
         self.effect(VOID, f"call void @llvm.nvvm.{name}({listed})", *arguments)
+
+    def has_bit(self, word: Value, bit: int) -> Number:
+        # LLVM would shift first, and the assembler only joins tests that are spelt like this.
+        assembly = (
+            f'"{{{{ .reg .b32 t; and.b32 t, $1, {1 << bit}; setp.ne.b32 $0, t, 0; }}}}", "=b,r"'
+        )
+        template = f"call i1 asm {assembly}(i32 {{0.name}}) nounwind memory(none)"
+        return self.pure(MASK, template, word)
 
     def _as_half(self, half: str, bits: Value) -> Value:
         return self.pure(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +30,18 @@ SCHEDULES = tuple(
 )
 
 
+_NARROW_STORE = re.compile(r"(st\.\w+\.b(?:8|16)\s+\[[^]]+\], )(%r(s|d|)\d+);")
+
+
 def ptx(template: GpuKernel, symbol: str, target: Target) -> str:
-    return compiler.to_assembly(
-        template.source(symbol, Block(target, template.stencil.wide)), target
-    )
+    def through_move(store: re.Match[str]) -> str:
+        bits = {"s": "b16", "": "b32", "d": "b64"}[store[3]]
+        return f"{{ .reg .{bits} raw; mov.{bits} raw, {store[2]}; {store[1]}raw; }}"
+
+    source = template.source(symbol, Block(target, template.stencil.wide))
+    # To store the low bytes of a float instruction's result, CUDA 13.0's assembler converts the
+    # float to an integer. It does not look through a move.
+    return _NARROW_STORE.sub(through_move, compiler.to_assembly(source, target))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """A box of one operand in shared memory, moved as aligned 16-byte chunks whatever its shape.
 
 The box is some runs of contiguous memory. Each lies in shared memory at its own address modulo 16,
-so odd widths cost nothing but a few single elements at the ends of a run.
+so odd widths cost nothing but a few single elements at the ends of a run. Long runs do so modulo
+a cache line, and each warp then moves whole lines.
 """
 
 import math
@@ -17,7 +18,9 @@ from poolkit._codegen.tile import unravel
 from poolkit._codegen.values import I32, Number, Value, all_of, ceil_div, maximum, minimum
 from poolkit._problem.axis import Size
 
-from .block import CHUNK, Block
+from .block import CHUNK, LINE, Block
+
+_LONG_RUN = 1024
 
 
 class Side(NamedTuple):
@@ -33,7 +36,8 @@ class Side(NamedTuple):
 class Stage:
     """Dimensions from `split` on form a run; the rest count the runs.
 
-    The box's corner is at `offset` plus its address modulo 16, which is `shift` if that is known.
+    The box's corner is at `offset` plus its address modulo `period`; modulo 16 that is `shift`,
+    if known.
     Runs that are `even` are all whole chunks.
     """
 
@@ -42,6 +46,7 @@ class Stage:
     extents: Sizes
     pitches: Sizes
     offset: Size
+    period: int
     shift: int | None
     even: bool
 
@@ -55,8 +60,9 @@ class Stage:
         ):
             split -= 1
         pitches, size = list(strides), sides[split].extent * strides[split]
+        period = LINE if size >= _LONG_RUN else CHUNK
         for number in reversed(range(split)):
-            pitches[number] = size + (strides[number] - size) % CHUNK
+            pitches[number] = size + (strides[number] - size) % period
             size = pitches[number] * sides[number].extent
         pairs = list(zip(sides, strides, strict=True))
         steady = stencil.align >= CHUNK and all(
@@ -69,14 +75,15 @@ class Stage:
             split,
             tuple(Fixed(1) if side.extent == 1 else side.extent for side in sides),
             (*pitches[:-1], Fixed(pitches[-1])),
-            offset or Fixed(0),
+            ceil_div(offset, period) * period or Fixed(0),
+            period,
             sum(side.first * stride for side, stride in pairs) % CHUNK if steady else None,
             steady and all(step % CHUNK == 0 for step in steps),
         )
 
     @property
     def size(self) -> int:
-        return int(ceil_div(self.extents[0] * self.pitches[0], CHUNK) + 1) * CHUNK
+        return int(ceil_div(self.extents[0] * self.pitches[0], CHUNK) * CHUNK + self.period)
 
     @property
     def runs(self) -> Number:
@@ -93,12 +100,11 @@ class Staging:
         self._operand = stencil.operands[stencil.number(stage.name)]
         self._shape, self._strides = stencil.shape(self._operand), stencil.strides(stage.name)
         self._far = frame.locate(stencil, stage.name, corner)
-        self._shift = self._misalignment(self._far) if stage.shift is None else stage.shift
+        bits = stage.period - (1 if stage.shift is None else CHUNK)
+        self._shift = stage.shift or 0
+        if bits:
+            self._shift += (self._far.address.to(I32) & bits).within(0, bits)
         self._near = replace(block.shared + stage.offset + self._shift, align=self._operand.size)
-
-    @staticmethod
-    def _misalignment(pointer: Pointer) -> Value:
-        return (pointer.address.to(I32) & CHUNK - 1).within(0, CHUNK - 1)
 
     def locate(self, at: Sequence[Number]) -> Pointer:
         pointer = self._near
@@ -114,6 +120,8 @@ class Staging:
         begin = (maximum(corner, 0) - corner) * pitch
         end = minimum(self._shape[split] - corner, stage.extents[split]) * pitch
 
+        slack = stage.period - CHUNK
+
         def copy(count: Number, chunks: bool) -> None:
             """`count` pieces of each run: its chunks, or the elements before and after them."""
 
@@ -122,14 +130,14 @@ class Staging:
                 near, far, shift, real = self._near, self._far, self._shift, []
                 for n, at in enumerate(run):
                     near, far = near.step(at, stage.pitches[n]), far.step(at, self._strides[n])
-                    shift = shift + at * (stage.pitches[n] % CHUNK)
+                    shift = shift + at * (stage.pitches[n] % stage.period)
                     real.append(
                         (self._corner[n] + at >= 0) & (self._corner[n] + at < self._shape[n])
                     )
                 body = begin if stage.even else ceil_div(begin + shift, CHUNK) * CHUNK - shift
                 if chunks:
-                    at = body + index * CHUNK
-                    real.append(at + CHUNK <= end)
+                    at = body + index * CHUNK - (body + shift) % stage.period * (slack > 0)
+                    real += [not slack or at >= body, at + CHUNK <= end]
                 else:
                     tail = body + maximum(end - body, 0) // CHUNK * CHUNK
                     half = CHUNK // size
@@ -140,7 +148,7 @@ class Staging:
 
             block.loop(thread, stage.runs * count, piece, threads)
 
-        copy(ceil_div(stage.extents[split] * pitch, CHUNK), chunks=True)
+        copy(ceil_div(stage.extents[split] * pitch + slack, CHUNK), chunks=True)
         if not stage.even:
             copy(2 * CHUNK // size, chunks=False)
 

@@ -158,7 +158,7 @@ def _boxed(stencil: Stencil, cuts: costs.Cuts, box: list[int]) -> Staged:
             beyond = (-first, (cut.tiles(dim) - 1) * step + last + 1 - dim.sources)
             before, after = (ceil_div(max(n, 0) * pitch, CHUNK) * CHUNK for n in beyond)
         stages.append(Stage.of(stencil, operand, sides, room + before))
-        room += before + stages[-1].size + after
+        room = stages[-1].offset + stages[-1].size + after
     rounds = ceil_div(math.prod(box), MAX_THREADS)
     team = max(ceil_div(math.prod(box), 32 * rounds) * 32, 64)
     whole = tuple(count >= total for count, total in zip(box, tiles(stencil, cuts), strict=True))
@@ -177,21 +177,22 @@ def boxed(stencil: Stencil, cuts: costs.Cuts, chip: Chip, budget: int = BOX_BYTE
         size = sum(stage.size + _RUN_BYTES * stage.runs for stage in kernel.stages)
         return float(size * kernel.blocks)
 
-    while True:
-        grown = []
-        for number in reversed([n for n, count in enumerate(box) if count < grid[n]]):
-            for count in (2 * box[number], box[number] * 5 // 4 + 1):
-                count = min(count, grid[number])
-                if number:  # even boxes, but the first dimension's must not depend on its size
-                    count = ceil_div(grid[number], max(grid[number] // count, 1))
-                kernel = _boxed(stencil, cuts, [*box[:number], count, *box[number + 1 :]])
-                if kernel.room <= budget:
-                    grown.append(kernel)
-                    break
-        if not grown:
-            return best
-        best = min(grown, key=moved)
-        box = [int(count) for count in best.box]
+    def grown(number: int) -> Staged | None:
+        now = best.box[number]
+        for count in (2 * now, now * 5 // 4 + 1) if now < grid[number] else ():
+            # Boxes come out even, but the first dimension's must not depend on its size.
+            boxes = max(grid[number] // count, 1)
+            count = ceil_div(grid[number], boxes) if number else min(count, grid[0])
+            kernel = _boxed(stencil, cuts, [*best.box[:number], count, *best.box[number + 1 :]])
+            if kernel.room <= budget:
+                return kernel
+        return None
+
+    while larger := [k for k in map(grown, range(len(grid) - 1, 0, -1)) if k]:
+        best = min(larger, key=moved)
+    while deeper := grown(0):
+        best = deeper
+    return best
 
 
 def _conflicts(stencil: Stencil, cuts: costs.Cuts, operand: Operand) -> float:

@@ -1,6 +1,7 @@
 """The passes that carry out each kind of job."""
 
 import functools
+import math
 from dataclasses import replace
 
 from poolkit._codegen.convert import arithmetic
@@ -118,9 +119,16 @@ def _route(job: Backward, program: Program, buffers: Buffers) -> None:
             disjoint=all(isinstance(a, Windows) and a.span <= a.stride for a in stage.axes),
             signed=last and problem.reduction.kind == "lp",
             monotone=not job.window_indices,
+            one_hot=program.device.target.is_gpu and not job.window_indices and _is_crowded(stage),
         )
         program.backward(rule, stage, **buffers | {"dy": dy, "winners": kept, "dx": dx})
         dy = dx
+
+
+def _is_crowded(problem: Problem) -> bool:
+    """Small windows overlap on several axes, so that each winner meets many inputs."""
+    overlaps = [axis.overlap for axis in problem.axes if isinstance(axis, Windows)]
+    return problem.volume < 32 and math.prod(overlaps) > max([7, *overlaps])
 
 
 def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) -> None:

@@ -7,7 +7,7 @@ from poolkit._problem.jobs import Blend
 
 from ..builder import State
 from ..convert import arithmetic, storage, widen
-from ..values import Number, Type, Value, compare, equal, select
+from ..values import U32, Number, Type, Value, compare, equal, minimum, select
 from .base import Operand, Output, Rule, Site, own, source
 
 
@@ -46,12 +46,14 @@ class Route(_ByWinner):
 
     If windows are `disjoint` there is nothing to add. A `signed` gradient takes the sign of x.
     Winners that poolkit found are `monotone`: a later window's never lies before an earlier one's.
+    With under 32 taps single ones can be `one_hot`: a GPU tests seven bits at once.
     """
 
     output: Output
     disjoint: bool
     signed: bool = False
     monotone: bool = False
+    one_hot: bool = False
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -67,15 +69,25 @@ class Route(_ByWinner):
     def state(self) -> tuple[Type, ...]:
         return (storage(self.dtype) if self._moves_bits else arithmetic(self.dtype),)
 
+    def _is_one_hot(self, winner: Value) -> bool:
+        return self.one_hot and winner.lanes == 1
+
     def read(self, site: Site) -> State:
-        dy = site.load("dy")
-        return dy if self._moves_bits else widen(dy, self.dtype), self._winner(site)
+        dy, winner = site.load("dy"), self._winner(site)
+        if self._is_one_hot(winner):
+            winner = site.builder.constant(U32, 1) << minimum(winner.to(U32), 31)
+        return dy if self._moves_bits else widen(dy, self.dtype), winner
 
     def mask(self, state: State, valid: Value) -> State:
-        return state[0], select(valid, state[1], -1)
+        return state[0], select(valid, state[1], 0 if self._is_one_hot(state[1]) else -1)
 
     def gather(self, state: State | None, item: State, number: Number, own: State) -> State:
-        won = _is_tap(item[1], number)
+        if not self._is_one_hot(item[1]):
+            won = _is_tap(item[1], number)
+        elif isinstance(number, int):
+            won = item[1].builder.has_bit(item[1], number)
+        else:
+            won = compare("ne", item[1] >> minimum(number, 30).to(U32) & 1, 0)
         if self._moves_bits:
             return (select(won, item[0], state[0] if state else 0),)
         return _add_where(won, state, item[0])
