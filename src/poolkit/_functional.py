@@ -1,50 +1,36 @@
 """The functional interface: each function is a cached `Pool`, used once."""
 
 import pickle
+from collections.abc import Hashable
 from typing import Any
 
+from ._arrays import is_traced
 from ._arrays.base import Array
 from ._pool import Ints, OutputSize, Padding, Pool
 from ._problem.recent import Recent
 
-_pools: Recent[bytes, Pool] = Recent(256)
+_WINDOWED = "window", "stride", "padding", "dilation", "ceil_mode", "axes", "nan"
+_SELECTING = *_WINDOWED, "return_indices"
+_AVERAGING = *_WINDOWED, "count_include_pad", "divisor", "dtype"
+_SUMMING = *_WINDOWED, "dtype"
+_NORMING = *_WINDOWED, "p"
+_ADAPTIVE = "output_size", "axes", "nan"
+
+_pools: Recent[Hashable, Pool] = Recent(256)
 
 
-def _cached(kind: str, options: dict[str, Any]) -> Pool:
+def _cached(kind: str, names: tuple[str, ...], values: tuple[Any, ...]) -> Pool:
     try:
         # Unlike a hash this takes lists and arrays, and tells 2 from 2.0 and 1 from True.
-        key = pickle.dumps((kind, *options.values()))
+        key = None if is_traced() else (kind, pickle.dumps(values))
     except (pickle.PicklingError, TypeError, AttributeError):
-        return Pool(kind, **options)
-    return _pools.get(key) or _pools.keep(key, Pool(kind, **options))
-
-
-def _windowed(
-    kind: str,
-    window: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: Any,
-    axes: Any,
-    nan: Any,
-    **options: Any,
-) -> Pool:
-    options.update(
-        window=window,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        ceil_mode=ceil_mode,
-        axes=axes,
-        nan=nan,
-    )
-    return _cached(kind, options)
-
-
-def _adaptive(kind: str, output_size: Any, axes: Any, nan: Any, **options: Any) -> Pool:
-    options.update(output_size=output_size, axes=axes, nan=nan)
-    return _cached(kind, options)
+        key = None
+    pool = key and _pools.get(key)
+    if pool is None:
+        pool = Pool(kind, **dict(zip(names, values, strict=True)))
+        if key:
+            _pools.keep(key, pool)
+    return pool
 
 
 def max_pool(
@@ -76,18 +62,8 @@ def max_pool(
     >>> poolkit.max_pool(numpy.array([1, 5, 2, 4, 3]), 3, stride=2, padding=1)
     array([5, 5, 4])
     """
-    pool = _windowed(
-        "max",
-        window,
-        stride,
-        padding,
-        dilation,
-        ceil_mode,
-        axes,
-        nan,
-        return_indices=return_indices,
-    )
-    return pool(x, out=out)
+    values = window, stride, padding, dilation, ceil_mode, axes, nan, return_indices
+    return _cached("max", _SELECTING, values)(x, out=out)
 
 
 def min_pool(
@@ -109,18 +85,8 @@ def min_pool(
     >>> poolkit.min_pool(numpy.array([1, 5, 4, 2]), 2, return_indices=True)
     (array([1, 2]), array([0, 3]))
     """
-    pool = _windowed(
-        "min",
-        window,
-        stride,
-        padding,
-        dilation,
-        ceil_mode,
-        axes,
-        nan,
-        return_indices=return_indices,
-    )
-    return pool(x, out=out)
+    values = window, stride, padding, dilation, ceil_mode, axes, nan, return_indices
+    return _cached("min", _SELECTING, values)(x, out=out)
 
 
 def avg_pool(
@@ -149,20 +115,8 @@ def avg_pool(
     >>> poolkit.avg_pool(numpy.array([1.0, 3.0, 5.0]), 2, ceil_mode=True)
     array([2., 5.])
     """
-    pool = _windowed(
-        "avg",
-        window,
-        stride,
-        padding,
-        dilation,
-        ceil_mode,
-        axes,
-        nan,
-        count_include_pad=count_include_pad,
-        divisor=divisor,
-        dtype=dtype,
-    )
-    return pool(x, out=out)
+    values = window, stride, padding, dilation, ceil_mode, axes, nan
+    return _cached("avg", _AVERAGING, (*values, count_include_pad, divisor, dtype))(x, out=out)
 
 
 def sum_pool(
@@ -184,8 +138,8 @@ def sum_pool(
     >>> poolkit.sum_pool(numpy.array([200, 100, 3, 4], "uint8"), 2)
     array([300,   7], dtype=uint64)
     """
-    pool = _windowed("sum", window, stride, padding, dilation, ceil_mode, axes, nan, dtype=dtype)
-    return pool(x, out=out)
+    values = window, stride, padding, dilation, ceil_mode, axes, nan, dtype
+    return _cached("sum", _SUMMING, values)(x, out=out)
 
 
 def lp_pool(
@@ -207,8 +161,8 @@ def lp_pool(
     >>> poolkit.lp_pool(numpy.array([3.0, -4.0]), 2)
     array([5.])
     """
-    pool = _windowed("lp", window, stride, padding, dilation, ceil_mode, axes, nan, p=p)
-    return pool(x, out=out)
+    values = window, stride, padding, dilation, ceil_mode, axes, nan, p
+    return _cached("lp", _NORMING, values)(x, out=out)
 
 
 def adaptive_max_pool(
@@ -229,8 +183,8 @@ def adaptive_max_pool(
     >>> poolkit.adaptive_max_pool(numpy.array([1, 5, 2, 4, 3]), 2)
     array([5, 4])
     """
-    pool = _adaptive("max", output_size, axes, nan, return_indices=return_indices)
-    return pool(x, out=out)
+    values = output_size, axes, nan, return_indices
+    return _cached("max", (*_ADAPTIVE, "return_indices"), values)(x, out=out)
 
 
 def adaptive_avg_pool(
@@ -248,5 +202,5 @@ def adaptive_avg_pool(
     >>> poolkit.adaptive_avg_pool(numpy.array([[1.0, 2.0], [3.0, 6.0]]), 1)
     array([[3.]])
     """
-    pool = _adaptive("avg", output_size, axes, nan, dtype=dtype)
-    return pool(x, out=out)
+    values = output_size, axes, nan, dtype
+    return _cached("avg", (*_ADAPTIVE, "dtype"), values)(x, out=out)

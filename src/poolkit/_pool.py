@@ -80,12 +80,16 @@ class Pool:
 
     def _options(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
-        values = [(field, getattr(self, field.name)) for field in fields(self)]
-        return {field.name: value for field, value in values if value != field.default}
+        values = [(name, getattr(self, name)) for name in _DEFAULTS]
+        return {name: value for name, value in values if value != _DEFAULTS[name]}
 
     def __repr__(self) -> str:
         options = [f"{name}={value!r}" for name, value in self._options().items()]
         return f"Pool({self.kind!r}, {', '.join(options[1:])})"
+
+    def __hash__(self) -> int:
+        # PyTorch 2.11's tracer hashes an instance that has no fields yet.
+        return hash(tuple(map(self.__dict__.get, _DEFAULTS)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only public names are stored, so that a pickle outlives any change to the inside.
@@ -231,6 +235,8 @@ class Pool:
 
 
 Pool.__module__ = "poolkit"
+
+_DEFAULTS = {field.name: field.default for field in fields(Pool)} | {"kind": None}
 
 
 def _sizes(value: Any, name: str, least: int = 1) -> Any:

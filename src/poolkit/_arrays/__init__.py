@@ -6,21 +6,33 @@ from typing import Any
 
 from .base import Adapter, device_at
 
-__all__ = ["Adapter", "adapter_for", "device_at"]
+__all__ = ["Adapter", "adapter_for", "device_at", "is_traced"]
+
+_TORCH = "poolkit.torch._adapter"
 
 # The framework's module, its array class, and the module of ours that has its `ADAPTER`.
 _FRAMEWORKS = (
-    ("torch", "Tensor", "poolkit.torch._adapter"),
+    ("torch", "Tensor", _TORCH),
     ("cupy", "ndarray", "poolkit._arrays.cupy"),
     ("jax", "Array", "poolkit._jax"),
     ("dask.array", "Array", "poolkit._dask"),
 )
 
 _by_type: dict[type, Adapter] = {}
+_for_tracing: Adapter
+
+
+def is_traced() -> bool:
+    """Whether `torch.compile` is reading this code, which must then keep away from caches."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def adapter_for(array: Any) -> Adapter:
     """NumPy's adapter takes whatever no other does."""
+    if is_traced() and isinstance(array, sys.modules["torch"].Tensor):
+        _load_for_tracing()
+        return _for_tracing
     adapter = _by_type.get(type(array))
     if adapter is None:
         home = "poolkit._arrays.numpy"
@@ -29,3 +41,12 @@ def adapter_for(array: Any) -> Adapter:
                 home = module
         adapter = _by_type[type(array)] = importlib.import_module(home).ADAPTER
     return adapter
+
+
+def _load_for_tracing() -> None:
+    global _for_tracing
+    _for_tracing = importlib.import_module(_TORCH).ADAPTER
+
+
+# What `torch.compiler.assume_constant_result` sets: the tracer runs this rather than reading it.
+_load_for_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
 
 from poolkit._arrays.torch import signature
 
@@ -25,6 +27,8 @@ def pool(name: str, input: Any, *values: Any) -> Any:
         if bound is None:
             bound = bound_layers.keep(key, Bound(_arguments.layer_for(name, input, values), input))
         return bound(input)
+    if isinstance(input, Proxy):
+        return handle_torch_function(pool, (input,), name, input, *values)
     return _through_operator(name, input, values)
 
 
@@ -57,6 +61,8 @@ def autocast(input: Any, device_type: str = "cpu") -> Any:
 
 def lp_pool(name: str, input: Any, norm_type: Any, *steps: Any) -> Any:
     """PyTorch takes no absolute value, and scales a window that overhangs up to a whole one."""
+    if isinstance(input, Proxy):
+        return handle_torch_function(lp_pool, (input,), name, input, norm_type, *steps)
     p, (kernel_size, stride, ceil_mode) = _arguments.norm_order(name, norm_type), steps
     if not math.isinf(p):
         input = autocast(autocast(input) if name == "lp_pool3d" else input, "cuda")
@@ -73,6 +79,8 @@ def lp_pool(name: str, input: Any, norm_type: Any, *steps: Any) -> Any:
 
 
 def unpool(name: str, input: Any, indices: Any, *values: Any) -> Any:
+    if isinstance(input, Proxy):
+        return handle_torch_function(unpool, (input,), name, input, indices, *values)
     rank, sizes = int(name[-2]), _arguments.unpooled_size(name, input, indices, *values)
     order = _arguments.dim_order(input, rank) if rank > 1 else list(range(input.dim()))
     return UNPOOL(autocast(input), indices, list(range(-rank, 0)), order, sizes, True, True)

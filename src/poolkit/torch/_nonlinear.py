@@ -21,6 +21,7 @@ def push(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
         kept = ~x.isnan()
         weights = _pool(torch.where(kept, 1, x.detach()), layer) / _sums(kept.double(), layer)
         return (_sums(torch.where(kept, tangent, 0), layer) * weights.nan_to_num(0)).to(dtype)
+    x = _zeroed(x, x, layer)
     if _selects(x, layer):
         largest = layer._replace(kind="max", p=2.0)
         winners = TRAIN(x.detach().abs(), *largest)[1:]
@@ -35,11 +36,12 @@ def curvature(direction: Tensor, x: Tensor, dy: Tensor, layer: Layer) -> Tensor:
     if _selects(x, layer):
         return torch.zeros_like(direction)
     dtype, p = x.dtype, layer.p
-    x, dy, direction = x.double(), dy.double(), direction.double()
+    x, direction = _zeroed(x, x, layer).double(), _zeroed(direction, x, layer).double()
+    dy = dy.double()
     y = _pool(x, layer)
     spread = PULL(dy * _power(y, 1 - p), *_summing(layer), *_input(x, layer))
     shared = PULL(dy * _power(y, -1) * push(direction, x, layer), *layer, *_input(x, layer), x)
-    own = direction * spread * (_power(x, p - 2) if p != 2 else ~x.isnan())
+    own = direction * spread * (_power(x, p - 2) if p != 2 else 1)
     change: Tensor = (p - 1) * (own - shared)
     return change.to(dtype)
 
@@ -48,9 +50,14 @@ def _selects(x: Tensor, layer: Layer) -> bool:
     return layer.problem(x.shape, x.dtype).reduction.selects
 
 
+def _zeroed(values: Tensor, x: Tensor, layer: Layer) -> Tensor:
+    """To a norm, an element that is skipped is a constant 0."""
+    return values.masked_fill(x.isnan(), 0) if layer.skip_nan else values
+
+
 def _power(x: Tensor, exponent: float) -> Tensor:
-    """|x| ** exponent, but 0 with a slope of 0 where x is 0 or NaN."""
-    ordinary = x.abs() > 0
+    """|x| ** exponent, but 0 with a slope of 0 where x is 0."""
+    ordinary = x != 0
     return torch.where(ordinary, torch.where(ordinary, x, 1).abs() ** exponent, 0)
 
 
@@ -68,4 +75,5 @@ def _pool(x: Tensor, layer: Layer) -> Tensor:
 
 
 def _sums(x: Tensor, layer: Layer) -> Tensor:
-    return _pool(x, _summing(layer))
+    sums: Tensor = PUSH(x, *_summing(layer), *_input(x, layer))
+    return sums
