@@ -1,0 +1,165 @@
+"""Dask arrays against the same arrays in memory."""
+
+import itertools
+import pickle
+import random
+
+import numpy
+import pytest
+from support import cases
+from support.checks import assert_same
+
+import poolkit
+from poolkit import Pool, _engine, _reference
+from poolkit._problem.axis import Bins, padded_windows
+from poolkit._problem.dtypes import FLOAT32, FLOAT64, as_dtype
+from poolkit._problem.problem import Problem, Reduction
+
+da = pytest.importorskip("dask.array")
+
+
+from poolkit._dask.cuts import cut  # noqa: E402
+
+
+def random_chunks(rng, size, most):
+    """Uneven, and now and then empty."""
+    cuts = sorted(rng.choices(range(size + 1), k=rng.randrange(most)))
+    return tuple(end - start for start, end in itertools.pairwise([0, *cuts, size]))
+
+
+def random_axis(rng, size):
+    if rng.random() < 0.2:
+        return Bins(size, rng.randint(1, size + 4))
+    steps, sides = [rng.randint(1, n) for n in (7, 6, 3)], rng.choices([0, 0, 1, 2, 3, 12], k=2)
+    axis = padded_windows(size, *steps, *sides, rng.choice(["floor", "ceil_drop"]))
+    return axis if axis.out > 0 else random_axis(rng, size)
+
+
+def test_stretches_have_the_windows_of_the_whole_axis():
+    """Judged by the reference alone, which can afford many more cases than the compiler."""
+
+    def pooled(axis, x, divisor):
+        mean = Reduction("mean", divisor=divisor)
+        return _reference.forward(Problem(x.shape, (0,), (axis,), mean, FLOAT64, FLOAT64), x)
+
+    for seed in range(600):
+        rng = random.Random(seed)
+        x = 2.0 ** numpy.arange(rng.randint(1, 30))
+        axis, chunks = random_axis(rng, len(x)), random_chunks(rng, len(x), 12)
+        held, results = numpy.split(x, numpy.cumsum(chunks)), []
+        divisor = rng.choice(["real", "padded"])
+        for start, part, pieces in cut(axis, chunks):
+            joined = numpy.full(part.size, numpy.nan)
+            for piece in pieces:
+                joined[piece.place] = held[piece.chunk][piece.taken]
+            assert joined[0] == x[start] and part.out > 0
+            results.append(pooled(part, joined, divisor))
+        expected = pooled(axis, x, divisor)
+        numpy.testing.assert_array_equal(numpy.concatenate(results), expected, f"{axis} {chunks}")
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape", "dtype"),
+    [
+        (Pool("max", (3, 3), 2, 1, return_indices=True), (2, 17, 19), "float32"),
+        (Pool("min", 9, 1, "same", axes=0), (30, 3), "uint8"),
+        (Pool("max", 2, 3, [(9, 12)], dilation=2, return_indices=True), (11,), "int16"),
+        (Pool("avg", (4, 3), 3, 1, ceil_mode=True, count_include_pad=True), (14, 12), "float64"),
+        (Pool("avg", 3, 2, "same_lower", axes=(2, 0), nan="skip"), (9, 2, 10), "float16"),
+        (Pool("sum", (2, 2, 2), (1, 2, 5)), (5, 8, 13), "int8"),
+        (Pool("lp", 5, 2, 2, p=3), (23,), "float32"),
+        (Pool("max", output_size=(8, None), return_indices=True), (20, 6), "float32"),
+        (Pool("avg", output_size=(1, 7)), (2, 9, 10), "uint16"),
+        (Pool("max", (2, 2)), (0, 4, 4), "float32"),
+    ],
+    ids=str,
+)
+def test_equals_the_result_in_memory(pool, shape, dtype):
+    rng = random.Random(1)
+    x = cases.values(0, shape, as_dtype(dtype, "dtype"), special=pool.nan == "skip")
+    chunks = tuple(
+        random_chunks(rng, n, 3) if n < 4 else (n // 3, 1, 0, n - n // 3 - 1) for n in shape
+    )
+    lazy, expected = pool(da.from_array(x, chunks)), pool(x)
+    if not pool.return_indices:
+        lazy, expected = [lazy], [expected]
+    for each, wanted in zip(lazy, expected, strict=True):
+        assert (each.shape, each.dtype) == (wanted.shape, wanted.dtype)
+        assert_same(each.compute(scheduler="sync"), wanted, exact=pool.kind in ("max", "min"))
+
+
+def test_chunks_follow_those_of_the_input():
+    x = da.zeros((3, 100, 100), chunks=(1, 32, 40))
+    assert poolkit.max_pool(x, (7, 7), 1, "same").chunks == x.chunks
+    assert poolkit.max_pool(x, (3, 3), 2, 1).chunks == ((1, 1, 1), (16, 16, 16, 2), (20, 20, 10))
+
+
+def test_a_block_reads_only_the_chunks_under_its_windows():
+    read = []
+
+    def chunk(block_id):
+        read.append(block_id[0])
+        return numpy.ones(10)
+
+    x = da.map_blocks(chunk, chunks=((10,) * 6,), meta=numpy.empty(0))
+    padded, blocks = poolkit.sum_pool(x, 3, 1, 1), poolkit.sum_pool(x, 5)
+    assert read == []
+    assert padded.blocks[2].compute().tolist() == [3] * 10 and sorted(read) == [1, 2, 3]
+    assert blocks.blocks[5].compute().tolist() == [5, 5] and read[3:] == [5]
+
+
+def test_names_tell_calls_apart_and_graphs_pickle():
+    x = da.arange(12.0, chunks=5)
+    first, again, other = (poolkit.max_pool(x, 3, stride) for stride in (2, 2, 3))
+    assert first.name == again.name != other.name
+    assert pickle.loads(pickle.dumps(first)).compute().tolist() == [2, 4, 6, 8, 10]
+
+
+def test_a_task_takes_one_thread(monkeypatch):
+    counts, run = [], _engine.run
+
+    def counting(*arguments):
+        counts.append(poolkit.get_num_threads())
+        return run(*arguments)
+
+    monkeypatch.setattr(_engine, "run", counting)
+    poolkit.set_num_threads(4)
+    try:
+        poolkit.max_pool(da.ones(8, chunks=4), 2).compute(scheduler="sync")
+        assert (counts, poolkit.get_num_threads()) == ([1, 1], 4)
+    finally:
+        poolkit.set_num_threads(None)
+
+
+def test_from_zarr_to_zarr_on_a_cluster_of_two_processes(tmp_path):
+    from distributed import Client, LocalCluster
+
+    x = cases.values(0, (64, 96), FLOAT32)
+    pool, source, target = Pool("max", (3, 3), 2, 1), tmp_path / "x.zarr", tmp_path / "y.zarr"
+    da.from_array(x, (16, 32)).to_zarr(source)
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(host="127.0.0.1", **options) as cluster, Client(cluster) as client:
+        pool(da.from_zarr(source)).to_zarr(target)
+        assert all(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+    assert_same(da.from_zarr(target).compute(), pool(x), exact=True)
+
+
+def test_explain_speaks_of_one_chunk():
+    assert "(8, 4)" in Pool("max", (2, 2)).explain(da.ones((16, 16), chunks=(8, 4)))
+
+
+def test_what_cannot_be_lazy_is_refused_by_name():
+    x, pool = da.ones(8, chunks=4), Pool("max", 2)
+    terabytes = da.ones((1 << 20, 1 << 20), chunks=1 << 13)
+    for error, message, call in [
+        (TypeError, "out is given", lambda: pool(x, out=numpy.empty(4))),
+        (TypeError, "vjp cannot be lazy", lambda: pool.vjp(x)),
+        (TypeError, "max_unpool cannot", lambda: poolkit.max_unpool(x, x.astype("int64"), 16)),
+        (TypeError, "masked array", lambda: pool(da.ma.masked_less(x, 0))),
+        (TypeError, "x's dtype is complex128", lambda: pool(x + 1j)),
+        (ValueError, "compute_chunk_sizes", lambda: pool(x[x > 0])),
+        (ValueError, "window spans 9", lambda: poolkit.max_pool(x, 9)),
+        (ValueError, "needs blocks of shape", lambda: poolkit.adaptive_avg_pool(terabytes, 1)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
