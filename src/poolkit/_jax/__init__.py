@@ -1,0 +1,126 @@
+"""JAX arrays, which only XLA may read or allocate: every call becomes part of a program."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import jax
+
+from poolkit import _engine
+from poolkit._arrays import Adapter
+from poolkit._arrays.base import Array
+from poolkit._pool import Pool
+from poolkit._problem.dtypes import INT32, DType, as_dtype
+from poolkit._problem.jobs import Forward, Indices
+from poolkit._problem.layout import Layout, dense
+from poolkit._problem.unpool import Unpool
+
+from . import primitive
+
+
+def _narrowed(dtype: DType) -> DType:
+    """Its 32-bit form, unless `jax_enable_x64` is set."""
+    return as_dtype(jax.dtypes.canonicalize_dtype(dtype.numpy), "dtype")
+
+
+def _job(pool: Pool, x: Array, train: bool = False) -> Forward:
+    if not all(isinstance(size, int) for size in x.shape):
+        raise TypeError(f"x has shape {x.shape}, but its sizes must be numbers and not symbols")
+    job = pool._forward(x.shape, as_dtype(x.dtype, "x's dtype"), train)
+    problem = replace(job.problem, result=_narrowed(job.problem.result))
+    if not job.indices:
+        return Forward(problem)
+    dtype = _narrowed(job.indices.dtype)
+    if dtype is INT32 and math.prod(axis.size for axis in problem.axes) > INT32.largest + 1:
+        raise ValueError(
+            f"return_indices is True for x of shape {x.shape}, but such indices do not fit "
+            "int32: set jax_enable_x64"
+        )
+    return Forward(problem, Indices(dtype=dtype))
+
+
+# Under `jit`, a repeated call outside any program skips all of the Python above.
+@functools.partial(jax.jit, static_argnums=0)
+def _pool(pool: Pool, x: Array) -> Any:
+    outputs = primitive.forward(_job(pool, x), x)
+    return tuple(outputs) if pool.return_indices else outputs[0]
+
+
+def _refuse_out(out: Array | None) -> None:
+    if out is not None:
+        raise TypeError("out is given, but JAX arrays cannot be written in place: use the result")
+
+
+class JaxAdapter(Adapter):
+    kind = "JAX array"
+
+    def takes_over(self, array: Array) -> bool:
+        return True
+
+    def pool(self, pool: Pool, x: Array, out: Array | None) -> Any:
+        _refuse_out(out)
+        return _pool(pool, x)
+
+    def vjp(self, pool: Pool, x: Array) -> tuple[Any, Callable[..., Array]]:
+        spec = _job(pool, x, train=True).outputs[0]
+        has_indices: Any = pool.return_indices
+        y, pull_back, *indices = jax.vjp(functools.partial(_pool, pool), x, has_aux=has_indices)
+
+        def backward(dy: Array, *, out: Array | None = None) -> Array:
+            _refuse_out(out)
+            _engine.check_kind(self, dy, "dy", "x")
+            if dy.dtype != spec.dtype.numpy:
+                raise TypeError(f"dy has dtype {dy.dtype}, but must have dtype {spec.dtype}")
+            if dy.shape != spec.shape:
+                raise ValueError(f"dy has shape {dy.shape}, but must have shape {spec.shape}")
+            return pull_back(dy)[0]
+
+        return (y, *indices) if has_indices else y, backward
+
+    def unpool(self, job: Unpool, y: Array, indices: Array, check: bool | None) -> Array:
+        traced = isinstance(indices, jax.core.Tracer)
+        if traced and check:
+            raise ValueError("check_indices is True, but traced indices have no values to check")
+        if not traced and (self.gpu(indices) is None if check is None else check):
+            # Even indices that a program closes over can be read now.
+            with jax.ensure_compile_time_eval():
+                job.check_indices(indices)
+        # Under `shard_map` a result varies between devices as the first input does.
+        varying, of_y = (jax.typeof(each).manual_axis_type.varying for each in (indices, y))
+        if varying - of_y:
+            y = jax.lax.pcast(y, tuple(sorted(varying - of_y)), to="varying")
+        return primitive.run(job, y, indices)[0]
+
+    def adopt(self, array: Any, name: str) -> NoReturn:
+        raise TypeError(
+            f"{name} is a JAX array, which only poolkit's own functions and Pool take: "
+            f"pass numpy.asarray({name})"
+        )
+
+    def check_output(self, array: Any, name: str) -> NoReturn:
+        raise TypeError(f"{name} is a JAX array, which cannot be written in place")
+
+    # The rest lets `Pool.explain` make a plan. None of it runs a kernel.
+
+    def stand_in(self, array: Any) -> Array:
+        return array
+
+    def layout(self, array: Array, name: str) -> Layout:
+        return dense(array.shape, range(array.ndim), as_dtype(array.dtype, f"{name}'s dtype"))
+
+    def gpu(self, array: Array) -> int | None:
+        traced = isinstance(array, jax.core.Tracer)
+        device = next(iter(jax.local_devices() if traced else array.sharding.addressable_devices))
+        return None if device.platform == "cpu" else int(device.local_hardware_id)
+
+    def address(self, array: Array) -> int:
+        """Only its alignment is of use, and XLA's is as good as any."""
+        return 0
+
+    def allocator(self, layout: Layout, gpu: int | None) -> Callable[[], Array]:
+        return functools.partial(jax.numpy.empty, layout.shape, layout.dtype.numpy)
+
+
+ADAPTER = JaxAdapter()
