@@ -43,7 +43,7 @@ def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:
 
 
 def _indexed(job: Unpool, name: str, buffer: Buffer) -> tuple[Plane, Buffer]:
-    """A buffer as the pooled dimensions, which a rule walks, and the rest, which a schedule does."""
+    """A buffer as its pooled dimensions, for a rule to walk, and the rest, for a schedule."""
     shape, strides, dtype = buffer.layout
     plane = Plane.of(name, dtype, [shape[d] for d in job.dims], [strides[d] for d in job.dims])
     across = tuple(0 if dim in job.dims else stride for dim, stride in enumerate(strides))
