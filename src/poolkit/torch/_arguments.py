@@ -219,7 +219,7 @@ def unpooled_size(name: str, input: Any, indices: Any, *values: Any) -> list[int
                 f"{name}: output_size is {output_size!r}, but must have the {rank} pooled sizes "
                 "or be a whole shape"
             )
-        given = _each(name, "output_size", output_size[-rank:], rank)
+        given = [bin_count(size, "output_size", output_size) for size in output_size[-rank:]]
         if not all(-strides[n] < given[n] - sizes[n] < strides[n] for n in range(rank)):
             raise ValueError(
                 f"{name}: output_size is {output_size!r}, but must be less than a stride "

@@ -132,7 +132,10 @@ def is_concrete(*sizes: Any) -> bool:
 
 def order_of(x: torch.Tensor, dim_order: Sequence[int] | None) -> Order:
     if dim_order is None:
-        return memory_order(x.shape, x.stride())
+        # Dynamo can compare symbolic strides, but sort only by their ranks.
+        strides = x.stride()
+        ranks = [len([other for other in (0, *strides) if other < stride]) for stride in strides]
+        return memory_order(x.shape, ranks)
     if sorted(dim_order) != list(range(x.dim())):
         raise ValueError(f"dim_order is {dim_order}, but must name each of {x.dim()} dimensions")
     return tuple(dim_order)
