@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from . import _demo
 from ._bench import command, machine, table
 
 
@@ -13,14 +14,26 @@ def _info(_: argparse.Namespace) -> int:
     return 0
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m poolkit")
-    commands = parser.add_subparsers(required=True, dest="command")
-    bench = commands.add_parser("bench", help="time poolkit beside a copy and other libraries")
-    bench.add_argument("--device", type=str.lower, choices=("cpu", "cuda"), default="cpu")
+    add = parser.add_subparsers(required=True, dest="command").add_parser
+    on_device = argparse.ArgumentParser(add_help=False)
+    on_device.add_argument("--device", type=str.lower, choices=("cpu", "cuda"), default="cpu")
+
+    bench = add("bench", parents=[on_device], help="time poolkit beside a copy and its peers")
     command.add_arguments(bench)
     bench.set_defaults(run=command.run)
-    commands.add_parser("info", help="show the devices, threads and cache").set_defaults(run=_info)
+
+    demo = add("demo", parents=[on_device], help="pool a photograph, check it and draw it")
+    demo.add_argument("--picture", type=command.output_path, default="demo.png", metavar="FILE")
+    demo.set_defaults(run=lambda options: _demo.run(options.device, options.picture))
+
+    add("info", help="show the devices, threads and kernel cache").set_defaults(run=_info)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))
