@@ -10,7 +10,8 @@ from poolkit._arrays import Adapter, adapter_for
 from poolkit._problem.layout import Layout
 
 from . import _arguments as arguments
-from ._errors import bad_param
+from ._errors import CudnnError, bad_param
+from ._resource import Resource
 
 _KINDS = ("NumPy array", "CuPy array", "PyTorch tensor")
 
@@ -32,9 +33,15 @@ ADDRESSES = _Addresses()
 _adapters: dict[type, Adapter] = {int: ADDRESSES}
 
 
+def _no_tensor(value: Any, name: str) -> CudnnError:
+    return bad_param(f"{name} is {value!r}, but must be an array, or descriptor.bind(memory)")
+
+
 def adapter_of(memory: Any, name: str) -> Adapter:
     adapter = _adapters.get(type(memory))
     if adapter is None:
+        if memory is None or isinstance(memory, Resource):
+            raise _no_tensor(memory, name)
         adapter = adapter_for(memory)
         if adapter.kind not in _KINDS:
             raise bad_param(f"{name} is a {adapter.kind}, but must be a {' or '.join(_KINDS)}")
@@ -45,8 +52,8 @@ def adapter_of(memory: Any, name: str) -> Adapter:
 @arguments.with_status
 def array_layout(array: Any, name: str) -> Layout:
     adapter = adapter_of(array, name)
-    if adapter is ADDRESSES or array is None or hasattr(array, "is_initialized"):
-        raise bad_param(f"{name} is {array!r}, but must be an array, or descriptor.bind(memory)")
+    if adapter is ADDRESSES:
+        raise _no_tensor(array, name)
     layout = adapter.layout(adapter.adopt(array, name), name)
     if 0 in layout.shape:
         raise bad_param(f"{name} has shape {layout.shape}, but each dimension must be at least 1")

@@ -15,9 +15,9 @@ from poolkit._problem.layout import Layout
 
 from . import _arguments as arguments
 from ._engine import Engine, Launch, Request
-from ._enums import ActivationMode, Status
+from ._enums import ActivationMode, Status, TensorFormat
 from ._errors import CudnnError, bad_param, not_supported
-from ._tensors import element_strides
+from ._tensors import common_format, element_strides, packed_strides
 
 INSTALL = "install poolkit's 'cudnn' extra, and nvidia-cudnn-cu13 (or -cu12, for CUDA 12)"
 
@@ -69,6 +69,12 @@ def _ints(values: Sequence[int], name: str) -> Any:
     return (c_int * len(values))(*values)
 
 
+def _at_least_4d(layout: Layout) -> Layout:
+    shape, strides, dtype = layout
+    extra = 4 - len(shape)
+    return Layout(shape + (1,) * extra, strides + (dtype.size,) * extra, dtype)
+
+
 class _Descriptors:
     """A request as NVIDIA's descriptors, which live as long as this does."""
 
@@ -79,15 +85,16 @@ class _Descriptors:
             _call("SetActivationDescriptor", self.operation, fields.mode, fields.nan, fields.coef)
             if fields.mode is ActivationMode.SWISH:
                 _call("SetActivationDescriptorSwishBeta", self.operation, fields.swish_beta)
-            # It wants at least four dimensions.
-            extra = 4 - len(layouts["x"].shape)
+            layouts = {name: _at_least_4d(layout) for name, layout in layouts.items()}
         else:
-            kind, self.operation, extra = "Pooling", self._create("Pooling"), 0
+            kind, self.operation = "Pooling", self._create("Pooling")
             axes = [_ints(getattr(fields, name), name) for name in ("window", "padding", "stride")]
             settings = fields.mode, fields.nan, len(fields.window)
             _call("SetPoolingNdDescriptor", self.operation, *settings, *axes)
         self.function = kind + ("Backward" if "dx" in layouts else "Forward")
-        self.tensors = [self._tensor(layout, name, extra) for name, layout in layouts.items()]
+        # cuDNN picks its kernel by strides, even the arbitrary ones of length-1 dimensions.
+        format = common_format(*layouts.values())
+        self.tensors = [self._tensor(layout, name, format) for name, layout in layouts.items()]
 
     def _create(self, kind: str) -> c_void_p:
         descriptor = c_void_p()
@@ -95,10 +102,11 @@ class _Descriptors:
         weakref.finalize(self, _call, f"Destroy{kind}Descriptor", descriptor).atexit = False
         return descriptor
 
-    def _tensor(self, layout: Layout, name: str, extra: int) -> c_void_p:
+    def _tensor(self, layout: Layout, name: str, format: TensorFormat | None) -> c_void_p:
         dtype = arguments.data_type(layout.dtype.name, f"{name}'s dtype")
-        dims = _ints(layout.shape + (1,) * extra, f"{name}'s shape")
-        strides = _ints(element_strides(layout, name) + (1,) * extra, f"{name}'s strides")
+        shape = layout.shape
+        steps = element_strides(layout, name) if format is None else packed_strides(shape, format)
+        dims, strides = _ints(shape, f"{name}'s shape"), _ints(steps, f"{name}'s strides")
         descriptor = self._create("Tensor")
         _call("SetTensorNdDescriptor", descriptor, dtype, len(dims), dims, strides)
         return descriptor

@@ -9,7 +9,7 @@ from poolkit._problem.problem import MAX_VOLUME
 from . import _arguments as arguments
 from ._enums import DataType, TensorFormat
 from ._errors import bad_param, not_supported
-from ._memory import array_layout, as_memory
+from ._memory import array_layout, as_memory, same_places
 from ._resource import Resource
 
 DIM_MAX = 8
@@ -39,10 +39,22 @@ def _four(dims: tuple[int, ...]) -> tuple[int, ...]:
     return dims
 
 
-def _packed(dims: tuple[int, ...], format: TensorFormat) -> tuple[int, ...]:
+def packed_strides(dims: tuple[int, ...], format: TensorFormat) -> tuple[int, ...]:
     first, channels, *rest = range(len(dims))
     order = (first, *rest, channels) if format is TensorFormat.NHWC else (first, channels, *rest)
     return dense_strides(dims, order, 1)
+
+
+def common_format(*layouts: Layout) -> TensorFormat | None:
+    """One in which all are dense, whatever the strides of their dimensions of length 1."""
+
+    def is_dense(layout: Layout, format: TensorFormat) -> bool:
+        steps = packed_strides(layout.shape, format)
+        strides = tuple([step * layout.dtype.size for step in steps])
+        return same_places(layout, layout._replace(strides=strides))
+
+    formats = TensorFormat.NCHW, TensorFormat.NHWC
+    return next((f for f in formats if all(is_dense(layout, f) for layout in layouts)), None)
 
 
 def _layout(code: DataType, dims: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
@@ -86,7 +98,9 @@ class TensorDescriptor(Resource[Layout]):
         """With explicit `strides`, or else dense in `format`, which is NCHW by default."""
         code, dims = arguments.data_type(dtype), _dims(dims, 2)
         if strides is None:
-            strides = _packed(dims, arguments.tensor_format("NCHW" if format is None else format))
+            strides = packed_strides(
+                dims, arguments.tensor_format("NCHW" if format is None else format)
+            )
         elif format is not None:
             raise bad_param(f"strides is {strides!r} and format {format!r}, but give only one")
         else:
@@ -155,12 +169,13 @@ class FilterDescriptor(Resource[FilterFields]):
     def from_array(cls, array: Any) -> Self:
         """The descriptor of an array of logical shape (K, C, ...) that is dense in a format."""
         layout = array_layout(array, "array")
-        dims, strides = _dims(layout.shape, 3), element_strides(layout, "array")
-        for format in (TensorFormat.NCHW, TensorFormat.NHWC):
-            steps = zip(dims, strides, _packed(dims, format), strict=True)
-            if all(size == 1 or stride == dense for size, stride, dense in steps):
-                return cls(layout.dtype.name, format, dims)
-        raise bad_param(f"array has shape {dims} and strides {strides}, but must be NCHW or NHWC")
+        dims, format = _dims(layout.shape, 3), common_format(layout)
+        if format is None:
+            raise bad_param(
+                f"array has shape {dims} and byte strides {layout.strides}, "
+                "but must be NCHW or NHWC"
+            )
+        return cls(layout.dtype.name, format, dims)
 
     def set(self, dtype: Any, format: Any, dims: Sequence[int]) -> None:
         """`cudnnSetFilterNdDescriptor`."""
@@ -184,7 +199,7 @@ class FilterDescriptor(Resource[FilterFields]):
     def size_in_bytes(self) -> int:
         """The bytes of a dense filter."""
         dtype, format, dims = self._get()
-        return _layout(dtype, dims, _packed(dims, format)).extent[1]
+        return _layout(dtype, dims, packed_strides(dims, format)).extent[1]
 
 
 def element_strides(layout: Layout, name: str) -> tuple[int, ...]:
