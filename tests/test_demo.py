@@ -20,7 +20,7 @@ def demo_without(packages, folder):
 def test_it_pools_a_photograph_and_saves_a_picture_without_pytorch(tmp_path):
     printed = demo_without(["torch", "cuda"], tmp_path)
     assert "photograph of the astronaut" in printed
-    assert printed.count("equals the reference") == printed.count("times a copy's") == ALL_RIGHT
+    assert printed.count("matches the reference") == printed.count("times a copy's") == ALL_RIGHT
     assert "poolkit.cudnn, forward and backward" in printed
     assert printed.count("pass 1: ") == 3
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
@@ -29,7 +29,7 @@ def test_it_pools_a_photograph_and_saves_a_picture_without_pytorch(tmp_path):
 def test_it_makes_its_own_image_with_only_the_required_dependencies(tmp_path):
     printed = demo_without(["torch", "cuda", "skimage", "matplotlib", "ml_dtypes"], tmp_path)
     assert "a generated image" in printed
-    assert printed.count("equals the reference") == ALL_RIGHT
+    assert printed.count("matches the reference") == ALL_RIGHT
     assert "No picture was saved" in printed
     assert not list(tmp_path.iterdir())
 
@@ -45,5 +45,5 @@ def test_a_wrong_gradient_fails_it(monkeypatch, capsys):
 def test_it_runs_on_a_gpu(tmp_path, capsys):
     assert main(["demo", "--device", "cuda", "--picture", str(tmp_path / "demo.png")]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("equals the reference") == ALL_RIGHT
+    assert printed.count("matches the reference") == ALL_RIGHT
     assert "on cpu" not in printed

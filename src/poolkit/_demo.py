@@ -76,7 +76,7 @@ def _jobs(image: Array) -> list[_Job]:
 
 
 def _run(rig: Rig, job: _Job) -> tuple[list[Array], bool]:
-    """y and any dx, and whether they equal the reference's. dy is y: the loss is |y|^2 / 2."""
+    """y and any dx, and whether they match the reference's. dy is y: the loss is |y|^2 / 2."""
     row, problem = job.row, job.row.problem
     x, values = rig.place(job.values, row), job.values.astype(row.dtype)
     print(f"\n{row.name}\n{textwrap.indent(row.pool.explain(x), '  ')}")
@@ -95,7 +95,7 @@ def _run(rig: Rig, job: _Job) -> tuple[list[Array], bool]:
             fault = difference(problem, result, reference, trains, "the reference")
             right &= not fault
             title = f"{front}, forward{' and backward' * trains}:"
-            verdict = f"WRONG: {fault};" if fault else "equals the reference;"
+            verdict = f"WRONG: {fault};" if fault else "matches the reference;"
             lines.append([title, verdict, _speed(rig, job, front, trains)])
     print(textwrap.indent(table.aligned(lines, left=3), "  "))
     return results, right

@@ -175,8 +175,7 @@ def _thread_scaling(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iter
             gains[name].append(one[name] / many[name])
     means = {name: statistics.geometric_mean(values) for name, values in gains.items()}
     yield Overhead(name=f"gain from {most} threads", unit="ratio", values=means)
-    copy = means.pop("copy")
-    shares = {name: gain / copy for name, gain in means.items()}
+    shares = {name: gain / means["copy"] for name, gain in means.items() if name != "copy"}
     yield Overhead(name="that gain / the copy's", unit="ratio", values=shares)
 
 
