@@ -1,7 +1,6 @@
 """Compiled kernels, in memory and on disk. The disk's part may be deleted at any time."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import tempfile
@@ -31,6 +30,18 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def _fingerprint(root: Path) -> bytes:
+    """Changes with anything that could change a kernel's code; empty if no source is to be seen."""
+    packages = "_problem", "_codegen", "_cpu", "_cuda"
+    paths = sorted(path for package in packages for path in (root / package).rglob("*.py"))
+    sources = b"".join(path.read_bytes() for path in paths)
+    return sources and hashlib.sha256(llvmlite.__version__.encode() + sources).digest()
+
+
+# Taken now: by the first compile, an upgrade may have replaced the files of a running process.
+_GENERATOR = _fingerprint(Path(__file__).parents[1])
+
+
 def folder() -> Path:
     root = os.environ.get("POOLKIT_CACHE_DIR") or platformdirs.user_cache_dir("poolkit")
     return Path(root).expanduser() / "kernels"
@@ -40,7 +51,7 @@ def load(
     what: object, owner: Hashable, build: Callable[[str], bytes], link: Callable[[str, bytes], Code]
 ) -> Code:
     """`link(symbol, build(symbol))`, once for each `owner` and `repr(what)`."""
-    symbol = "poolkit_" + hashlib.sha256(_generator() + repr(what).encode()).hexdigest()[:40]
+    symbol = "poolkit_" + hashlib.sha256(_GENERATOR + repr(what).encode()).hexdigest()[:40]
     with _lock:
         if (owner, symbol) not in _loaded:
             _loaded[owner, symbol] = link(symbol, _fetch(symbol, build))
@@ -48,22 +59,12 @@ def load(
         return code
 
 
-@functools.cache
-def _generator() -> bytes:
-    """Changes with anything that could change a kernel's code."""
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for package in ("_problem", "_codegen", "_cpu", "_cuda"):
-        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.digest()
-
-
 def _seal(symbol: str, code: bytes) -> bytes:
     return hashlib.sha256(symbol.encode() + code).digest()
 
 
 def _fetch(symbol: str, build: Callable[[str], bytes]) -> bytes:
-    home = _private_folder()
+    home = _private_folder() if _GENERATOR else None
     if home is None:
         return build(symbol)
     with contextlib.suppress(OSError):
@@ -72,21 +73,29 @@ def _fetch(symbol: str, build: Callable[[str], bytes]) -> bytes:
             return entry[32:]
     code = build(symbol)
     with contextlib.suppress(OSError):  # a full or read-only disk only costs time
-        handle, draft = tempfile.mkstemp(dir=home, prefix="poolkit_draft")
-        with os.fdopen(handle, "wb") as file:
-            file.write(_seal(symbol, code) + code)
-        os.replace(draft, home / symbol)
+        _write(home / symbol, _seal(symbol, code) + code)
         _evict(home)
     return code
 
 
+def _write(path: Path, entry: bytes) -> None:
+    """Readers see all of it or none."""
+    handle, draft = tempfile.mkstemp(dir=path.parent, prefix="poolkit_draft")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(entry)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
 def _private_folder() -> Path | None:
     """Entries are machine code, so nobody else may be able to put one there."""
-    home = folder()
     try:
+        home = folder()
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = home.stat()
-    except OSError:
+    except (OSError, RuntimeError):  # the second if the user has no home
         return None
     if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
         warnings.warn(
@@ -99,7 +108,10 @@ def _private_folder() -> Path | None:
 
 
 def _evict(home: Path) -> None:
-    entries = [(path.stat(), path) for path in home.glob("poolkit_*")]
+    entries = []
+    for path in home.glob("poolkit_*"):
+        with contextlib.suppress(FileNotFoundError):  # other processes evict too
+            entries.append((path.stat(), path))
     entries.sort(key=lambda entry: entry[0].st_mtime_ns, reverse=True)
     kept = 0
     for number, (status, path) in enumerate(entries):
