@@ -1,6 +1,5 @@
 """CuPy arrays and PyTorch's CUDA tensors."""
 
-import ctypes
 import functools
 
 import numpy
@@ -11,7 +10,6 @@ from support.checks import assert_same
 
 import poolkit
 from poolkit import Pool, max_pool, max_unpool, max_unpool_vjp
-from poolkit._cuda import driver
 
 pytestmark = pytest.mark.gpu
 
@@ -113,19 +111,18 @@ def test_unpooling_with_repeated_and_wild_indices(framework):
 def test_calls_queue_on_the_current_stream_and_do_not_wait(framework):
     x = sample((2, 2, 300, 300))
     context, stream = framework.side_stream()
-    cuda = driver.bindings()
-    with context, driver.current(0):
+    same_stream = torch.cuda.ExternalStream(stream)
+    with context:
         zeros, source = framework.put(x * 0), framework.put(x)
         training_step(zeros)  # loading a kernel and growing the allocator may wait
-        zeros[...] = 0 * source
-        driver.call("cuCtxSynchronize")
-        # The stream sleeps for a second, and only then does x arrive.
-        sleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
-        driver.call("cuLaunchHostFunc", stream, cuda.CUhostFn(sleep), 1_000_000)
+        torch.cuda.synchronize()
+        # The stream sleeps for about a second, and only then does x arrive.
+        with torch.cuda.stream(same_stream):
+            torch.cuda._sleep(2 * 10**9)
         zeros[...] = source
         actual = training_step(zeros)
-        assert cuda.cuStreamQuery(stream)[0] == cuda.CUresult.CUDA_ERROR_NOT_READY
-        driver.call("cuStreamSynchronize", stream)
+        assert not same_stream.query()
+        same_stream.synchronize()
     assert_all_same(framework, actual, training_step(x))
 
 
@@ -159,7 +156,7 @@ def test_arrays_on_another_device_are_refused():
 @pytest.mark.parametrize("bits", [31, 32])
 @pytest.mark.parametrize("planes", ["one", "many"])
 def test_huge_tensors(bits, planes):
-    """Each window of four has one 1, in a place that repeats every third window. Needs 45 GB."""
+    """Each window of four has one 1, in a place that repeats every third window."""
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 50 << 30:
         pytest.skip("needs 50 GiB of free GPU memory")

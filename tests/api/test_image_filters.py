@@ -1,5 +1,7 @@
 """The same answers as scikit-image and SciPy, written as the manual's table writes them."""
 
+import math
+
 import numpy
 import pytest
 from api.common import equal
@@ -15,13 +17,12 @@ def photo():
     return data.astronaut()[100:201, 150:283]
 
 
-@pytest.mark.parametrize("block", [(2, 2, 1), (3, 5, 1), (16, 16, 3)])
+@pytest.mark.parametrize("block", [(2, 2, 1), (3, 2, 3), (16, 16, 3)])
 def test_block_reduce(photo, block):
-    ends = [(0, -size % step) for size, step in zip(photo.shape, block, strict=True)]
     equal(max_pool(photo, block, ceil_mode=True), block_reduce(photo, block, numpy.max))
     equal(min_pool(photo, block, ceil_mode=True), block_reduce(photo, block, numpy.min, cval=255))
     equal(sum_pool(photo, block, ceil_mode=True), block_reduce(photo, block, numpy.sum))
-    mean = avg_pool(photo, block, padding=ends, count_include_pad=True, dtype="float64")
+    mean = avg_pool(photo, block, ceil_mode=True, divisor=math.prod(block), dtype="float64")
     numpy.testing.assert_allclose(mean, block_reduce(photo, block, numpy.mean), 1e-14)
 
 
