@@ -153,7 +153,7 @@ def _stored(numbers: Array, dtype: DType, wraps: bool, truncate: bool) -> Array:
 @numpy.errstate(all="ignore")
 def forward(problem: Problem, x: Array) -> Array:
     planes = _flat(problem, x)
-    y = numpy.zeros((len(planes), *[axis.out for axis in problem.axes]), planes.dtype)
+    y: Array = numpy.zeros((len(planes), *[axis.out for axis in problem.axes]), planes.dtype)
     for window in _windows(problem):
         y[:, *window.at] = _reduce(problem, planes[:, window.in_plane], window)
     wraps = problem.reduction.kind == "sum" and not problem.dtype.is_float
@@ -164,7 +164,7 @@ def forward(problem: Problem, x: Array) -> Array:
 @numpy.errstate(all="ignore")
 def indices(problem: Problem, x: Array, within: str = "plane") -> Array:
     planes = _flat(problem, x)
-    found = numpy.zeros((len(planes), *[axis.out for axis in problem.axes]), numpy.int64)
+    found: Array = numpy.zeros((len(planes), *[axis.out for axis in problem.axes]), numpy.int64)
     for window in _windows(problem):
         numbers = window.in_plane if within == "plane" else window.in_window
         column = _extremes(problem, planes[:, window.in_plane])[1]
