@@ -1,7 +1,7 @@
 """The functional interface: each function is a cached `Pool`, used once."""
 
 import pickle
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ._arrays import is_traced
@@ -19,7 +19,9 @@ _ADAPTIVE = "output_size", "axes", "nan"
 _pools: Recent[Hashable, Pool] = Recent(256)
 
 
-def _cached(kind: str, names: tuple[str, ...], values: tuple[Any, ...]) -> Pool:
+def _pool(
+    x: Array, out: Array | None, kind: str, names: Sequence[str], values: Sequence[Any]
+) -> Any:
     try:
         # Unlike a hash this takes lists and arrays, and tells 2 from 2.0 and 1 from True.
         key = None if is_traced() else (kind, pickle.dumps(values))
@@ -30,7 +32,8 @@ def _cached(kind: str, names: tuple[str, ...], values: tuple[Any, ...]) -> Pool:
         pool = Pool(kind, **dict(zip(names, values, strict=True)))
         if key:
             _pools.keep(key, pool)
-    return pool
+    # By name, which spares the interpreter a tuple and a dict of arguments.
+    return pool.__call__(x, out=out)
 
 
 def max_pool(
@@ -63,7 +66,7 @@ def max_pool(
     array([5, 5, 4])
     """
     values = window, stride, padding, dilation, ceil_mode, axes, nan, return_indices
-    return _cached("max", _SELECTING, values)(x, out=out)
+    return _pool(x, out, "max", _SELECTING, values)
 
 
 def min_pool(
@@ -86,7 +89,7 @@ def min_pool(
     (array([1, 2]), array([0, 3]))
     """
     values = window, stride, padding, dilation, ceil_mode, axes, nan, return_indices
-    return _cached("min", _SELECTING, values)(x, out=out)
+    return _pool(x, out, "min", _SELECTING, values)
 
 
 def avg_pool(
@@ -116,7 +119,7 @@ def avg_pool(
     array([2., 5.])
     """
     values = window, stride, padding, dilation, ceil_mode, axes, nan
-    return _cached("avg", _AVERAGING, (*values, count_include_pad, divisor, dtype))(x, out=out)
+    return _pool(x, out, "avg", _AVERAGING, (*values, count_include_pad, divisor, dtype))
 
 
 def sum_pool(
@@ -139,7 +142,7 @@ def sum_pool(
     array([300,   7], dtype=uint64)
     """
     values = window, stride, padding, dilation, ceil_mode, axes, nan, dtype
-    return _cached("sum", _SUMMING, values)(x, out=out)
+    return _pool(x, out, "sum", _SUMMING, values)
 
 
 def lp_pool(
@@ -162,7 +165,7 @@ def lp_pool(
     array([5.])
     """
     values = window, stride, padding, dilation, ceil_mode, axes, nan, p
-    return _cached("lp", _NORMING, values)(x, out=out)
+    return _pool(x, out, "lp", _NORMING, values)
 
 
 def adaptive_max_pool(
@@ -184,7 +187,7 @@ def adaptive_max_pool(
     array([5, 4])
     """
     values = output_size, axes, nan, return_indices
-    return _cached("max", (*_ADAPTIVE, "return_indices"), values)(x, out=out)
+    return _pool(x, out, "max", (*_ADAPTIVE, "return_indices"), values)
 
 
 def adaptive_avg_pool(
@@ -203,4 +206,4 @@ def adaptive_avg_pool(
     array([[3.]])
     """
     values = output_size, axes, nan, dtype
-    return _cached("avg", (*_ADAPTIVE, "dtype"), values)(x, out=out)
+    return _pool(x, out, "avg", (*_ADAPTIVE, "dtype"), values)

@@ -52,7 +52,8 @@ class DifferentiableAdapter(TorchAdapter):
     def pool(self, pool: Pool, x: Tensor, out: Tensor | None) -> Any:
         if out is None and is_plain(x):
             key = pool, signature(x)
-            return (bound_layers.get(key) or bound_layers.keep(key, Bound(layer_of(pool, x), x)))(x)
+            bound = bound_layers.get(key) or bound_layers.keep(key, Bound(layer_of(pool, x), x))
+            return bound.run(x)
         refuse_unusable(x, "x")
         outputs = POOL(x, *layer_of(pool, x))
         y = _into(out, outputs[0])

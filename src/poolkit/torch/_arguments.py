@@ -99,7 +99,7 @@ def _windowed(
                 f"{name}: padding is {padding!r}, but must be at most half of the {span} that "
                 f"kernel_size {kernel_size!r} spans"
             )
-        if input.shape[axis] + 2 * pads[axis] + ceil * (strides[axis] - 1) < span:
+        if input.shape[axis] + 2 * pads[axis] + (strides[axis] - 1 if ceil else 0) < span:
             raise RuntimeError(
                 f"{name}: kernel_size {kernel_size!r} spans {span} on axis {input.dim() + axis}, "
                 f"but input has shape {tuple(input.shape)} and padding is {padding!r}, which "

@@ -26,7 +26,7 @@ def pool(name: str, input: Any, *values: Any) -> Any:
         bound = bound_layers.get(key)
         if bound is None:
             bound = bound_layers.keep(key, Bound(_arguments.layer_for(name, input, values), input))
-        return bound(input)
+        return bound.run(input)
     if isinstance(input, Proxy):
         return handle_torch_function(pool, (input,), name, input, *values)
     return _through_operator(name, input, values)

@@ -58,7 +58,7 @@ class Bound:
         self._gradient, self._differentiable = Backward(job.problem), layer.is_differentiable(x)
         self._backwards: Recent[Hashable, Call] = Recent(16)
 
-    def __call__(self, x: Tensor) -> Any:
+    def run(self, x: Tensor) -> Any:
         if x.requires_grad and is_grad_enabled() and self._differentiable:
             return _record(x, self)
         outputs = self._infer((x,))
