@@ -141,11 +141,11 @@ def _stored(numbers: Array, dtype: DType, wraps: bool, truncate: bool) -> Array:
     if dtype.is_float:
         return numbers.astype(numpy.float64).astype(dtype.numpy)
 
-    def whole(number: Any) -> int:
+    def whole(number: Any) -> Any:
         if wraps:
             return int((number - dtype.lowest) % (dtype.largest - dtype.lowest + 1) + dtype.lowest)
         number = 0 if number != number else min(max(number, dtype.lowest), dtype.largest)
-        return int(number) if truncate else int(round(number))
+        return int(number) if truncate else round(number)
 
     return numpy.array([whole(n) for n in numbers.flat], dtype.numpy).reshape(numbers.shape)
 
