@@ -87,7 +87,8 @@ def _job(y: Array, indices: Array, output_size: Any, axes: Any) -> Unpool:
     shape = tuple(y.shape)
     if tuple(indices.shape) != shape:
         raise ValueError(f"indices has shape {tuple(indices.shape)}, but must have y's, {shape}")
-    sizes = dict(sorted(_sizes_by_dim(shape, output_size, axes).items()))
+    by_dim = _sizes_by_dim(shape, output_size, axes)
+    sizes = {dim: by_dim[dim] for dim in sorted(by_dim)}
     job = Unpool(
         shape,
         tuple(sizes),

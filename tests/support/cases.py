@@ -1,5 +1,6 @@
 """Seeded random problems and data. A seed says everything about its case."""
 
+import itertools
 import math
 import random
 from dataclasses import dataclass, replace
@@ -30,12 +31,16 @@ def _small(rng, size):
     return _windows(rng, size, window, stride, dilation, pads)
 
 
-def _long(rng, size):
-    window = rng.choice([9, 13, 17, 24, 31, 40, 67, 300])
+def _long(rng, size, windows=(9, 13, 17, 24, 31, 40, 67, 300)):
+    window = rng.choice(windows)
     stride, dilation = rng.choice([1, 1, 1, 1, 2, 3]), rng.choice([1, 1, 1, 1, 2])
     return _windows(
         rng, size, window, stride, dilation, [0, window // 2, rng.randrange(window + 3)]
     )
+
+
+def _huge(rng, size):
+    return _long(rng, size, (270, 300, 530))
 
 
 def _blocks(rng, size):
@@ -75,12 +80,14 @@ def _result(rng, kind, dtype):
     return dtypes.sum_dtype(dtype) if kind == "sum" else dtypes.mean_dtype(dtype)
 
 
-def draw(seed, kind=None, dtype=None):
+def draw(seed, kind=None, dtype=None, family=None):
+    """`family` is "long" or "huge" for overlapping windows, or "blocks" for ones that barely do."""
     rng = random.Random(seed)
     kind = kind or rng.choice([*KINDS, "max", "max", "mean"])
     dtype = dtype or rng.choice([*FLOATS * 3, *[dtypes.FLOAT32] * 6, dtypes.UINT8, *INTEGERS])
-    rank = rng.choice([1, 1, 2, 2, 2, 2, 3, 4])
-    family = rng.choice([_small, _small, _small, _long, _blocks]) if rank < 3 else _small
+    rank = rng.choice([1, 1, 2] if family else [1, 1, 2, 2, 2, 2, 3, 4])
+    usual = rng.choice([_small, _small, _small, _long, _blocks]) if rank < 3 else _small
+    family = {"long": _long, "huge": _huge, "blocks": _blocks}.get(family, usual)
     limit = {1: 400, 2: 44, 3: 11, 4: 5}[rank]
     sizes = [
         rng.choice([rng.randint(1, limit), min(rng.choice([8, 16, 32]), limit)])
@@ -116,3 +123,19 @@ def values(seed, shape, dtype, special=False):
         pool = [[math.nan, -math.nan], [-math.inf], [math.inf], [math.nan, math.inf, -math.inf]]
         x = numpy.where(rng.random(shape) < rate, rng.choice(pool[seed % 4], shape), x)
     return x.astype(dtype.numpy)
+
+
+def large_planes():
+    """Too few outputs to occupy a device."""
+    shapes = [
+        ((1, 1, 70001), 1),
+        ((1, 2, 300, 301), 1),
+        ((1, 1, 401, 400), 2),
+        ((1, 8, 3, 9000), 1),
+    ]
+    reductions = [Reduction("max"), Reduction("mean", skip_nan=True), Reduction("lp")]
+    for seed, ((shape, out), reduction) in enumerate(itertools.product(shapes, reductions)):
+        dims, dtype = tuple(range(2, len(shape))), FLOATS[seed % 2 * 2]
+        axes = tuple(Bins(size, out) for size in shape[2:])
+        order = (0, *dims, 1) if shape[1] == 8 else (0, 1, *dims)
+        yield Case(seed, Problem(shape, dims, axes, reduction, dtype, dtype), order, "dense")

@@ -40,7 +40,7 @@ class Bench:
     def run(self, job, *inputs, old=None, alpha=1.0, beta=0.0):
         case, rng, specs = self.case, self.rng, [*job.inputs, *job.outputs]
         layouts = [random_layout(rng, s.shape, case.order, s.dtype, case.style) for s in specs]
-        at_end, align = rng.random() < 0.6, rng.choice([1, 16, 16])
+        at_end, align = rng.random() < 0.6, rng.choice([1, 4, 16, 16, 16])
         arrays, raws = zip(*[guarded_array(each, at_end, align) for each in layouts], strict=True)
         for array, data in zip(arrays, [*inputs, *[old] * (old is not None)], strict=False):
             array[...] = data
@@ -48,7 +48,7 @@ class Bench:
         align = numpy.gcd.reduce([16, *addresses]).item()
         plan = Plan(job, [layout.strides for layout in layouts], self.device, align)
         self.ran += [step.schedule for step in plan.steps]
-        plan._launches = [self._launcher(step.kernel) for step in plan.steps]
+        plan._launches = [self.launcher(step.kernel) for step in plan.steps]
         scratch = guarded_bytes(plan.scratch, at_end, 16)
         before = [raw.copy() for raw in raws]
         self.execute(plan, addresses, raws, scratch, alpha, beta)
@@ -60,9 +60,25 @@ class Bench:
             assert (raw == was).all(), f"bytes beside {specs[number].name}'s own were written"
         return outputs
 
-    def _launcher(self, kernel):
+    def launcher(self, kernel):
         template, arguments = abstract(kernel, specialise=not self.shared)
         return self.device.launcher(self.device.load(template), kernel, arguments)
+
+    def steps(self):
+        """The passes of the case's training step, or else of its forward pass, without running."""
+        case, problem = self.case, self.case.problem
+        trains = problem.dtype.is_float and problem.result.is_float
+        steps = []
+        for job in [Forward(problem, train=trains), *[Backward(problem)] * trains]:
+            specs = [*job.inputs, *job.outputs]
+            layouts = [
+                random_layout(self.rng, s.shape, case.order, s.dtype, case.style) for s in specs
+            ]
+            steps += Plan(job, [layout.strides for layout in layouts], self.device, 16).steps
+        return steps
+
+    def schedules(self):
+        return [step.schedule for step in self.steps()]
 
     def execute(self, plan, addresses, raws, scratch, alpha, beta):
         plan.run(addresses, scratch.ctypes.data, 0, alpha, beta)

@@ -3,7 +3,7 @@
 import math
 
 from .convert import round_even
-from .values import Number, Type, Value, is_nan, maximum, minimum, select, unify
+from .values import Number, Type, Value, maximum, minimum, select, unify
 
 _LN2 = math.log(2)
 # ln 2 in two parts; the first is short enough to be multiplied by any exponent exactly.
@@ -111,16 +111,24 @@ def is_ordinary(magnitude: Value) -> Number:
     return (magnitude > 0.0) & (magnitude < math.inf)
 
 
+def _inverse(b: Value) -> Value:
+    """A GPU divides by a subroutine. For an ordinary float32, one Newton step does as well."""
+    if b.name is None and b.offset:
+        return b.builder.constant(b.type, 1 / b.offset)
+    if not b.builder.target.is_gpu or b.type.bits == 64:
+        return 1.0 / b
+    guess = b.builder.pure(b.type, "fdiv afn {0.type} {0.name}, {1.name}", *unify(1.0, b))
+    return multiply_add(multiply_add(-b, guess, 1.0), guess, guess)
+
+
 def divide(a: Value, b: Value, rough: bool = False) -> Value:
     """`a / b` where many `a` share one `b`. A `rough` quotient may be a last bit off."""
-    if b.name is None and b.offset and (rough or abs(math.frexp(b.offset)[0]) == 0.5):
-        return a * (1 / b.offset)
-    if rough:
-        return a * (1.0 / b)
+    if rough or (b.name is None and abs(math.frexp(b.offset)[0]) == 0.5):
+        return a * _inverse(b)
     if not a.builder.target.is_gpu:
         return a / b
-    # A GPU divides by a subroutine. One correction of the product gives the rounded quotient.
-    inverse = 1.0 / b
+    # One correction of the product gives the rounded quotient.
+    inverse = _inverse(b)
     estimate = a * inverse
     rest = multiply_add(-estimate, b, a)
     # The rest of an infinite quotient is NaN, which maxnum drops.

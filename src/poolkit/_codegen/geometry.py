@@ -4,6 +4,7 @@ Every method takes and gives Python ints or generated values alike.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from poolkit._problem.axis import Axis, Bins, Size, Windows
@@ -113,11 +114,16 @@ class Taps:
         """The sources of one target, at most."""
         return int(self.part if self.parts > 1 else self.axis.window)
 
-    def pattern(self, phase: int) -> list[tuple[int, int]]:
-        """(source offset, tap) pairs in ascending order, for one target of cell 0."""
+    @property
+    def offsets(self) -> Sequence[int]:
+        """Of the sources that cell 0 reads, in ascending order."""
         axis = self.axis
         assert isinstance(axis, Windows)
-        return [(tap * axis.dilation - axis.before, tap) for tap in range(axis.window)]
+        return range(-axis.before, axis.span - axis.before, axis.dilation)
+
+    def pattern(self, phase: int) -> list[tuple[int, int]]:
+        """(source offset, tap) pairs in ascending order, for one target of cell 0."""
+        return [(offset, tap) for tap, offset in enumerate(self.offsets)]
 
     def turns(self, target: Number, last: Number) -> tuple[Number, Number]:
         """The range of a loop over the target's real taps."""
@@ -167,6 +173,10 @@ class Covers:
     def turns_by_tap(self) -> bool:
         """Widely spaced taps are fewer than the outputs that they lie among."""
         return isinstance(self.axis, Windows) and self.axis.dilation > self.axis.stride
+
+    @functools.cached_property
+    def offsets(self) -> Sequence[int]:
+        return tuple(sorted({at for phase in range(self.cell) for at, _ in self.pattern(phase)}))
 
     def pattern(self, phase: int) -> list[tuple[int, int]]:
         axis = self.axis

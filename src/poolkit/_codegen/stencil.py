@@ -3,6 +3,7 @@
 Pooling, its gradient and elementwise maps are all stencils, so every schedule serves them all.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -77,7 +78,7 @@ class Stencil:
     align: int
     wide: bool = False
 
-    @property
+    @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:
         return self.rule.operands
 
@@ -100,7 +101,7 @@ class Stencil:
     def targets(self) -> int:
         return math.prod(dim.targets for dim in self.dims)
 
-    @property
+    @functools.cached_property
     def traffic(self) -> int:
         """The bytes of all its operands."""
         return sum(math.prod(self.shape(operand)) * operand.size for operand in self.operands)
@@ -119,11 +120,11 @@ class Stencil:
                 return f"{operand.name} is not contiguous along its innermost axes"
         return None
 
-    @property
+    @functools.cached_property
     def sources(self) -> list[Operand]:
         return [operand for operand in self.operands if operand.is_source]
 
-    @property
+    @functools.cached_property
     def at_target(self) -> list[Operand]:
         return [operand for operand in self.operands if not operand.is_source]
 

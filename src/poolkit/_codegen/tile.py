@@ -3,6 +3,7 @@
 A schedule says how each dimension is cut and where operands are; the rule does the arithmetic.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -25,7 +26,6 @@ from .walks import (
     States,
     Unrolled,
     Walk,
-    tile_offsets,
 )
 
 
@@ -51,15 +51,14 @@ class Cut:
         if not dim.reach:
             return self.count
         if self.walk == "unrolled":
-            offsets, step = tile_offsets(dim.reach, 1), dim.reach.step
-            return len({at + cell * step for at in offsets for cell in range(self.count)})
+            return _distinct(dim.reach.offsets, dim.reach.step, self.count)
         return dim.length + (self.count - 1) * (dim.reach.step if self.walk == "sliding" else 0)
 
     def reach(self, dim: Dim) -> tuple[int, int, int]:
         """A periodic tile's first and last source, and the step to the next tile's."""
         if not dim.reach:
             return 0, self.width(dim) - 1, self.width(dim)
-        offsets, step = tile_offsets(dim.reach, 1) or [0], dim.reach.step
+        offsets, step = dim.reach.offsets, dim.reach.step
         return offsets[0], offsets[-1] + (self.count - 1) * step, self.count * step
 
     def start(self, frame: Frame, dim: Dim, tile: Number, clamps: bool = True) -> Walk:
@@ -71,6 +70,11 @@ class Cut:
         if self.walk == "sliding":
             return Sliding(builder, dim, first, self.count, clamps, self.unroll)
         return Looped(builder, dim, first, self.count, self.lanes, self.unroll)
+
+
+@functools.lru_cache(maxsize=1024)
+def _distinct(offsets: Sequence[int], step: int, count: int) -> int:
+    return len({offset + cell * step for offset in offsets for cell in range(count)})
 
 
 class Memory:

@@ -217,7 +217,7 @@ class _Periodic(Walk):
         return algebra.mask(partial(source), source.valid)
 
 
-def tile_windows(reach: Reach, count: int) -> list[list[tuple[int, int]]]:
+def _tile_windows(reach: Reach, count: int) -> list[list[tuple[int, int]]]:
     """For each target of `count` cells, its (source offset, tap) pairs."""
     patterns = [reach.pattern(phase) for phase in range(reach.cell)]
     return [
@@ -227,18 +227,13 @@ def tile_windows(reach: Reach, count: int) -> list[list[tuple[int, int]]]:
     ]
 
 
-def tile_offsets(reach: Reach, count: int) -> list[int]:
-    """The source offsets that `count` cells read, in ascending order."""
-    return sorted({offset for window in tile_windows(reach, count) for offset, _ in window})
-
-
 class Unrolled(_Periodic):
     """Straight-line code that reads each source once."""
 
     def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
         """Windows over a common pivot share their folds of what lies before and after it."""
         reach, dilation = self._reach, self._reach.axis.dilation
-        windows = [tuple(at for at, _ in taps) for taps in tile_windows(reach, self._count)]
+        windows = [tuple(at for at, _ in taps) for taps in _tile_windows(reach, self._count)]
 
         @functools.cache
         def fold(offsets: tuple[int, ...], pivot: int) -> States:
@@ -268,7 +263,7 @@ class Unrolled(_Periodic):
 
     def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
         readers: dict[int, list[tuple[int, Number]]] = {}
-        for slot, window in enumerate(tile_windows(self._reach, self._count)):
+        for slot, window in enumerate(_tile_windows(self._reach, self._count)):
             for offset, tap in window:
                 readers.setdefault(offset, []).append((slot, tap))
         for offset in sorted(readers):

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from poolkit._codegen.stencil import Dim, Stencil
+from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
 from poolkit._codegen.tile import Cut
 from poolkit._codegen.tiling import tally, unrolls
@@ -13,6 +13,9 @@ _MAX_CODE = 360
 
 # On longer dimensions a last partial tile hardly matters, and all sizes get the same tile.
 _SHORT = 32
+
+# Rows of up to this many bytes are one stream together.
+_NARROW = 160
 
 
 def native_lanes(stencil: Stencil, target: Target) -> int:
@@ -26,13 +29,25 @@ def registers(stencil: Stencil, target: Target, lanes: int) -> int:
     return sum(-(-type.size * lanes // target.vector_bytes) for type in stencil.rule.state) or 1
 
 
-def _ways(dim: Dim, counts: tuple[int, ...]) -> Iterator[Cut]:
-    if unrolls(dim):
-        assert dim.reach
-        shares = dim.overlap > 1 or dim.reach.axis.window < 4
-        for count in counts if shares else counts[:1]:
-            if count == 1 or Cut("unrolled", count - 1).tiles(dim) > 1:
-                yield Cut("unrolled", count)
+def _most_cells(stencil: Stencil, number: int) -> int:
+    """Each row of a tile is a stream from memory, and only shared work pays for more streams.
+
+    On Zen 3, tiles of 4 x 4 pixels ran at half the speed of columns of 2, channels last.
+    """
+    dim, inner = stencil.dims[number], stencil.dims[number + 1 :]
+    assert dim.reach
+    if dim.overlap > 3 or abs(dim.strides[0]) <= _NARROW:
+        return 8
+    if not any(other.reach for other in inner):
+        return 1
+    return max(2 ** (dim.overlap - 1) // dim.reach.cell, 1)
+
+
+def _ways(stencil: Stencil, number: int, grows: bool) -> Iterator[Cut]:
+    if unrolls(stencil.dims[number]):
+        cells = Cut("unrolled").tiles(stencil.dims[number])
+        most = min(_most_cells(stencil, number), cells) if grows else 1
+        yield from (Cut("unrolled", count) for count in _COUNTS if count <= most)
     yield Cut()
 
 
@@ -42,8 +57,8 @@ def cheapest(
     """Cuts for all dimensions, some of them `given`. Only the last two others get long tiles."""
     free = [n for n, dim in enumerate(stencil.dims) if dim.reach and n not in given]
     options = [
-        [given[n]] if n in given else list(_ways(dim, _COUNTS if n in free[-2:] else (1,)))
-        for n, dim in enumerate(stencil.dims)
+        list(_ways(stencil, n, n in free[-2:])) if n in free else [given.get(n, Cut())]
+        for n in range(len(stencil.dims))
     ]
     if len(free) > 3:
         options = [ways if n in free[-3:] else ways[-1:] for n, ways in enumerate(options)]

@@ -50,7 +50,7 @@ class Doubling(CpuKernel):
     @property
     def _pieces(self) -> list[tuple[int, int]]:
         """(first tap, level) of the windows that make up a whole one, in order."""
-        window, pieces, tap = self._axis.window, [], 0
+        window, pieces, tap = self._axis.window, list[tuple[int, int]](), 0
         while tap < window:
             level = ((window - tap).bit_length() - 1) // 2
             if pieces and self.stencil.rule.idempotent:
@@ -111,7 +111,7 @@ class Doubling(CpuKernel):
         def segment(at: list[Value]) -> None:
             def points(cell: Value) -> list[Point]:
                 along = Point(cell, cell + row.lane_cells(builder))
-                return [*[Point(n, n) for n in at[:-1]], along, *row.inside(builder)]
+                return [*[Point(n, n) for n in at[:-1]], along, *row.inside(builder, self.stencil)]
 
             first = at[-1] * self.vectors * cells
             count = minimum(axis.out - first, self.vectors * cells)

@@ -12,7 +12,10 @@ from poolkit._codegen.tile import Memory, Site
 from poolkit._codegen.values import Number, Value, all_of, shuffle
 from poolkit._codegen.walks import Point
 
+from .kernel import LINE
+
 _MAX_CHANNELS = 4
+_AHEAD = 4096
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,10 @@ class Row:
     def lane_cells(self, builder: Builder) -> Value:
         return builder.vector([lane // self.channels for lane in range(self.lanes)])
 
-    def inside(self, builder: Builder) -> list[Point]:
+    def inside(self, builder: Builder, stencil: Stencil) -> list[Point]:
         """The channels' place, where they are a dimension."""
         ramp = builder.vector([lane % self.channels for lane in range(self.lanes)])
-        return [Point(builder.index(0), ramp)] * (self.channels > 1)
+        return [Point(builder.index(0), ramp)] * (len(stencil.dims) - 1 - self.number)
 
     def every(self, vector: Value, step: int, phase: int) -> Value:
         """One cell in each `step`, from a vector that holds them all."""
@@ -82,6 +85,13 @@ class RowMemory(Memory):
         self.dim: Dim = stencil.dims[row.number]
         assert self.dim.reach
         self.cell, self.step = self.dim.reach.cell, self.dim.reach.step
+        self._waits_on_memory = stencil.rule.separable or self.cell > 1
+
+    def look_ahead(self, pointer: Pointer, size: int) -> None:
+        """A tile's rows are too many short streams for the processor's own prefetcher."""
+        if self._waits_on_memory:
+            for line in range(0, size, LINE):
+                (pointer + _AHEAD + line).prefetch()
 
     def row_start(self, name: str, at: Sequence[Point]) -> Pointer:
         return self.locate(name, at[: self.row.number], 1)
@@ -131,6 +141,7 @@ class RowMemory(Memory):
 
         def store(full: bool) -> None:
             for pointer, vector in written:
+                self.look_ahead(pointer, vector.type.size)
                 pointer.store_first(vector, vector.lanes if full else self._last_lanes)
 
         with builder.when(all_of([point.valid for point in at[: self.row.number]])):

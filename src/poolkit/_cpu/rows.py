@@ -20,7 +20,7 @@ from poolkit._codegen.values import I64, Number, Value, ceil_div, maximum, minim
 from poolkit._codegen.walks import Point, Same, Unrolled, Walk
 
 from . import costs
-from .kernel import LINE, CpuKernel, nest
+from .kernel import CpuKernel, nest
 from .row_memory import Row, RowMemory
 
 _SEGMENT_BYTES = 2048
@@ -65,7 +65,6 @@ class _OverreadMemory(RowMemory):
             first // step * step,
             (last // step + kernel.vectors * kernel.row.cells) * step,
         )
-        self._ahead = kernel.ahead
         size = (self._reach[1] - self._reach[0]) * kernel.row.channels
         self._ends = {
             operand.name: _Ends(frame, self.stencil, operand, size * operand.size)
@@ -78,9 +77,9 @@ class _OverreadMemory(RowMemory):
         start = self.row_start(operand.name, at)
         offset = (at[self.row.number].position - self.first * self.step).offset
         cell, phase = divmod(offset, self.step)
-        if self._ahead and offset == 0:
-            for line in range(0, self.row.cells * self.step * pixel, LINE):
-                (start.step(self.first, self.step * pixel) + self._ahead + line).prefetch()
+        if offset == 0:
+            size = self.row.cells * self.step * pixel
+            self.look_ahead(start.step(self.first, self.step * pixel), size)
         pointer = self._ends[operand.name].safe(start, first, end)
         pointer = pointer.step(self.first + cell, self.step * pixel)
         vector = pointer.load(operand.type.times(self.lanes * self.step))
@@ -99,7 +98,6 @@ class Rows(CpuKernel):
     row: Row
     cuts: tuple[Cut, ...]
     vectors: int
-    ahead: int = 0
 
     @property
     def _cells(self) -> Number:
@@ -133,7 +131,7 @@ class Rows(CpuKernel):
                 target._replace(position=memory.first * memory.cell + phase)
                 for phase, target in enumerate(along.targets)
             ]
-            walks += [along, *map(_Channels, row.inside(builder))]
+            walks += [along, *map(_Channels, row.inside(builder, self.stencil))]
             waiting = collections.defaultdict[tuple[int, ...], list[tuple[list[Point], State]]](
                 list
             )

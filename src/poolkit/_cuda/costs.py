@@ -1,9 +1,15 @@
-"""Picks a thread's tile: the smallest that keeps the processor's work below the memory's."""
+"""Predicts a kernel's time as a multiple of a copy's, to choose among tiles and schedules.
+
+The weights were fitted to 3,500 timed tiles of 100 layers, in float32 and 16-bit floats, on an
+H200. Among those, the cheapest by this estimate was 3 to 6% slower than the fastest.
+"""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Dim, Stencil
 from poolkit._codegen.tile import Cut
 from poolkit._codegen.tiling import Tally, shares_loop, slides, tally, tiles, unrolls
@@ -12,91 +18,108 @@ from .kernel import Chip
 
 Cuts = tuple[Cut, ...]
 
-Access = Callable[[Cuts], tuple[float, float]]
-"""The cycles of the load-store unit that a warp takes to read a source and to write a target."""
-
 _COUNTS = (1, 2, 3, 4, 5, 7, 8, 10, 14, 16)
-_SLIDING_COUNTS = (7, 8, 15, 16, 31)
-_MAX_CODE = 2400
-_MAX_REGISTERS = 128
+_FEW_COUNTS = (1, 2, 4)
+_LONG_COUNTS = (1, 2, 4, 7, 14)
+_SLIDING_COUNTS = (8, 15, 31)
 
-# An H100 issues 10 instructions a thread for each byte that its memory moves.
-_GOOD_ENOUGH = 4.0
+# Counts that divide a dimension matter only where it is short. Elsewhere sizes share kernels.
+_SHORT = 128
+
+# About a second and a half to compile.
+_MAX_CODE = 2400
+
+_SECTOR = 32
+
+
+class Demand(NamedTuple):
+    """What a schedule adds to a tile's own work."""
+
+    access: float
+    """Instructions a tile, to reach its operands."""
+    memory: float
+    """Memory time beyond a copy's."""
+    registers: float = 0
+    """Held by a source of a rule that is not separable."""
+    stretch: float = 1
+    """Compute time over that of a full processor with no idle lane."""
+    overhead: float = 0
+    """Instructions in all, outside the tiles."""
 
 
 def _ways(stencil: Stencil, dim: Dim, few: bool) -> Iterator[Cut]:
     """The cuts worth a look on one pooled dimension."""
+    assert dim.reach
     if unrolls(dim):
-        counts = _COUNTS[:2] + _COUNTS[3:4] if few else _COUNTS
-        yield from (
-            Cut("unrolled", n) for n in counts if n == 1 or Cut("unrolled", n - 1).tiles(dim) > 1
-        )
-    if dim.reach and slides(stencil, dim) and dim.overlap > 12:
-        counts = tuple(
-            n for n in _SLIDING_COUNTS if n <= min(dim.length // dim.reach.step, dim.targets)
-        )
-        yield from (Cut("sliding", count, unroll=4) for count in counts)
-    if not unrolls(dim) or dim.length > 7:
+        counts = _FEW_COUNTS if few else _COUNTS if dim.targets <= _SHORT else _LONG_COUNTS
+        cells = Cut("unrolled").tiles(dim)
+        yield from (Cut("unrolled", count) for count in counts if count <= cells)
+    if slides(stencil, dim) and dim.overlap > 12:
+        most = min(dim.length // dim.reach.step, dim.targets)
+        yield from (Cut("sliding", count, unroll=4) for count in _SLIDING_COUNTS if count <= most)
+    if not unrolls(dim) or (dim.length > 9 and dim.overlap < 4):
         innermost = not any(other.reach for other in stencil.dims[stencil.dims.index(dim) + 1 :])
         yield Cut(unroll=(8 if dim.length >= 32 else 4) if innermost and dim.length >= 4 else 1)
         if shares_loop(dim):
             yield from (Cut(count=count) for count in (4, 7) if count <= dim.targets)
 
 
-def _candidates(stencil: Stencil, lanes: int) -> Iterator[Cuts]:
+def candidates(stencil: Stencil, lanes: int) -> Iterator[tuple[Cuts, Tally]]:
     reaching = [dim for dim in stencil.dims if dim.reach]
-    options = []
-    for dim in stencil.dims:
-        if dim.reach:
-            outer = len(reaching) - reaching.index(dim)
-            ways = list(_ways(stencil, dim, few=outer > 2))
-            options.append(ways if outer <= 3 else [Cut()])
-        else:
-            options.append([Cut(lanes=lanes if dim is stencil.dims[-1] else 1)])
-    # Copies along an unpooled dimension share the index arithmetic, which matters in loops.
-    if not reaching or not all(map(unrolls, reaching)):
-        number = 0 if reaching or len(options) > 2 else len(options) - 1
-        first = options[number][0]
-        copies = [n for n in (4, 8) if n * first.lanes <= stencil.dims[number].targets]
-        options[number] += [Cut(count=n, lanes=first.lanes) for n in copies if first.lanes == 1]
-    yield from itertools.product(*options)
-    yield tuple(Cut(lanes=ways[0].lanes) for ways in options)
+    options = [[Cut()] for _ in stencil.dims[:-1]] + [[Cut(lanes=lanes)]]
+    plainest = tuple(ways[0] for ways in options)
+    for number, dim in enumerate(stencil.dims):
+        if dim.reach and (outer := len(reaching) - reaching.index(dim)) <= 3:
+            options[number] = list(_ways(stencil, dim, few=outer > 2))
+    if len(stencil.dims) > 1 and not all(map(unrolls, reaching)):
+        # Several planes at once share a loop's index arithmetic.
+        options[0] += [Cut(count=count) for count in (4, 8) if count <= stencil.dims[0].targets]
+    short = [
+        (c, n) for c in itertools.product(*options) if (n := tally(stencil, c)).code <= _MAX_CODE
+    ]
+    yield from short or [(plainest, tally(stencil, plainest))]
 
 
-def _registers(stencil: Stencil, lanes: int) -> int:
+def share(stencil: Stencil, operand: Operand) -> float:
+    """Of the stencil's traffic."""
+    return float(math.prod(stencil.shape(operand)) * operand.size / stencil.traffic)
+
+
+def ragged(stencil: Stencil, cuts: Cuts, box: Sequence[int], operand: Operand) -> float:
+    """Memory time lost where neighbouring threads write only a part of a sector together."""
+    run = operand.size
+    for dim, cut, count in reversed(list(zip(stencil.dims, cuts, box, strict=True))):
+        if cut.width(dim) > cut.lanes:
+            break
+        run *= min(count * cut.lanes, dim.targets)
+        if count < cut.tiles(dim):
+            break
+    return 3.2 * (_SECTOR - math.gcd(run, _SECTOR)) / max(run, _SECTOR) * share(stencil, operand)
+
+
+def state_registers(stencil: Stencil, lanes: int) -> int:
     return sum(max(type.size * lanes // 4, 1) for type in stencil.rule.state)
 
 
-def _instructions(stencil: Stencil, counted: Tally, lanes: int) -> float:
-    rule, registers = stencil.rule, _registers(stencil, lanes)
-    unpacks = lanes > 1 and any(o.size < rule.state[0].size for o in stencil.sources)
-    read = len(stencil.sources) * (1.5 + lanes * unpacks)
-    step = registers * (2 if rule.numbering else 1)
-    store = len(stencil.at_target) * 3 + registers * (1 + 2 * rule.needs_windows)
+def registers(stencil: Stencil, cuts: Cuts, counted: Tally, each_source: float) -> float:
+    lanes = cuts[-1].lanes
+    held = not stencil.rule.separable and not counted.turns
     return (
-        50
-        + 30 * counted.turns
-        + counted.reads * read
-        + counted.steps * step
-        + counted.targets * store
+        32
+        + 1.4 * counted.live * state_registers(stencil, lanes)
+        + held * each_source * counted.reads * lanes
     )
 
 
-def ranked(
-    stencil: Stencil, chip: Chip, lanes: list[int], access: Access
-) -> list[tuple[float, Cuts]]:
-    """Tiles of each of these many lanes, cheapest first."""
-    bytes_a_target, ranking = stencil.traffic / stencil.targets, []
-    for width in lanes:
-        for cuts in dict.fromkeys(_candidates(stencil, width)):
-            counted = tally(stencil, cuts)
-            registers = counted.live * _registers(stencil, width)
-            excess = max(counted.code / _MAX_CODE, registers / _MAX_REGISTERS, 1)
-            read, write = access(cuts)
-            cycles = counted.reads * read + counted.targets * write
-            work = 1.5 * _instructions(stencil, counted, width) + 4 * cycles
-            moved = counted.targets * width * bytes_a_target
-            cost = max(work / moved * counted.waste * (1 + registers / 256), _GOOD_ENOUGH)
-            idle = max(512 * chip.processors / math.prod(tiles(stencil, cuts)), 1)
-            ranking.append((cost * excess**8 * idle**0.5 + counted.targets / 1000, cuts))
-    return sorted(ranking, key=lambda entry: entry[0])
+def estimate(stencil: Stencil, chip: Chip, cuts: Cuts, counted: Tally, demand: Demand) -> float:
+    rule, width = stencil.rule, state_registers(stencil, cuts[-1].lanes)
+    step = 2.5 if not rule.separable else 2.1 if rule.numbering else 0.6
+    finish = 7.5 * len(stencil.at_target) + 2.7 * width * rule.needs_windows
+    tile = 34 + 41 * counted.turns + step * width * counted.steps + finish * counted.targets
+    threads = math.prod(tiles(stencil, cuts))
+    instructions = (tile + demand.access) * threads + demand.overhead
+    spills = max(registers(stencil, cuts, counted, demand.registers) / 255, 1) ** 0.6
+    slowdown = demand.stretch * spills * (1 + 2e-4 * counted.code * width)
+    compute = 0.097 * instructions / stencil.traffic * slowdown
+    unfilled = max(256 * chip.processors / threads, 1) ** 0.5
+    return float(((1 + demand.memory) ** 2.7 + compute**2.7) ** (1 / 2.7) * unfilled)

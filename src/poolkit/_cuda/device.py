@@ -11,13 +11,13 @@ from poolkit._codegen.device import Launch, Schedule
 from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
 
-from . import direct, driver, scans, staged, teams
+from . import boxes, direct, driver, scans, teams
 from .block import CHUNK, Block
 from .kernel import Chip, GpuKernel
 from .targets import target_for
 
 
-def _schedule(fit: Any) -> Schedule:
+def as_schedule(fit: Any) -> Schedule:
     def on_gpu(stencil: Stencil, gpu: "Gpu") -> GpuKernel | str:
         kernel: GpuKernel | str = fit(stencil, gpu.chip)
         return kernel if isinstance(kernel, str) else kernel.widened()
@@ -26,22 +26,24 @@ def _schedule(fit: Any) -> Schedule:
 
 
 SCHEDULES = tuple(
-    map(_schedule, (scans.scans, teams.teams, direct.channels, staged.staged, direct.general))
+    map(as_schedule, (scans.scans, teams.teams, boxes.staged, direct.channels, direct.general))
 )
 
 
-_NARROW_STORE = re.compile(r"(st\.\w+\.b(?:8|16)\s+\[[^]]+\], )(%r(s|d|)\d+);")
+_STORE = re.compile(r"(st\.\w+\.b(8|16|32)\s+\[[^]]+\], )(%r(s|d|)\d+);")
 
 
 def ptx(template: GpuKernel, symbol: str, target: Target) -> str:
     def through_move(store: re.Match[str]) -> str:
-        bits = {"s": "b16", "": "b32", "d": "b64"}[store[3]]
-        return f"{{ .reg .{bits} raw; mov.{bits} raw, {store[2]}; {store[1]}raw; }}"
+        head, stored, register, bits = *store.group(1, 2, 3), {"s": 16, "": 32, "d": 64}[store[4]]
+        if int(stored) == bits:
+            return store[0]
+        return f"{{ .reg .b{bits} raw; mov.b{bits} raw, {register}; {head}raw; }}"
 
     source = template.source(symbol, Block(target, template.stencil.wide))
     # To store the low bytes of a float instruction's result, CUDA 13.0's assembler converts the
     # float to an integer. It does not look through a move.
-    return _NARROW_STORE.sub(through_move, compiler.to_assembly(source, target))
+    return _STORE.sub(through_move, compiler.to_assembly(source, target))
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,19 @@
 """Schedules in which each thread reads and writes main memory for a tile of its own."""
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.tile import Cut, Memory, Tile, unravel
-from poolkit._codegen.tiling import tiles
+from poolkit._codegen.tiling import Tally, tiles
 from poolkit._codegen.values import Number, Value, ceil_div
 
 from . import costs
 from .block import Block
 from .kernel import Chip, GpuKernel, aligned_lanes
+
+_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class PerThread(GpuKernel):
 
     @property
     def threads(self) -> Number:
-        return 128
+        return _THREADS
 
     @property
     def blocks(self) -> Number:
@@ -55,30 +58,53 @@ class Direct(PerThread):
         Tile(Memory(frame, self.stencil, self.cuts[-1].lanes), walks).run()
 
 
-def choices(stencil: Stencil, chip: Chip, lanes: list[int]) -> list[tuple[float, costs.Cuts]]:
-    def access(cuts: costs.Cuts) -> tuple[float, float]:
-        """A cycle for each 128 bytes that a warp's access spans."""
-        dim, cut = stencil.dims[-1], cuts[-1]
-        step = cut.count * dim.reach.step if dim.reach and dim.reach.periodic else cut.width(dim)
-        read = sum(max(step * operand.size / 4, 1) for operand in stencil.sources)
-        return read, sum(max(cut.width(dim) * operand.size / 4, 1) for operand in stencil.at_target)
+def _rereads(stencil: Stencil, cuts: costs.Cuts) -> float:
+    """Sources that neighbouring blocks both load, as a share of the traffic."""
+    ratio, neighbours = 1.0, 1
+    for dim, cut in zip(stencil.dims[::-1], cuts[::-1], strict=True):
+        if dim.overlap > 1:
+            halo = cut.reads(dim) * dim.targets / (cut.width(dim) * dim.sources) - 1
+            ratio *= 1 + max(halo, 0) / min(max(_THREADS / neighbours, 1), cut.tiles(dim))
+        neighbours *= cut.tiles(dim)
+    return (ratio - 1) * sum(costs.share(stencil, operand) for operand in stencil.sources)
 
-    return costs.ranked(stencil, chip, lanes, access)
+
+def _estimate(stencil: Stencil, chip: Chip, cuts: costs.Cuts, counted: Tally) -> float:
+    dim, cut = stencil.dims[-1], cuts[-1]
+    step = cut.count * dim.reach.step if dim.reach and dim.reach.periodic else cut.width(dim)
+    # A warp's access takes a cycle for each 128 bytes that it spans.
+    read = sum(10 + 1.1 * max(step * operand.size / 4, 1) for operand in stencil.sources)
+    write = sum(17 * max(cut.width(dim) * operand.size / 4, 1) for operand in stencil.at_target)
+    memory = sum(costs.ragged(stencil, cuts, tiles(stencil, cuts), o) for o in stencil.at_target)
+    memory += 0.13 * _rereads(stencil, cuts)
+    memory += 1.1e-4 * counted.code * costs.state_registers(stencil, cut.lanes)
+    demand = costs.Demand(read * counted.reads + write * counted.targets, memory, registers=0.9)
+    return costs.estimate(stencil, chip, cuts, counted, demand)
+
+
+@functools.lru_cache(maxsize=4)
+def cheapest(stencil: Stencil, chip: Chip) -> tuple[float, costs.Cuts]:
+    """Of all direct tiles, with vectors where the innermost dimension allows them."""
+    lanes, size = 1 if stencil.dims[-1].reach else aligned_lanes(stencil), stencil.operands[0].size
+    if not stencil.rule.state:
+        return 1.0, (*[Cut()] * (len(stencil.dims) - 1), Cut(lanes=lanes))
+    options = [
+        (_estimate(stencil, chip, cuts, counted), cuts)
+        for width in [n for n in (lanes, lanes // 2, lanes // 4) if n * size >= 4] or [lanes]
+        for cuts, counted in costs.candidates(stencil, width)
+    ]
+    return min(options, key=lambda option: option[0])
 
 
 def channels(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     """Vectors along an unpooled innermost dimension."""
     if stencil.dims[-1].reach:
         return "the innermost axis is pooled"
-    lanes, size = aligned_lanes(stencil), stencil.operands[0].size
-    if lanes * size < 8:
-        return stencil.gap(stencil.operands) or "the innermost axis has no aligned 8-byte vectors"
-    options = [n for n in (lanes, lanes // 2, lanes // 4) if n * size >= 4]
-    return Direct(stencil, choices(stencil, chip, options)[0][1])
+    if aligned_lanes(stencil) == 1:
+        return stencil.gap(stencil.operands) or "the innermost axis has no aligned vectors"
+    return Direct(stencil, cheapest(stencil, chip)[1])
 
 
 def general(stencil: Stencil, chip: Chip) -> GpuKernel:
     """One element at a time, with any strides."""
-    if not stencil.rule.state:
-        return Direct(stencil, (Cut(),) * len(stencil.dims))
-    return Direct(stencil, choices(stencil, chip, [1])[0][1])
+    return Direct(stencil, tuple(replace(cut, lanes=1) for cut in cheapest(stencil, chip)[1]))

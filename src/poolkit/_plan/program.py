@@ -39,7 +39,12 @@ class Program:
         return Buffer(Place(SCRATCH, offset), dense(shape, self.order, dtype))
 
     def map(
-        self, rule: Rule, shape: tuple[int, ...], counted: tuple[int, ...] = (), **buffers: Buffer
+        self,
+        rule: Rule,
+        shape: tuple[int, ...],
+        counted: tuple[int, ...] = (),
+        /,
+        **buffers: Buffer,
     ) -> None:
         """Add a pass with no windows, whose rule knows its place along the `counted` dimensions."""
         axes = {

@@ -55,8 +55,9 @@ def _by_axis(stencil: Stencil, scratch: Scratch) -> list[Stencil]:
         steps.append(dims)
         shape = [dim.targets for dim in dims]
     shapes = [[dim.targets for dim in dims] for dims in steps[:-1]]
-    stores: list[Store | None] = [None, *_alternating(stencil, shapes, scratch), None]
-    return [_leg(stencil, dims, *stores[n : n + 2]) for n, dims in enumerate(steps)]
+    stores = _alternating(stencil, shapes, scratch)
+    legs = zip(steps, [None, *stores], [*stores, None], strict=True)
+    return [_leg(stencil, dims, taken, given) for dims, taken, given in legs]
 
 
 def _alternating(stencil: Stencil, shapes: list[list[int]], scratch: Scratch) -> list[Store]:

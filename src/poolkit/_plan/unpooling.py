@@ -28,7 +28,7 @@ def _unpool_backward(job: UnpoolBackward, program: Program, buffers: Buffers) ->
         owners, operands["owners"] = _indexed(unpool, "owners", _owners(unpool, program, indices))
         counted = unpool.dims
     rule = Take(unpool.index_dtype, values, owners)
-    program.map(rule, unpool.shape, counted=counted, **operands)
+    program.map(rule, unpool.shape, counted, **operands)
 
 
 def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:
@@ -38,7 +38,7 @@ def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:
     program.map(Vacate(owners.layout.dtype), job.out_shape, owners=owners)
     plane, planes = _indexed(job, "owners", owners)
     rule = Claim(job.index_dtype, plane)
-    program.map(rule, job.shape, counted=job.dims, indices=indices, owners=planes)
+    program.map(rule, job.shape, job.dims, indices=indices, owners=planes)
     return owners
 
 

@@ -14,13 +14,15 @@ Choice = TypeVar("Choice", bound=str)
 
 
 def is_sequence(value: Any) -> bool:
-    if isinstance(value, str | bytes | Mapping | Set):
+    if isinstance(value, int | str | bytes | Mapping | Set):
         return False
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
 def integer(value: Any, name: str, least: int = 1, whole: Any = None) -> int:
     """`whole` is the argument to show, when `value` is only an entry of it."""
+    if type(value) is int and least <= value <= LARGEST:
+        return value  # as is a size that torch.compile traces
     shown = value if whole is None else whole
     is_bool = isinstance(value, bool | numpy.bool_)
     if is_bool or is_sequence(value) or not hasattr(value, "__index__"):

@@ -110,5 +110,5 @@ def same_windows(size: int, window: int, stride: int, dilation: int, lower: bool
     """`ceil(size / stride)` windows; an odd padding's larger half goes in front if `lower`."""
     out = (size + stride - 1) // stride
     total = max((out - 1) * stride + dilation * (window - 1) + 1 - size, 0)
-    before = (total + lower) // 2
+    before = (total + int(lower)) // 2
     return Windows(size, out, window, stride, dilation, before, total - before)

@@ -65,7 +65,8 @@ class Problem:
     @property
     def volume(self) -> int:
         """The taps of a window, at most."""
-        return int(math.prod([axis.window for axis in self.axes]))
+        volume: int = math.prod([axis.window for axis in self.axes])
+        return volume
 
     @property
     def residual(self) -> Literal["nothing", "winners", "input"]:

@@ -21,7 +21,7 @@ class Unpool:
     dims: tuple[int, ...]
     sizes: tuple[int, ...]
     dtype: DType
-    index_dtype: DType = INT64
+    index_dtype: DType
 
     @property
     def out_shape(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from poolkit import _engine
 from poolkit._arrays.base import Array
 from poolkit._problem import arguments
 from poolkit._problem.axis import Axis, Bins, Rounding, padded_windows, same_windows
-from poolkit._problem.dtypes import as_dtype
+from poolkit._problem.dtypes import INT64, as_dtype
 from poolkit._problem.jobs import Forward, Indices
 from poolkit._problem.problem import Problem, Reduction
 from poolkit._problem.unpool import Unpool
@@ -104,7 +104,7 @@ def _max_unpool(node: Node, y: Array, indices: Array, output_shape: Array = None
                 f"I holds {index}, but for an output of shape {shape} "
                 f"each must be from 0 to {size - 1}, or -1 to be skipped"
             )
-    job = Unpool(y.shape, tuple(range(y.ndim)), shape, dtype)
+    job = Unpool(y.shape, tuple(range(y.ndim)), shape, dtype, INT64)
     job.check()
     return _engine.run(job, y, indices)
 

@@ -111,7 +111,9 @@ class Extremum(Rule):
             if order.skip_nan:
                 found &= negate(order.is_worst(key))
             number = self._number(state, windows, self.winners)
-            results[self.winners.output.name] = select(found, number, -1)
+            output = self.winners.output
+            signed = arithmetic(output.dtype) if output.dtype.is_float else storage(output.dtype)
+            results |= output.write(select(found, number.to(signed), -1), site)
         return results
 
     def _value(self, bits: Value, site: Site) -> dict[str, Value]:
@@ -137,4 +139,4 @@ class Extremum(Rule):
             for window in windows:
                 origin = origin * window.pooled.axis.size + window.start
             number = self.tag((key, number), origin)[1]
-        return number.to(storage(winners.output.dtype))
+        return number

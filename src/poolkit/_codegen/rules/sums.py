@@ -7,7 +7,7 @@ from poolkit._problem.dtypes import DType
 from poolkit._problem.problem import Divisor
 
 from ..builder import State
-from ..convert import arithmetic, round_even, widen
+from ..convert import round_even, widen
 from ..elementary import divide
 from ..values import F64, I64, Number, Type, Value, equal, is_nan, maximum, negate, select
 from .base import Operand, Output, Rule, Site, own, source
@@ -149,8 +149,7 @@ class SumGradient(Rule):
             return (dy / site.load("divisors").to(self.total),)
         if self.divisor is None:
             return (dy,)
-        rough = self.output.dtype.bits < arithmetic(self.output.dtype).bits
-        return (divide(dy, count(site, self.divisor, self.total), rough),)
+        return (divide(dy, count(site, self.divisor, self.total), rough=True),)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         (total,) = state

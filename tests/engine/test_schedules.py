@@ -1,0 +1,107 @@
+"""Each schedule, forced in turn, against the reference.
+
+POOLKIT_TEST_CASES sets how many random cases each gets, for a longer run.
+"""
+
+import functools
+import itertools
+import os
+from dataclasses import replace
+
+import pytest
+from support import cases
+from support.checks import Bench
+from support.gpu import GpuBench
+from support.twin import twin
+
+from poolkit._cpu import device as cpu
+from poolkit._cpu.targets import runnable
+from poolkit._cuda import boxes
+from poolkit._cuda import device as gpu
+from poolkit._problem.dtypes import DTYPES
+
+CASES = int(os.environ.get("POOLKIT_TEST_CASES", 24))
+FAMILIES = dict.fromkeys(["doubling", "scans", "trails"], "long")
+FAMILIES |= dict.fromkeys(["taps", "covers", "teams"], "blocks")
+DEVICES = [
+    "cpu",
+    "twin",
+    pytest.param("gpu", marks=pytest.mark.gpu),
+]
+
+
+def device_and_bench(name):
+    if name == "gpu":
+        return gpu.gpu_at(0), GpuBench
+    return cpu.host() if name == "cpu" else twin(), Bench
+
+
+def forced(device, name):
+    """The device with that schedule first, and only the general one behind it."""
+    (schedule,) = [schedule for schedule in device.schedules if schedule.name == name]
+    if name == "staged":
+        schedule = gpu.as_schedule(functools.update_wrapper(_always_staged, boxes.staged))
+    return replace(device, schedules=(schedule, device.schedules[-1]))
+
+
+_always_staged = functools.partial(boxes.staged, contested=False)
+
+
+def check(bench, case, device):
+    try:
+        return bench(case, device, shared=case.seed % 3 == 0).check()
+    except AssertionError as error:
+        raise AssertionError(f"{case} on {device.name}") from error
+
+
+def every_schedule():
+    for schedule in cpu.SCHEDULES:
+        yield pytest.param("cpu", schedule.name)
+    for schedule in gpu.SCHEDULES:
+        yield pytest.param("twin", schedule.name)
+        yield pytest.param("gpu", schedule.name, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(("device", "schedule"), list(every_schedule()))
+def test_schedule(device, schedule):
+    family = FAMILIES.get(schedule) if device == "cpu" or schedule != "scans" else "huge"
+    device, bench = device_and_bench(device)
+    device, ran = forced(device, schedule), 0
+    for seed in itertools.islice(itertools.count(1000 * len(schedule)), 100 * CASES):
+        case = cases.draw(seed, family=family)
+        if schedule in bench(case, device).schedules():
+            ran += schedule in check(bench, case, device)
+        if ran == CASES:
+            break
+    assert ran == CASES
+
+
+@pytest.mark.parametrize("kind", cases.KINDS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_reduction_with_each_dtype(device, kind):
+    device, bench = device_and_bench(device)
+    first = 100 * cases.KINDS.index(kind)
+    ran = [
+        check(bench, cases.draw(seed, kind, dtype), device)
+        for seed, dtype in enumerate(DTYPES.values(), first)
+    ]
+    assert sum(map(bool, ran)) >= 10
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_few_large_windows_are_cut_into_parts(device):
+    device, bench = device_and_bench(device)
+    legs = [len(bench(case, device).schedules()) for case in cases.large_planes()]
+    assert sum(count > 1 for count in legs) >= 6
+    for case in cases.large_planes():
+        check(bench, case, device)
+
+
+@pytest.mark.parametrize("target", runnable()[1:], ids=lambda target: target.name)
+def test_older_cpu_targets(target):
+    assert sum(bool(check(Bench, cases.draw(n), cpu.Cpu(target))) for n in range(CASES)) > CASES / 2
+
+
+def test_gpus_without_nan_or_half_instructions():
+    drawn = [cases.draw(n, dtype=cases.FLOATS[n % 4]) for n in range(CASES)]
+    assert sum(bool(check(Bench, case, twin(recent=False))) for case in drawn) > CASES / 2
