@@ -132,6 +132,6 @@ def run(
         check_kind(adapter, out, "out", specs[0].name)
         adapter.check_output(out, "out")
     arrays = adopted if out is None else [*adopted, out]
-    key = job, adapter, order, *map(adapter.signature, arrays)
+    key: Any = job, adapter, order, *map(adapter.signature, arrays)
     call = _calls.get(key) or _calls.keep(key, Call(job, adopted, out, order))
     return call(adopted, out, alpha, beta)

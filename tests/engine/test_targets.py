@@ -65,7 +65,7 @@ def test_neon_code_is_vectorised(order, dtype, channels):
     case = replace(cases.draw(0), problem=problem, order=order, style="dense")
     template = next(templates(Cpu(target), [case]))
     assembly = compiler.to_assembly(template.source("kernel", target), target)
-    assert len(re.findall(r"[fu]max\s+v", assembly)) >= 8
+    assert len(re.findall(r"(?:[fu]max|fcmg[et])\s+v", assembly)) >= 8
     assert not re.findall(r"fmax\s+s\d|\{ v\d+\.b \}\[", assembly)
 
 

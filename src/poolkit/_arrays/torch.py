@@ -5,8 +5,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
+from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
+    _empty_strided_cpu,
+    _empty_strided_cuda,
+)
 
+from poolkit._cpu import pages
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import Layout
 
@@ -32,6 +36,11 @@ def _refuse_unreadable(tensor: Array, name: str) -> None:
         raise ValueError(f"{name} requires a gradient, but this call cannot record one")
 
 
+def _on_large_pages(tensor: Array, size: int) -> Array:
+    pages.prefer_large(tensor.data_ptr(), size)
+    return tensor
+
+
 class TorchAdapter(Adapter):
     kind = "PyTorch tensor"
 
@@ -47,7 +56,7 @@ class TorchAdapter(Adapter):
     def written(self, array: Array) -> None:
         torch.autograd.graph.increment_version(array)
 
-    signature = staticmethod(signature)
+    signature = staticmethod(signature)  # type: ignore[assignment]
 
     def layout(self, array: Array, name: str) -> Layout:
         dtype = as_dtype(array.dtype, f"{name}'s dtype")
@@ -67,7 +76,9 @@ class TorchAdapter(Adapter):
         shape, dtype = tuple(layout.shape), getattr(torch, layout.dtype.name)
         strides = tuple([stride // layout.dtype.size for stride in layout.strides])
         if gpu is None:
-            return functools.partial(_empty_strided_cpu, shape, strides, dtype)
+            empty = functools.partial(_empty_strided_cpu, shape, strides, dtype)
+            size = layout.extent[1]
+            return empty if size < pages.LARGE else lambda: _on_large_pages(empty(), size)
 
         def allocate() -> Array:
             if torch._C._cuda_getDevice() == gpu:

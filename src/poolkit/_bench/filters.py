@@ -69,11 +69,12 @@ def cupy(row: Row, x: Array) -> Entry:
     from cupyx.scipy import ndimage
 
     run = _ndimage(ndimage, cupy, row, cupy.asarray(x))
-    return Entry(lambda: torch.from_dlpack(run()))
+    return Entry(lambda: torch.utils.dlpack.from_dlpack(run()))
 
 
 def scikit_image(row: Row, x: Array) -> Entry:
-    from skimage import measure, morphology
+    import skimage.measure as measure
+    import skimage.morphology as morphology
 
     window, x, kind = tuple(_window(row)), numpy.asarray(x), row.pool.kind
     if _tiles(row):

@@ -33,7 +33,8 @@ def _call(entry: Entry, dy: Array | None) -> Call:
     if dy is None:
         return entry.forward
     require(entry.training, "gradient")
-    return functools.partial(entry.training, dy)  # type: ignore[arg-type]
+    assert entry.training
+    return functools.partial(entry.training, dy)
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Rig:
             values = numpy.pad(photograph, more, "symmetric")[: shape[0], : shape[1]]
         elif not dtype.is_float:
             values = numpy.random.default_rng(0).integers(
-                0, min(dtype.largest, 4095) + 1, shape, "i2"
+                0, int(min(dtype.largest, 4095)) + 1, shape, "i2"
             )
         else:
             values = self._noise(shape)

@@ -70,7 +70,7 @@ def layer_rows(
         name, op, batch, channels, size = map(
             options.pop, ("name", "op", "batch", "channels", "size")
         )
-        pool = Pool(op.removeprefix("adaptive_"), axes=range(2, 2 + len(size)), **options)  # type: ignore[arg-type]
+        pool = Pool(op.removeprefix("adaptive_"), axes=range(2, 2 + len(size)), **options)
         for layout in layouts if channels > 1 else ["first"]:
             for dtype in dtypes:
                 yield Row(name, pool, (batch, channels, *size), dtype, layout)

@@ -15,6 +15,7 @@ import platformdirs
 
 MAX_ENTRIES = 4096
 MAX_BYTES = 256 << 20
+_STOCKTAKING = 32
 
 Code = TypeVar("Code")
 
@@ -74,7 +75,9 @@ def _fetch(symbol: str, build: Callable[[str], bytes]) -> bytes:
     code = build(symbol)
     with contextlib.suppress(OSError):  # a full or read-only disk only costs time
         _write(home / symbol, _seal(symbol, code) + code)
-        _evict(home)
+        # Taking stock of a large folder costs as much as compiling, so few writes do.
+        if len(os.listdir(home)) <= _STOCKTAKING or int(symbol[-4:], 16) % _STOCKTAKING == 0:
+            _evict(home)
     return code
 
 

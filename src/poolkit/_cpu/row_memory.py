@@ -20,11 +20,16 @@ _AHEAD = 4096
 
 @dataclass(frozen=True)
 class Row:
-    """Dimension `number`. A vector holds all `channels` of `cells` neighbouring cells."""
+    """Dimension `number`. A vector holds all `channels` of `cells` neighbouring cells.
+
+    A `crossed` one has its second and third quarters swapped. That is how AVX2 leaves every
+    second element, and one swap before the store is cheaper than one for each tap.
+    """
 
     number: int
     channels: int
     cells: int
+    crossed: bool = False
 
     @staticmethod
     def of(stencil: Stencil, lanes: int) -> "Row | str":
@@ -47,8 +52,16 @@ class Row:
     def lanes(self) -> int:
         return self.cells * self.channels
 
+    @property
+    def _order(self) -> list[int]:
+        """The cell at each place of a vector, and so too the place of each cell."""
+        if not self.crossed:
+            return list(range(self.cells))
+        quarter = self.cells // 4
+        return [n * quarter + cell for n in (0, 2, 1, 3) for cell in range(quarter)]
+
     def lane_cells(self, builder: Builder) -> Value:
-        return builder.vector([lane // self.channels for lane in range(self.lanes)])
+        return builder.vector([cell for cell in self._order for _ in range(self.channels)])
 
     def inside(self, builder: Builder, stencil: Stencil) -> list[Point]:
         """The channels' place, where they are a dimension."""
@@ -57,14 +70,14 @@ class Row:
 
     def every(self, vector: Value, step: int, phase: int) -> Value:
         """One cell in each `step`, from a vector that holds them all."""
-        cells = range(phase, step * self.cells, step)
+        cells = [cell * step + phase for cell in self._order]
         picks = [cell * self.channels + n for cell in cells for n in range(self.channels)]
         return shuffle([vector], picks)
 
     def interleaved(self, phases: list[Value]) -> Value:
         picks = [
             phase * self.lanes + cell * self.channels + channel
-            for cell in range(self.cells)
+            for cell in self._order
             for phase in range(len(phases))
             for channel in range(self.channels)
         ]

@@ -7,7 +7,7 @@ two ends could that fault, so those parts are read from padded copies.
 import collections
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from poolkit._codegen.builder import State
 from poolkit._codegen.memory import Pointer
@@ -165,6 +165,8 @@ def rows(stencil: Stencil, target: Target) -> CpuKernel | str:
         Cut("unrolled").tiles(dim) - 1
     ) * step + first >= dim.sources + row.cells or last < -row.cells:
         return "windows lie far outside the row"
+    if step == 2 and row.channels == 1 and row.cells * widest == target.vector_bytes == 32:
+        row = replace(row, crossed=True)
     given = {
         n: Cut("unrolled" if n == row.number else "looped")
         for n in range(row.number, len(stencil.dims))

@@ -177,6 +177,7 @@ def staged(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | 
     if not kernels:
         return "a tile's sources do not fit in shared memory"
     cost, kernel = min(kernels, key=lambda option: option[0])
-    if contested and direct.cheapest(stencil, chip)[0] < 1.04 * cost:
+    rival, cuts = direct.cheapest(stencil, chip)
+    if contested and rival < cost * (1.12 if cuts[-1].lanes > 2 else 1):
         return "tiles that read main memory directly look cheaper"
     return kernel

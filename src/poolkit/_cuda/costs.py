@@ -53,6 +53,8 @@ def _ways(stencil: Stencil, dim: Dim, few: bool) -> Iterator[Cut]:
     if unrolls(dim):
         counts = _FEW_COUNTS if few else _COUNTS if dim.targets <= _SHORT else _LONG_COUNTS
         cells = Cut("unrolled").tiles(dim)
+        if dim.length > 16 and not stencil.rule.separable:
+            cells = min(cells, 8)  # or the assembler runs out of predicates
         yield from (Cut("unrolled", count) for count in counts if count <= cells)
     if slides(stencil, dim) and dim.overlap > 12:
         most = min(dim.length // dim.reach.step, dim.targets)
@@ -113,9 +115,10 @@ def registers(stencil: Stencil, cuts: Cuts, counted: Tally, each_source: float) 
 
 def estimate(stencil: Stencil, chip: Chip, cuts: Cuts, counted: Tally, demand: Demand) -> float:
     rule, width = stencil.rule, state_registers(stencil, cuts[-1].lanes)
-    step = 2.5 if not rule.separable else 2.1 if rule.numbering else 0.6
+    step = 2.0 if rule.numbering or not rule.separable else 0.6
     finish = 7.5 * len(stencil.at_target) + 2.7 * width * rule.needs_windows
     tile = 34 + 41 * counted.turns + step * width * counted.steps + finish * counted.targets
+    tile += 4 * width * counted.reads * (not rule.separable)
     threads = math.prod(tiles(stencil, cuts))
     instructions = (tile + demand.access) * threads + demand.overhead
     spills = max(registers(stencil, cuts, counted, demand.registers) / 255, 1) ** 0.6

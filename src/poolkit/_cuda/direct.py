@@ -71,9 +71,11 @@ def _rereads(stencil: Stencil, cuts: costs.Cuts) -> float:
 
 def _estimate(stencil: Stencil, chip: Chip, cuts: costs.Cuts, counted: Tally) -> float:
     dim, cut = stencil.dims[-1], cuts[-1]
-    step = cut.count * dim.reach.step if dim.reach and dim.reach.periodic else cut.width(dim)
-    # A warp's access takes a cycle for each 128 bytes that it spans.
-    read = sum(10 + 1.1 * max(step * operand.size / 4, 1) for operand in stencil.sources)
+    step = cut.width(dim) * dim.sources / dim.targets
+    # A warp's access takes a cycle for each 128 bytes that it spans, and far more once those
+    # lie too far apart for the cache to keep until the next tap.
+    spans = [max(step * operand.size / 4, 1) for operand in stencil.sources]
+    read = sum(10 + 1.1 * span + 8 * max(span - 4, 0) for span in spans)
     write = sum(17 * max(cut.width(dim) * operand.size / 4, 1) for operand in stencil.at_target)
     memory = sum(costs.ragged(stencil, cuts, tiles(stencil, cuts), o) for o in stencil.at_target)
     memory += 0.13 * _rereads(stencil, cuts)

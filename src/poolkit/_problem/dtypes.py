@@ -45,7 +45,7 @@ class DType:
         if self is BFLOAT16:
             import ml_dtypes
 
-            return numpy.dtype(ml_dtypes.bfloat16)
+            return numpy.empty(0, ml_dtypes.bfloat16).dtype
         return numpy.dtype(self.name)
 
 

@@ -8,6 +8,8 @@ import numpy
 
 from .dtypes import DType
 
+_MAX_WORK: Any = 100_000  # NumPy's stubs admit only 0 and -1
+
 Order = tuple[int, ...]
 """Dimensions from the outermost in memory to the innermost."""
 
@@ -65,7 +67,7 @@ def share_memory(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
     if max(a_address + a_first, b_address + b_first) >= min(a_address + a_end, b_address + b_end):
         return False
     try:
-        return numpy.shares_memory(_phantom(a, a_address), _phantom(b, b_address), 100_000)
+        return numpy.shares_memory(_phantom(a, a_address), _phantom(b, b_address), _MAX_WORK)
     except numpy.exceptions.TooHardError:
         return True
 

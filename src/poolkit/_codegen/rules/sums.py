@@ -58,10 +58,26 @@ class Sum(Rule):
         missing, one = is_nan(number), site.builder.constant(self.total, 1)
         return (select(missing, 0, number), select(missing, 0, one))[: len(self.state)]
 
+    def _shifts(self, divisor: Value) -> bool:
+        """Whether an integer mean can be rounded without leaving its lanes."""
+        plain = self.output == Output(self.output.name, self.dtype) and self.divisor == "real"
+        even = divisor.name is None and divisor.offset > 1 and math.frexp(divisor.offset)[0] == 0.5
+        return (
+            even
+            and plain
+            and self.state == (self.total,)
+            and self.total.kind == "int"
+            and not self.truncate
+        )
+
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         if self.divisor is None:
             return self.output.write(state[0], site)
         divisor = count(site, self.divisor, self.quotient)
+        if self._shifts(divisor):
+            half = int(divisor.offset) // 2
+            odd = state[0] >> half.bit_length() & 1
+            return self.output.write(state[0] + (half - 1) + odd >> half.bit_length(), site)
         if self.skip_nan:
             kept, real = state[1].to(self.quotient), count(site, "real", self.quotient)
             if self.divisor == "real":
