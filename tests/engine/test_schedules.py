@@ -64,11 +64,13 @@ def every_schedule():
 
 @pytest.mark.parametrize(("device", "schedule"), list(every_schedule()))
 def test_schedule(device, schedule):
-    family = FAMILIES.get(schedule) if device == "cpu" or schedule != "scans" else "huge"
+    family = FAMILIES.get(schedule)
+    family = "huge" if family == "long" and device != "cpu" else family
+    kind = "max" if schedule == "trails" else None
     device, bench = device_and_bench(device)
     device, ran = forced(device, schedule), 0
     for seed in itertools.islice(itertools.count(1000 * len(schedule)), 100 * CASES):
-        case = cases.draw(seed, family=family)
+        case = cases.draw(seed, kind, family=family)
         if schedule in bench(case, device).schedules():
             ran += schedule in check(bench, case, device)
         if ran == CASES:

@@ -150,6 +150,7 @@ class Stencil:
         axes = [dim.pooled.axis for dim in dims if dim.pooled]
         axes += [dim.reach.axis for dim in dims if dim.reach]
         numbers = [*(axis.extent for axis in axes), *(dim.targets for dim in dims)]
+        numbers += [max(a.stride, a.dilation) for a in axes if isinstance(a, Windows)]
         windows = math.prod(dim.pooled.axis.window for dim in dims if dim.pooled)
         wide = max(*numbers, windows, self.rule.largest_number) >= 1 << 30
         return replace(self, dims=tuple(dims), wide=wide)

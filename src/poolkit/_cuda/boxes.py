@@ -153,7 +153,8 @@ def _estimate(kernel: Staged, chip: Chip, counted: Tally, demand: costs.Demand) 
         stretch=idle * (1 + 200 / (resident * min(busy, kernel.team))),
         overhead=91 * kernel.blocks * kernel.team / idle,
     )
-    return costs.estimate(stencil, chip, cuts, counted, demand)
+    unfilled = max(min(chip.processors, stencil.traffic >> 14) / kernel.blocks, 1)
+    return costs.estimate(stencil, chip, cuts, counted, demand) * unfilled
 
 
 def staged(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | str:

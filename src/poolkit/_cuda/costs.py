@@ -71,7 +71,11 @@ def candidates(stencil: Stencil, lanes: int) -> Iterator[tuple[Cuts, Tally]]:
     options = [[Cut()] for _ in stencil.dims[:-1]] + [[Cut(lanes=lanes)]]
     plainest = tuple(ways[0] for ways in options)
     for number, dim in enumerate(stencil.dims):
-        if dim.reach and (outer := len(reaching) - reaching.index(dim)) <= 3:
+        if (
+            dim.reach
+            and options[number][0].lanes == 1
+            and (outer := len(reaching) - reaching.index(dim)) <= 3
+        ):
             options[number] = list(_ways(stencil, dim, few=outer > 2))
     if len(stencil.dims) > 1 and not all(map(unrolls, reaching)):
         # Several planes at once share a loop's index arithmetic.

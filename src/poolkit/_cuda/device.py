@@ -11,7 +11,7 @@ from poolkit._codegen.device import Launch, Schedule
 from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
 
-from . import boxes, direct, driver, scans, teams
+from . import boxes, direct, driver, scans, teams, trails
 from .block import CHUNK, Block
 from .kernel import Chip, GpuKernel
 from .targets import target_for
@@ -26,7 +26,10 @@ def as_schedule(fit: Any) -> Schedule:
 
 
 SCHEDULES = tuple(
-    map(as_schedule, (scans.scans, teams.teams, boxes.staged, direct.channels, direct.general))
+    map(
+        as_schedule,
+        (scans.scans, trails.trails, teams.teams, boxes.staged, direct.channels, direct.general),
+    )
 )
 
 

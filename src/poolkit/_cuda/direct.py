@@ -2,11 +2,11 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.tile import Cut, Memory, Tile, unravel
-from poolkit._codegen.tiling import Tally, tiles
+from poolkit._codegen.tiling import Tally, shares_loop, tiles
 from poolkit._codegen.values import Number, Value, ceil_div
 
 from . import costs
@@ -84,12 +84,19 @@ def _estimate(stencil: Stencil, chip: Chip, cuts: costs.Cuts, counted: Tally) ->
     return costs.estimate(stencil, chip, cuts, counted, demand)
 
 
+def _lanes(stencil: Stencil) -> int:
+    """Lanes may lie along an unpooled dimension, or along the inputs of one whole window."""
+    inner = stencil.dims[-1]
+    if not inner.reach:
+        return aligned_lanes(stencil, stencil.operands, repeats=True)
+    return aligned_lanes(stencil, stencil.at_target) if inner.is_whole and shares_loop(inner) else 1
+
+
 @functools.lru_cache(maxsize=4)
-def cheapest(stencil: Stencil, chip: Chip) -> tuple[float, costs.Cuts]:
-    """Of all direct tiles, with vectors where the innermost dimension allows them."""
-    lanes, size = 1 if stencil.dims[-1].reach else aligned_lanes(stencil), stencil.operands[0].size
+def _cheapest(stencil: Stencil, chip: Chip, lanes: int) -> tuple[float, costs.Cuts]:
     if not stencil.rule.state:
         return 1.0, (*[Cut()] * (len(stencil.dims) - 1), Cut(lanes=lanes))
+    size = stencil.operands[0].size
     options = [
         (_estimate(stencil, chip, cuts, counted), cuts)
         for width in [n for n in (lanes, lanes // 2, lanes // 4) if n * size >= 4] or [lanes]
@@ -98,15 +105,20 @@ def cheapest(stencil: Stencil, chip: Chip) -> tuple[float, costs.Cuts]:
     return min(options, key=lambda option: option[0])
 
 
+def cheapest(stencil: Stencil, chip: Chip) -> tuple[float, costs.Cuts]:
+    """Of all direct tiles, with vectors where the innermost dimension allows them."""
+    return _cheapest(stencil, chip, _lanes(stencil))
+
+
 def channels(stencil: Stencil, chip: Chip) -> GpuKernel | str:
-    """Vectors along an unpooled innermost dimension."""
+    """Vectors along the innermost dimension."""
+    if _lanes(stencil) > 1:
+        return Direct(stencil, cheapest(stencil, chip)[1])
     if stencil.dims[-1].reach:
         return "the innermost axis is pooled"
-    if aligned_lanes(stencil) == 1:
-        return stencil.gap(stencil.operands) or "the innermost axis has no aligned vectors"
-    return Direct(stencil, cheapest(stencil, chip)[1])
+    return stencil.gap(stencil.operands) or "the innermost axis has no aligned vectors"
 
 
 def general(stencil: Stencil, chip: Chip) -> GpuKernel:
     """One element at a time, with any strides."""
-    return Direct(stencil, tuple(replace(cut, lanes=1) for cut in cheapest(stencil, chip)[1]))
+    return Direct(stencil, _cheapest(stencil, chip, 1)[1])

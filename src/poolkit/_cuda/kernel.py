@@ -1,9 +1,11 @@
 """What GPU kernels have in common."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from poolkit._codegen.parameters import instantiate
+from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.values import Number
 
@@ -52,12 +54,11 @@ class GpuKernel:
         return block.kernel(symbol)
 
 
-def aligned_lanes(stencil: Stencil, sources_only: bool = False) -> int:
+def aligned_lanes(stencil: Stencil, operands: Sequence[Operand], repeats: bool = False) -> int:
     """The longest vectors along the last dimension that are all contiguous and aligned."""
-    operands = stencil.sources if sources_only else stencil.operands
-    if stencil.gap(operands, repeats=not sources_only):
+    if stencil.gap(operands, repeats=repeats):
         return 1
-    lanes = CHUNK // min(stencil.operands[0].size, max(o.size for o in stencil.operands))
+    lanes = CHUNK // operands[0].size
     while lanes > 1:
         numbers = [
             (number, min(lanes * operand.size, CHUNK))

@@ -102,7 +102,7 @@ class Teams(GpuKernel):
 def teams(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     if reason := long_run_declines(stencil, 16):
         return reason
-    lanes, dim = aligned_lanes(stencil, sources_only=True), stencil.dims[-1]
+    lanes, dim = aligned_lanes(stencil, stencil.sources), stencil.dims[-1]
     if lanes * stencil.operands[0].size < CHUNK and dim.length < 256:
         return "windows are short and not aligned"
     vectors = math.ceil(dim.length / lanes)

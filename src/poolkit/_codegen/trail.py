@@ -1,0 +1,96 @@
+"""A max's gradient along one axis of long windows, at a constant cost.
+
+Along a line the winners never move backwards, so the windows that one input won are neighbours.
+One walk over the outputs adds up each such trail and writes it to its winner. A thread owns a
+segment of the inputs, so nothing is shared and the order of each sum is fixed.
+"""
+
+from dataclasses import dataclass
+
+from .geometry import Window
+from .memory import Pointer
+from .rules.routes import Route
+from .stencil import Stencil
+from .tile import Memory, Site
+from .values import Number, Type, Value, ceil_div, compare, equal, minimum, select
+from .walks import Point, States, carry
+
+
+@dataclass(frozen=True)
+class Trail:
+    """Segments of `length` inputs along dimension `number`."""
+
+    number: int
+    length: int
+
+    @staticmethod
+    def of(stencil: Stencil, overlap: int, windows: int) -> "Trail | str":
+        """With segments about so many `windows` long."""
+        rule, reaching = stencil.rule, [n for n, dim in enumerate(stencil.dims) if dim.reach]
+        if not (isinstance(rule, Route) and rule.monotone and len(reaching) == 1):
+            return "it takes the gradient of a max along one axis"
+        reach = stencil.dims[reaching[0]].reach
+        if not (reach and reach.periodic and reach.length >= overlap and reach.axis.dilation == 1):
+            return "windows are short, irregular or dilated"
+        if [operand.role for operand in stencil.at_target] != ["result"]:
+            return "the gradient depends on its input's own value"
+        return Trail(reaching[0], min(max(windows * reach.axis.window, 256), 1 << 29))
+
+    def segments(self, stencil: Stencil) -> Number:
+        return ceil_div(stencil.dims[self.number].targets, self.length)
+
+    def _inputs(self, stencil: Stencil, line: list[Point]) -> tuple[Number, Number]:
+        first = line[self.number].position * self.length
+        return first, minimum(first + self.length, stencil.dims[self.number].targets)
+
+    def _placed(self, line: list[Point], position: Number) -> list[Point]:
+        return [*line[: self.number], Point(position, position), *line[self.number + 1 :]]
+
+    def clear(self, memory: Memory, line: list[Point], skip: Number = 0, step: Number = 1) -> None:
+        """Zero a segment, which `line` names by its number, from `skip` on in steps of `step`."""
+        builder, rule = memory.frame.builder, memory.stencil.rule
+
+        def zero(position: Value) -> None:
+            at = self._placed(line, position)
+            memory.store(at, rule.finish(rule.identity(builder), Site(memory, at)))
+
+        first, end = self._inputs(memory.stencil, line)
+        builder.loop(first + skip, end, zero, step)
+
+    def follow(self, memory: Memory, line: list[Point], unroll: int = 1) -> None:
+        """Write the trails of a segment that has been cleared."""
+        stencil, builder, rule = memory.stencil, memory.frame.builder, memory.stencil.rule
+        reach, (result,) = stencil.dims[self.number].reach, stencil.at_target
+        assert reach
+        first, end = self._inputs(stencil, line)
+        origin = memory.locate(result.name, self._placed(line, 0), 1)
+        stride = stencil.strides(result.name)[self.number]
+        # A branch would be mispredicted on a CPU, which rather stores somewhere every time.
+        nowhere = None if builder.target.is_gpu else Pointer.on_stack(builder, result.size)
+
+        def write(winner: Value, total: Value, ended: Number) -> None:
+            bits = rule.finish((total,), Site(memory, self._placed(line, first)))[result.name]
+            mine = (winner >= first) & (winner < end)
+            for lane in range(memory.lanes):
+                pointer = origin.step(winner.lane(lane), stride) + lane * result.size
+                if nowhere:
+                    pointer = Pointer.at(select(mine.lane(lane), pointer.address, nowhere.address))
+                with builder.when(bool(nowhere) or mine & ended):
+                    pointer.store(bits.lane(lane))
+
+        def step(output: Number, carried: States) -> States:
+            before, total = carried[()]
+            dy, tap = rule.read(Site(memory, self._placed(line, output)))
+            found = tap.to(Type("uint", tap.type.bits)) < reach.axis.window
+            start = Window(reach.pooled, output).start
+            winner = select(found, start + tap.to(builder.index_type), -1)
+            write(before, total, compare("ne", winner, before))
+            return {(): (winner, select(equal(winner, before), total, 0) + dy)}
+
+        blank = tuple(
+            v.broadcast(memory.lanes) for v in (builder.index(-1), *rule.identity(builder))
+        )
+        winner, total = carry(builder, *reach.turns(first, end - 1), {(): blank}, step, 1, unroll)[
+            ()
+        ]
+        write(winner, total, True)
