@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
@@ -268,8 +269,8 @@ def _axes(value: Any, name: str) -> Any:
 
 def _divisor(value: Any, name: str) -> float:
     divisor = arguments.real(value, name)
-    if divisor == 0 or not math.isfinite(divisor):
-        raise ValueError(f"{name} is {value!r}, but must be finite and not 0")
+    if not sys.float_info.min <= abs(divisor) < math.inf:
+        raise ValueError(f"{name} is {value!r}, but must be finite and not 0 or subnormal")
     return divisor
 
 

@@ -5,6 +5,7 @@ POOLKIT_TEST_CASES sets how many random cases each gets, for a longer run.
 
 import functools
 import itertools
+import math
 import os
 from dataclasses import replace
 
@@ -71,7 +72,8 @@ def test_schedule(device, schedule):
     device, ran = forced(device, schedule), 0
     for seed in itertools.islice(itertools.count(1000 * len(schedule)), 100 * CASES):
         case = cases.draw(seed, kind, family=family)
-        if schedule in bench(case, device).schedules():
+        quick = math.prod(case.problem.out_shape[2:]) < 1500  # for the reference
+        if quick and schedule in bench(case, device).schedules():
             ran += schedule in check(bench, case, device)
         if ran == CASES:
             break

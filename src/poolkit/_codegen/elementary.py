@@ -131,6 +131,4 @@ def divide(a: Value, b: Value, rough: bool = False) -> Value:
     inverse = _inverse(b)
     estimate = a * inverse
     rest = multiply_add(-estimate, b, a)
-    # The rest of an infinite quotient is NaN, which maxnum drops.
-    rest = a.builder.intrinsic("maxnum", *unify(rest, -1e38 if a.type.bits == 32 else -1e308))
-    return multiply_add(rest, inverse, estimate)
+    return select(abs(estimate) < math.inf, multiply_add(rest, inverse, estimate), estimate)

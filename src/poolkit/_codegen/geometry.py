@@ -192,7 +192,10 @@ class Covers:
                 return 0, 1
             return target * axis.out // axis.size, ceil_div((last + 1) * axis.out, axis.size)
         if self.turns_by_tap:
-            return 0, axis.window
+            beyond = target + axis.before - (axis.out - 1) * axis.stride
+            first = ceil_div(maximum(beyond, 0), axis.dilation)
+            end = ceil_div(maximum(last + (axis.before + 1), 0), axis.dilation)
+            return first, minimum(end, axis.window)
         first = ceil_div(maximum(target + (axis.before - axis.span + 1), 0), axis.stride)
         return first, minimum(ceil_div(maximum(last + (axis.before + 1), 0), axis.stride), axis.out)
 

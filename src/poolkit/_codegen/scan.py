@@ -15,7 +15,7 @@ from .geometry import Taps
 from .memory import Pointer
 from .stencil import Stencil
 from .tile import Memory, Site, tap_weight
-from .values import Number, Value, ceil_div, clamp, minimum
+from .values import Number, Value, ceil_div, clamp, maximum, minimum
 from .walks import Point
 
 
@@ -96,7 +96,15 @@ class Scan:
                 real = (at >= 0) & (at < axis.size)
                 return builder.choose(real, lambda: each(states, add), lambda: states)
 
-            return builder.fold(0, taps, states, one)
+            if isinstance(taps, int) and taps == 1:
+                return builder.fold(0, 1, states, one)
+            # Padding may be far longer than the input, so the loop keeps to the real taps.
+            low, high = (ceil_div(maximum(n - start, 0), axis.dilation) for n in (0, axis.size))
+            if down:
+                begin, end = first_tap + 1 - high, first_tap + 1 - low
+            else:
+                begin, end = low - first_tap, high - first_tap
+            return builder.fold(maximum(begin, 0), minimum(end, taps), states, one)
 
         def descend(turn: Value, states: State) -> State:
             output = count - 1 - turn

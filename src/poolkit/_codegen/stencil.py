@@ -23,6 +23,8 @@ from .values import F64, Number, Value
 SCRATCH, WORKSPACE, FIRST_ARRAY = range(3)
 
 _AT_START = Fixed(0)
+# Whole axes join into one loop of additions only up to this many.
+_LONG_RUN = 256
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,10 @@ class Stencil:
         if outer.pooled and inner.pooled and outer.is_whole and inner.is_whole:
             between = range(outer.pooled.rank + 1, inner.pooled.rank)
             skipped = [d for d in self.dims if d.pooled and d.pooled.rank in between]
-            if outer.pooled.rank < inner.pooled.rank and not skipped:
+            # Where lanes do not share it, one long run of additions would lose accuracy.
+            alone = inner.strides[0] != self.operands[0].size and not self.rule.idempotent
+            drifts = alone and sources > _LONG_RUN
+            if outer.pooled.rank < inner.pooled.rank and not skipped and not drifts:
                 pooled = Pooled.of(Bins(sources * targets, Fixed(1)), outer.pooled.rank)
                 reach = Taps(pooled) if isinstance(inner.reach, Taps) else Covers(pooled)
                 return Dim(sources, targets, inner.strides, reach, pooled)

@@ -349,7 +349,10 @@ class Shared(Walk):
             return add(states, shifted, (shifted + ramp >= at) & (shifted + ramp < stop))
 
         begin = maximum(first, 0) // lanes * lanes if self._aligned else first
-        end = stop if self._aligned else first + maximum(stop - first, 0) // lanes * lanes
+        if self._aligned:
+            end = minimum(stop, self._size)  # an empty window may lie anywhere past the row
+        else:
+            end = first + maximum(stop - first, 0) // lanes * lanes
         mine, step = begin + self._member * lanes, self._team * lanes
         states = carry(self._builder, mine, end, algebra.identity, whole, step, self._unroll)
         if not self._aligned and lanes > 1:

@@ -120,6 +120,7 @@ def _route(job: Backward, program: Program, buffers: Buffers) -> None:
             signed=last and problem.reduction.kind == "lp",
             monotone=not job.window_indices,
             one_hot=program.device.target.is_gpu and not job.window_indices and _is_crowded(stage),
+            total=reductions.float_total(stage, [axis.overlap for axis in stage.axes]),
         )
         program.backward(rule, stage, **buffers | {"dy": dy, "winners": kept, "dx": dx})
         dy = dx

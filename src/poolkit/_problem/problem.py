@@ -112,7 +112,7 @@ class Problem:
         plane = math.prod([a.size if isinstance(a, Bins) else a.extent for a in self.axes])
         if max(plane, math.prod(self.out_shape)) >= MAX_VOLUME:
             raise ValueError(
-                f"window, stride and padding give {self.axes} for x of shape {self.shape}, but a "
+                f"window, stride and padding give shape {self.out_shape} from {self.shape}, but a "
                 "padded plane and the output must each have fewer than 2**60 elements"
             )
 

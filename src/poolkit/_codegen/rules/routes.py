@@ -7,7 +7,7 @@ from poolkit._problem.jobs import Blend
 
 from ..builder import State
 from ..convert import arithmetic, storage, widen
-from ..values import U32, Number, Type, Value, compare, equal, minimum, select
+from ..values import F32, U32, Number, Type, Value, compare, equal, minimum, select
 from .base import Operand, Output, Rule, Site, own, source
 
 
@@ -54,6 +54,7 @@ class Route(_ByWinner):
     signed: bool = False
     monotone: bool = False
     one_hot: bool = False
+    total: Type = F32
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -67,7 +68,7 @@ class Route(_ByWinner):
 
     @property
     def state(self) -> tuple[Type, ...]:
-        return (storage(self.dtype) if self._moves_bits else arithmetic(self.dtype),)
+        return (storage(self.dtype) if self._moves_bits else self.total,)
 
     def _is_one_hot(self, winner: Value) -> bool:
         return self.one_hot and winner.lanes == 1
@@ -76,7 +77,7 @@ class Route(_ByWinner):
         dy, winner = site.load("dy"), self._winner(site)
         if self._is_one_hot(winner):
             winner = site.builder.constant(U32, 1) << minimum(winner.to(U32), 31)
-        return dy if self._moves_bits else widen(dy, self.dtype), winner
+        return dy if self._moves_bits else widen(dy, self.dtype).to(self.state[0]), winner
 
     def mask(self, state: State, valid: Value) -> State:
         return state[0], select(valid, state[1], 0 if self._is_one_hot(state[1]) else -1)

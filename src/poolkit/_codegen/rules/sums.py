@@ -9,7 +9,20 @@ from poolkit._problem.problem import Divisor
 from ..builder import State
 from ..convert import round_even, widen
 from ..elementary import divide
-from ..values import F64, I64, Number, Type, Value, equal, is_nan, maximum, negate, select
+from ..values import (
+    F64,
+    I64,
+    U64,
+    Number,
+    Type,
+    Value,
+    equal,
+    is_nan,
+    maximum,
+    minimum,
+    negate,
+    select,
+)
 from .base import Operand, Output, Rule, Site, own, source
 
 _LOW_LIMB = 0xFFFF_FFFF
@@ -128,6 +141,10 @@ class LongSum(Sum):
         if not self.truncate:
             mean = select(rest % divisor * 2 + (mean & 1) > divisor, mean + 1, mean)
         flipped = negative & (signed > 0) | negate(negative) & (signed < 0)
+        dtype = self.output.dtype
+        limit = select(flipped, site.builder.constant(U64, -dtype.lowest), dtype.largest)
+        past_64_bits = (high // divisor > _LOW_LIMB) | (high // divisor > 0) & equal(mean, 0)
+        mean = select(past_64_bits, limit, minimum(mean.wrapping().to(U64), limit))
         return self.output.write(select(flipped, -mean, mean), site)
 
 
