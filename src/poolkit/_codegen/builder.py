@@ -67,7 +67,9 @@ class Builder:
         scopes = self._scopes
         for scope in reversed(scopes):
             if text in scope.known:
-                return scope.known[text]
+                # Signed and unsigned types have one spelling, so the first use may differ.
+                known = scope.known[text]
+                return Value(self, type, known.name, known.depth)
         depth, needed = len(scopes) - 1, max([value.depth for value in settled], default=0)
         while depth > needed and scopes[depth].hoists:
             depth -= 1

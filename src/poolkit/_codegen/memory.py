@@ -59,6 +59,8 @@ class Pointer:
         if not isinstance(distance, Value):
             return replace(self, offset=self.offset + distance)
         distance = distance.to(self.offset_type)
+        if self.space == SHARED and distance.name and abs(distance.offset) >= 1 << 24:
+            distance = distance.settled()  # its two parts could each wrap in 32 bits
         base = self._moved(distance - distance.offset) if distance.name else self.base
         return Pointer(base, self.offset + distance.offset, self.align, self.constant)
 
