@@ -7,7 +7,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python -m poolkit demo
 
 test: .venv/installed
-	.venv/bin/python -m pytest -n 2
+	.venv/bin/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/installed
 	.venv/bin/ruff check

@@ -124,6 +124,12 @@ class Doubling(CpuKernel):
                 inside = minimum(position, axis.size - cells)
                 put(0, inside - start, rule.read(Site(memory, points(inside))))
 
+            def fetch_next(cell: Value) -> None:
+                """The next segment comes from memory while this one is folded."""
+                ahead = points(first * axis.stride + count * axis.stride + cell)
+                for operand in self.stencil.sources:
+                    memory.locate(operand.name, ahead, 1).prefetch()
+
             def output(done: Value) -> None:
                 memory.first = first + done
                 memory.finish(
@@ -138,6 +144,8 @@ class Doubling(CpuKernel):
 
                 def double(cell: Value, four: list[tuple[int, int]] = four) -> None:
                     put(four[0][1] + 1, cell, joined(four, cell))
+                    if four[0][1] == 0:
+                        fetch_next(cell)
 
                 builder.loop(0, length - (_RADIX ** (level + 1) - 1) * axis.dilation, double, cells)
             builder.loop(0, count, output, cells)

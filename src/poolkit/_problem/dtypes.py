@@ -45,7 +45,8 @@ class DType:
         if self is BFLOAT16:
             import ml_dtypes
 
-            return numpy.empty(0, ml_dtypes.bfloat16).dtype
+            bfloat16: numpy.dtype[Any] = numpy.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return numpy.dtype(self.name)
 
 
