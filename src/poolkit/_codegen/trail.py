@@ -7,12 +7,13 @@ segment of the inputs, so nothing is shared and the order of each sum is fixed.
 
 from dataclasses import dataclass
 
+from .builder import State
 from .geometry import Window
 from .memory import Pointer
 from .rules.routes import Route
 from .stencil import Stencil
 from .tile import Memory, Site
-from .values import Number, Type, Value, ceil_div, compare, equal, minimum, select
+from .values import Number, Type, Value, any_lane, ceil_div, compare, equal, minimum, select
 from .walks import Point, States, carry
 
 
@@ -65,18 +66,20 @@ class Trail:
         first, end = self._inputs(stencil, line)
         origin = memory.locate(result.name, self._placed(line, 0), 1)
         stride = stencil.strides(result.name)[self.number]
-        # A branch would be mispredicted on a CPU, which rather stores somewhere every time.
-        nowhere = None if builder.target.is_gpu else Pointer.on_stack(builder, result.size)
 
         def write(winner: Value, total: Value, ended: Number) -> None:
             bits = rule.finish((total,), Site(memory, self._placed(line, first)))[result.name]
-            mine = (winner >= first) & (winner < end)
-            for lane in range(memory.lanes):
-                pointer = origin.step(winner.lane(lane), stride) + lane * result.size
-                if nowhere:
-                    pointer = Pointer.at(select(mine.lane(lane), pointer.address, nowhere.address))
-                with builder.when(bool(nowhere) or mine & ended):
-                    pointer.store(bits.lane(lane))
+            due = (winner >= first) & (winner < end) & ended
+            if memory.lanes == 1:
+                with builder.when(due):
+                    origin.step(winner, stride).store(bits)
+                return
+            # A branch for each lane would be mispredicted, so the others store to a spare place.
+            with builder.when(any_lane(due)):
+                spare = Pointer.on_stack(builder, result.size).address
+                for lane in range(memory.lanes):
+                    address = (origin.step(winner.lane(lane), stride) + lane * result.size).address
+                    Pointer.at(select(due.lane(lane), address, spare)).store(bits.lane(lane))
 
         def step(output: Number, carried: States) -> States:
             before, total = carried[()]
@@ -84,7 +87,15 @@ class Trail:
             found = tap.to(Type("uint", tap.type.bits)) < reach.axis.window
             start = Window(reach.pooled, output).start
             winner = select(found, start + tap.to(builder.index_type), -1)
-            write(before, total, compare("ne", winner, before))
+            ended = compare("ne", winner, before)
+            if memory.lanes == 1 and not builder.target.is_gpu:  # trails are long: branch once
+
+                def restart() -> State:
+                    write(before, total, True)
+                    return (dy,)
+
+                return {(): (winner, *builder.choose(ended, restart, lambda: (total + dy,)))}
+            write(before, total, ended)
             return {(): (winner, select(equal(winner, before), total, 0) + dy)}
 
         blank = tuple(

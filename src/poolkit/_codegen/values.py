@@ -353,6 +353,10 @@ def all_of(masks: list[Number]) -> Number:
     return functools.reduce(operator.and_, masks, True)
 
 
+def any_lane(mask: Value) -> Number:
+    return compare("ne", mask.bitcast(Type("uint", mask.lanes)), 0)
+
+
 def select(mask: Number, a: Number, b: Number) -> Number:
     if isinstance(mask, bool):
         if isinstance(a, Value) or isinstance(b, Value):

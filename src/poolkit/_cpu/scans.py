@@ -1,6 +1,5 @@
 """The schedule for long overlapping windows along an outer axis: block scans down a strip."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from poolkit._codegen.memory import Pointer
@@ -17,22 +16,6 @@ from .kernel import LINE, CpuKernel, nest
 from .tiled import ShiftedMemory, copies
 
 _MIN_OVERLAP = 10
-
-
-class _StripMemory(ShiftedMemory):
-    """A strip's rows lie too far apart for the processor to foresee, so each asks for the next."""
-
-    def __init__(self, frame: Frame, stencil: Stencil, strip: Cut) -> None:
-        super().__init__(frame, stencil, strip.lanes)
-        self._ahead = strip.count * strip.lanes
-
-    def locate(self, name: str, at: Sequence[Point], lanes: int) -> Pointer:
-        pointer = super().locate(name, at, lanes)
-        if lanes > 1:
-            (
-                pointer + self._ahead * self.stencil.operands[self.stencil.number(name)].size
-            ).prefetch()
-        return pointer
 
 
 @dataclass(frozen=True)
@@ -67,7 +50,12 @@ class Scans(CpuKernel):
         return max(2 * self.stencil.traffic, 64 * self.stencil.targets // self.strip.lanes)
 
     def prepare(self, frame: Frame) -> Memory:
-        return _StripMemory(frame, self.stencil, self.strip)
+        return ShiftedMemory(
+            frame,
+            self.stencil,
+            self.strip.lanes,
+            self.strip.width(self.stencil.dims[-1]) * self._across,
+        )
 
     def emit(self, memory: Memory, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         workspace, sizes = self.own_workspace(memory.frame, thread), self._sizes

@@ -22,9 +22,25 @@ from poolkit._codegen.walks import Point, Shared
 from . import costs
 from .kernel import CpuKernel, nest
 
+# In bytes. On Zen 3, anything from 1 to 4 KiB saved a quarter on layers of 192 channels.
+_AHEAD = 2048
+
 
 class ShiftedMemory(Memory):
-    """A last vector lies over its neighbour. Where writing twice would show, it writes once."""
+    """A last vector lies over its neighbour. Where writing twice would show, it writes once.
+
+    Where the processor cannot foresee the accesses, each prefetches so many elements `ahead`.
+    """
+
+    def __init__(self, frame: Frame, stencil: Stencil, lanes: int, ahead: int = 0) -> None:
+        super().__init__(frame, stencil, lanes)
+        self._ahead = ahead
+
+    def locate(self, name: str, at: Sequence[Point], lanes: int) -> Pointer:
+        pointer, stencil = super().locate(name, at, lanes), self.stencil
+        if self._ahead and lanes > 1:
+            (pointer + self._ahead * stencil.operands[stencil.number(name)].size).prefetch()
+        return pointer
 
     def store(self, at: Sequence[Point], results: dict[str, Value]) -> None:
         stencil, builder, lanes = self.stencil, self.frame.builder, self.lanes
@@ -50,6 +66,7 @@ class ShiftedMemory(Memory):
 @dataclass(frozen=True)
 class Tiled(CpuKernel):
     cuts: tuple[Cut, ...]
+    ahead: int = 0
 
     @property
     def grid(self) -> list[Number]:
@@ -61,7 +78,7 @@ class Tiled(CpuKernel):
         return max(self.stencil.traffic, 8 * (counted.reads + counted.steps) * math.prod(self.grid))
 
     def prepare(self, frame: Frame) -> Memory:
-        return ShiftedMemory(frame, self.stencil, self.cuts[-1].lanes)
+        return ShiftedMemory(frame, self.stencil, self.cuts[-1].lanes, self.ahead)
 
     def emit(self, memory: Memory, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         def tile(at: list[Value]) -> None:
@@ -123,7 +140,10 @@ def channels(stencil: Stencil, target: Target) -> CpuKernel | str:
     loops = any(dim.reach and not unrolls(dim) for dim in stencil.dims)
     count = copies(stencil, target, lanes, inner.targets // lanes) if loops else 1
     given = {len(stencil.dims) - 1: Cut(count=count, lanes=lanes)}
-    return Tiled(stencil, costs.cheapest(stencil, target, lanes, given))
+    # With more overlap a pass waits on arithmetic, and prefetches only add to that.
+    waits_on_memory = math.prod(dim.overlap for dim in stencil.dims) <= 4
+    ahead = _AHEAD // stencil.operands[0].size * waits_on_memory
+    return Tiled(stencil, costs.cheapest(stencil, target, lanes, given), ahead)
 
 
 def covers(stencil: Stencil, target: Target) -> CpuKernel | str:

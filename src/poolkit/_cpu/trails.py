@@ -11,10 +11,11 @@ from poolkit._codegen.values import Number, Value, ceil_div
 from poolkit._codegen.walks import Point
 
 from .kernel import CpuKernel, nest
+from .tiled import ShiftedMemory
 
 # Below this many windows an input, comparing all their winners in vectors is quicker.
-_MIN_OVERLAP = 16
-_LANES = 16
+_MIN_OVERLAP = 25
+_LANES = 32
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Trails(CpuKernel):
         return replace(kernel, runs=(*kernel.runs[:-1], self.grid[-1]))
 
     def prepare(self, frame: Frame) -> Memory:
-        return Memory(frame, self.stencil, self.lanes)
+        return ShiftedMemory(frame, self.stencil, self.lanes, ahead=self.lanes)
 
     def emit(self, memory: Memory, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         def segment(at: list[Value]) -> None:
@@ -52,7 +53,7 @@ class Trails(CpuKernel):
                 walk = Cut(lanes=self.lanes).start(memory.frame, self.stencil.dims[-1], at[-1])
                 line[-1] = walk.targets[0]
             self.trail.clear(memory, line)
-            self.trail.follow(memory, line)
+            self.trail.follow(memory, line, unroll=4 if self.lanes == 1 else 1)
 
         nest(memory.frame.builder, ranges, segment)
 

@@ -87,7 +87,8 @@ class Problem:
     def stages(self) -> tuple["Problem", ...]:
         """The problems, run in turn, that each keep one array of winners for the backward pass."""
         overlaps = [axis.overlap if isinstance(axis, Windows) else 1 for axis in self.axes]
-        if len(self.axes) == 1 or math.prod(overlaps) <= _JOINT_OVERLAP:
+        reduced = [a for a in self.axes if isinstance(a, Bins) or a.window > 1]
+        if len(reduced) < 2 or math.prod(overlaps) <= _JOINT_OVERLAP:
             return (self,)
         stages: list[Problem] = []
         shape = self.shape
