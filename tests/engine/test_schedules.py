@@ -101,8 +101,11 @@ def test_few_large_windows_are_cut_into_parts(device):
         check(bench, case, device)
 
 
-@pytest.mark.parametrize("target", runnable()[1:], ids=lambda target: target.name)
-def test_older_cpu_targets(target):
+WIDEST = replace(runnable()[0], name="64-byte tiles", vector_bytes=64, registers=32)
+
+
+@pytest.mark.parametrize("target", [*runnable()[1:], WIDEST], ids=lambda target: target.name)
+def test_other_cpu_targets(target):
     assert sum(bool(check(Bench, cases.draw(n), cpu.Cpu(target))) for n in range(CASES)) > CASES / 2
 
 
