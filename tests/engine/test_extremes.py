@@ -154,3 +154,10 @@ def test_the_gradient_of_an_element_that_wins_many_windows(pool):
 def test_a_global_mean_is_as_accurate_channels_last():
     x = numpy.full((128, 128, 8), 0.1, "float32")
     numpy.testing.assert_allclose(adaptive_avg_pool(x, 1, axes=(0, 1)), 0.1, rtol=3e-6)
+
+
+def test_a_long_max_with_one_output_has_a_gradient():
+    x = numpy.zeros((16, 8), "float32")
+    x[5] = 1
+    y, backward = Pool("max", 31, 1, [(15, 0)], axes=0).vjp(x)
+    numpy.testing.assert_array_equal(backward(numpy.ones_like(y)), x)

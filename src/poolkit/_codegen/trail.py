@@ -70,6 +70,8 @@ class Trail:
         def write(winner: Value, total: Value, ended: Number) -> None:
             bits = rule.finish((total,), Site(memory, self._placed(line, first)))[result.name]
             due = (winner >= first) & (winner < end) & ended
+            if due is False:
+                return
             if memory.lanes == 1:
                 with builder.when(due):
                     origin.step(winner, stride).store(bits)

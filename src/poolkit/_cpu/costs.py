@@ -71,7 +71,7 @@ def cheapest(
         for cut, dim in zip(cuts, stencil.dims, strict=True):
             work *= cut.tiles(dim) * cut.width(dim) / dim.targets if dim.targets < _SHORT else 1
         spills = max(counted.live * size / target.registers, 1) ** 0.5
-        excess = max(counted.code * size**0.5 / _MAX_CODE, 1) ** 4
+        excess = max(counted.code * rule.bulk * size**0.5 / _MAX_CODE, 1) ** 4
         return float((work / counted.targets + 4) * spills * excess + counted.code / 200)
 
     return min(itertools.product(*options), key=cost)

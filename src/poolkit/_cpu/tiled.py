@@ -126,7 +126,7 @@ def taps(stencil: Stencil, target: Target) -> CpuKernel | str:
 def copies(stencil: Stencil, target: Target, lanes: int, available: int) -> int:
     """How many vectors one loop should carry, to share its overhead and hide latency."""
     room = target.registers // 2 // costs.registers(stencil, target, lanes)
-    return power_of_two_up_to(min(room, available, 8))
+    return power_of_two_up_to(min(room, available, 8 // stencil.rule.bulk))
 
 
 def channels(stencil: Stencil, target: Target) -> CpuKernel | str:

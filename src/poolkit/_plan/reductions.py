@@ -74,7 +74,9 @@ def float_total(problem: Problem, lengths: list[int]) -> Type:
     extreme = isinstance(divisor, float) and not 1e-30 < abs(divisor) < 1e30
     # A 16-bit result hides the error of a far longer sum.
     slack = 1 if problem.result.bits > 16 else 1 << 10
-    long = max(lengths) > _LONG_RUN * slack or math.prod(lengths) > _LONG_SUM * slack
+    # Windows that overlap this much go axis by axis, and each pass is only one run.
+    joint = math.prod(axis.overlap for axis in problem.axes) <= _LONG_SUM
+    long = max(lengths) > _LONG_RUN * slack or (joint and math.prod(lengths) > _LONG_SUM * slack)
     both = arithmetic(problem.dtype), arithmetic(problem.result)
     return F64 if long or extreme or F64 in both else F32
 

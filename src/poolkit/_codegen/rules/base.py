@@ -117,6 +117,11 @@ class Rule:
         return False
 
     @property
+    def bulk(self) -> int:
+        """How many times a sum's code its reads and results take."""
+        return 1
+
+    @property
     def numbering(self) -> str | None:
         """Whether taps are numbered within their "window" or their "plane", if at all."""
         return None

@@ -113,6 +113,10 @@ class _OfPowers(Rule):
     def state(self) -> tuple[Type, ...]:
         return self.powers.state
 
+    @property
+    def bulk(self) -> int:
+        return 1 if self.powers.whole in (1, 2) and not self.powers.extended else 8
+
     def identity(self, builder: Builder) -> State:
         return self.powers.zero(builder)
 

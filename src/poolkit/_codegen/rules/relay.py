@@ -38,6 +38,10 @@ class Relay(Rule):
         return self.rule.idempotent
 
     @property
+    def bulk(self) -> int:
+        return self.rule.bulk
+
+    @property
     def numbering(self) -> str | None:
         return self.rule.numbering
 
