@@ -16,7 +16,6 @@ class Tally(NamedTuple):
     """In vectors: a tile's targets, sources read, steps of the rule, and states alive at once.
 
     `code` counts reads and steps as they are written out, and `turns` the turns of its loops.
-    `waste` is the targets that the tiles compute over those that exist.
     """
 
     targets: int
@@ -25,7 +24,6 @@ class Tally(NamedTuple):
     live: int
     code: int
     turns: float
-    waste: float
 
 
 def unrolls(dim: Dim) -> bool:
@@ -44,30 +42,48 @@ def shares_loop(dim: Dim) -> bool:
     return isinstance(dim.reach, Covers) and not dim.reach.turns_by_tap
 
 
+class _Along(NamedTuple):
+    """A tile along one dimension. `shown` counts the reads that are written out as code."""
+
+    targets: int
+    reads: int
+    pairs: int
+    folds: int
+    shown: int
+    shown_folds: int
+    held: int
+    turns: float
+
+
+def _along(dim: Dim, cut: Cut) -> _Along:
+    targets, length, reads = cut.width(dim) // cut.lanes, dim.length, cut.reads(dim)
+    if cut.walk == "looped" and dim.reach:
+        pairs, shown = targets * length, cut.unroll + (cut.unroll > 1)
+        return _Along(targets, reads, pairs, pairs, shown, targets * shown, targets, 1 / cut.unroll)
+    pairs = cut.count * dim.reach.axis.window if dim.reach else targets
+    # Each window on its own, or prefixes and suffixes around shared pivots.
+    folds = max(min(pairs - targets, 2 * reads + targets - length), 0)
+    shown = 2 * (reads - length) + cut.unroll if cut.walk == "sliding" else reads
+    held = min(length, targets + 1) if cut.walk == "unrolled" else targets
+    return _Along(targets, reads, pairs, folds, shown, min(folds, 3 * shown), held, 0)
+
+
 def tally(stencil: Stencil, cuts: Sequence[Cut]) -> Tally:
-    targets = reads = written = live = 1
-    separable, steps, code, turns, waste = stencil.rule.separable, 0, 0, 0.0, 1.0
-    pairs = written_pairs = 1
+    """From the inside out: each read along a dimension repeats all that lies within."""
+    targets = reads = pairs = shown = shown_pairs = live = 1
+    folds, shown_folds, turns = 0, 0, 0.0
     for number in reversed(fold_order(stencil)):
-        dim, cut = stencil.dims[number], cuts[number]
-        width, length, read = cut.width(dim) // cut.lanes, dim.length, cut.reads(dim)
-        if cut.walk == "looped" and dim.reach:
-            taken, shown, folds = width * length, cut.unroll + (cut.unroll > 1), width * length
-            turns, written_folds = read * (turns + 1 / cut.unroll), width * shown
-        else:
-            taken = cut.count * dim.reach.axis.window if dim.reach else width
-            shown = read if cut.walk != "sliding" else 2 * (read - length) + cut.unroll
-            folds = max(min(taken - width, 2 * read + width - length), 0)
-            turns, written_folds = turns * read, min(folds, 3 * shown)
-        steps, code = steps * read + folds * targets, code * shown + written_folds * targets
-        pairs, written_pairs = pairs * taken, written_pairs * (written_folds if turns else taken)
-        held = min(length, width + 1) if cut.walk == "unrolled" else width
-        live = live + held * targets if separable else targets * width
-        targets, reads, written = targets * width, reads * read, written * shown
-        waste *= cut.tiles(dim) * cut.width(dim) / dim.targets
-    if not separable:
-        steps, code = pairs, max(written_pairs, targets)
-    return Tally(targets, reads, steps, live, code + written + targets, turns, waste)
+        along = _along(stencil.dims[number], cuts[number])
+        turns = along.reads * (turns + along.turns)
+        folds = folds * along.reads + along.folds * targets
+        shown_folds = shown_folds * along.shown + along.shown_folds * targets
+        pairs *= along.pairs
+        shown_pairs *= along.shown_folds if turns else along.pairs
+        live += along.held * targets
+        targets, reads, shown = targets * along.targets, reads * along.reads, shown * along.shown
+    if stencil.rule.separable:
+        return Tally(targets, reads, folds, live, shown_folds + shown + targets, turns)
+    return Tally(targets, reads, pairs, targets, max(shown_pairs, targets) + shown + targets, turns)
 
 
 def tiles(stencil: Stencil, cuts: Sequence[Cut]) -> list[int]:
