@@ -16,7 +16,7 @@ from .memory import Pointer
 from .stencil import Stencil
 from .tile import Memory, Site, tap_weight
 from .values import Number, Value, ceil_div, clamp, maximum, minimum
-from .walks import Point
+from .walks import Point, placed
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Scan:
 
     @staticmethod
     def of(stencil: Stencil, overlap: int) -> "Scan | str":
-        reaching = [n for n, dim in enumerate(stencil.dims) if dim.reach]
+        reaching = stencil.reaching
         if len(reaching) != 1 or not stencil.rule.separable:
             return "it takes one axis of a separable rule"
         reach = stencil.dims[reaching[0]].reach
@@ -73,9 +73,6 @@ class Scan:
         identity = tuple(value.broadcast(memory.lanes) for value in rule.identity(builder))
         blank = identity * len(lines)
 
-        def placed(line: int, point: Point) -> list[Point]:
-            return [*lines[line][: self.number], point, *lines[line][self.number + 1 :]]
-
         def each(states: State, change: Callable[[int, State], State]) -> State:
             width = len(identity)
             changed = [change(n, states[n * width : (n + 1) * width]) for n in range(len(lines))]
@@ -89,7 +86,7 @@ class Scan:
                 at = start + tap * axis.dilation
 
                 def add(line: int, state: State) -> State:
-                    read = rule.read(Site(memory, placed(line, Point(at, at))))
+                    read = rule.read(Site(memory, placed(lines[line], self.number, at)))
                     read = rule.tag(read, tap * weight)
                     return rule.combine(read, state) if down else rule.combine(state, read)
 
@@ -121,7 +118,7 @@ class Scan:
                 kept = tuple(spare(output, line, n).load(v.type) for n, v in enumerate(identity))
                 whole = rule.tag(rule.combine(kept, state), -(output * shift * weight))
                 target = first + output * self.spacing
-                at = placed(line, Point(target, target))
+                at = placed(lines[line], self.number, target)
                 memory.store(at, rule.finish(whole, Site(memory, at)))
                 return state
 

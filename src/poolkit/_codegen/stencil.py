@@ -95,6 +95,11 @@ class Stencil:
         return [dim.extent(operand) for dim in self.dims]
 
     @property
+    def reaching(self) -> list[int]:
+        """The numbers of the dimensions along which a target reads other sources than its own."""
+        return [number for number, dim in enumerate(self.dims) if dim.reach]
+
+    @property
     def volume(self) -> int:
         """The sources of one target, at most."""
         return math.prod(dim.length for dim in self.dims)

@@ -14,7 +14,7 @@ from .rules.routes import Route
 from .stencil import Stencil
 from .tile import Memory, Site
 from .values import Number, Type, Value, any_lane, ceil_div, compare, equal, minimum, select
-from .walks import Point, States, carry
+from .walks import Point, States, carry, placed
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Trail:
     @staticmethod
     def of(stencil: Stencil, overlap: int, windows: int) -> "Trail | str":
         """With segments about so many `windows` long."""
-        rule, reaching = stencil.rule, [n for n, dim in enumerate(stencil.dims) if dim.reach]
+        rule, reaching = stencil.rule, stencil.reaching
         if not (isinstance(rule, Route) and rule.monotone and len(reaching) == 1):
             return "it takes the gradient of a max along one axis"
         reach = stencil.dims[reaching[0]].reach
@@ -44,15 +44,12 @@ class Trail:
         first = line[self.number].position * self.length
         return first, minimum(first + self.length, stencil.dims[self.number].targets)
 
-    def _placed(self, line: list[Point], position: Number) -> list[Point]:
-        return [*line[: self.number], Point(position, position), *line[self.number + 1 :]]
-
     def clear(self, memory: Memory, line: list[Point], skip: Number = 0, step: Number = 1) -> None:
         """Zero a segment, which `line` names by its number, from `skip` on in steps of `step`."""
         builder, rule = memory.frame.builder, memory.stencil.rule
 
         def zero(position: Value) -> None:
-            at = self._placed(line, position)
+            at = placed(line, self.number, position)
             memory.store(at, rule.finish(rule.identity(builder), Site(memory, at)))
 
         first, end = self._inputs(memory.stencil, line)
@@ -64,11 +61,13 @@ class Trail:
         reach, (result,) = stencil.dims[self.number].reach, stencil.at_target
         assert reach
         first, end = self._inputs(stencil, line)
-        origin = memory.locate(result.name, self._placed(line, 0), 1)
+        origin = memory.locate(result.name, placed(line, self.number, 0), 1)
         stride = stencil.strides(result.name)[self.number]
 
         def write(winner: Value, total: Value, ended: Number) -> None:
-            bits = rule.finish((total,), Site(memory, self._placed(line, first)))[result.name]
+            bits = rule.finish((total,), Site(memory, placed(line, self.number, first)))[
+                result.name
+            ]
             due = (winner >= first) & (winner < end) & ended
             if due is False:
                 return
@@ -85,7 +84,7 @@ class Trail:
 
         def step(output: Number, carried: States) -> States:
             before, total = carried[()]
-            dy, tap = rule.read(Site(memory, self._placed(line, output)))
+            dy, tap = rule.read(Site(memory, placed(line, self.number, output)))
             found = tap.to(Type("uint", tap.type.bits)) < reach.axis.window
             start = Window(reach.pooled, output).start
             winner = select(found, start + tap.to(builder.index_type), -1)
@@ -103,7 +102,6 @@ class Trail:
         blank = tuple(
             v.broadcast(memory.lanes) for v in (builder.index(-1), *rule.identity(builder))
         )
-        winner, total = carry(builder, *reach.turns(first, end - 1), {(): blank}, step, 1, unroll)[
-            ()
-        ]
+        last = carry(builder, *reach.turns(first, end - 1), {(): blank}, step, unroll=unroll)
+        winner, total = last[()]
         write(winner, total, True)

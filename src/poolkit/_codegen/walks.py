@@ -26,6 +26,11 @@ class Point(NamedTuple):
     valid: Number = True
 
 
+def placed(line: list[Point], number: int, position: Number) -> list[Point]:
+    """The place at `position` on a line that runs along dimension `number`."""
+    return [*line[:number], Point(position, position), *line[number + 1 :]]
+
+
 class Algebra(NamedTuple):
     """A rule's operations on the states of all the targets along the dimensions further in."""
 

@@ -55,7 +55,7 @@ def cheapest(
     stencil: Stencil, target: Target, lanes: int, given: dict[int, Cut]
 ) -> tuple[Cut, ...]:
     """Cuts for all dimensions, some of them `given`. Only the last two others get long tiles."""
-    free = [n for n, dim in enumerate(stencil.dims) if dim.reach and n not in given]
+    free = [number for number in stencil.reaching if number not in given]
     options = [
         list(_ways(stencil, n, n in free[-2:])) if n in free else [given.get(n, Cut())]
         for n in range(len(stencil.dims))

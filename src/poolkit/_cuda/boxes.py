@@ -159,7 +159,7 @@ def _estimate(kernel: Staged, chip: Chip, counted: Tally, demand: costs.Demand) 
 
 def staged(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | str:
     """Unless it is `contested`, it does not give way to a direct tile that looks cheaper."""
-    if not any(dim.reach for dim in stencil.dims):
+    if not stencil.reaching:
         return "no axis is pooled"
     if gap := stencil.gap(stencil.operands):
         return gap

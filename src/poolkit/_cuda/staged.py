@@ -108,7 +108,7 @@ class Staged(GpuKernel):
 
 def unclamped(stencil: Stencil) -> int:
     """The innermost pooled dimension. Reading past its ends keeps a tile's offsets constant."""
-    return max(number for number, dim in enumerate(stencil.dims) if dim.reach)
+    return stencil.reaching[-1]
 
 
 def span(dim: Dim, cut: Cut, operand: Operand) -> tuple[int, int, int]:

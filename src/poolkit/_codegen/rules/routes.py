@@ -77,7 +77,7 @@ class Route(_ByWinner):
         dy, winner = site.load("dy"), self._winner(site)
         if self._is_one_hot(winner):
             winner = site.builder.constant(U32, 1) << minimum(winner.to(U32), 31)
-        return dy if self._moves_bits else widen(dy, self.dtype).to(self.state[0]), winner
+        return dy if self._moves_bits else widen(dy, self.dtype).to(self.total), winner
 
     def mask(self, state: State, valid: Value) -> State:
         return state[0], select(valid, state[1], 0 if self._is_one_hot(state[1]) else -1)
