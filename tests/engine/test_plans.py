@@ -1,35 +1,92 @@
 """What plans promise beside their results."""
 
+import itertools
 import math
+import os
 
 import pytest
+from support import cases
+from support.checks import Bench
 from support.twin import twin
 
 import poolkit
 from poolkit._cpu.device import host
-from poolkit._plan import Plan
-from poolkit._problem.dtypes import FLOAT32
+from poolkit._plan import Plan, program
+from poolkit._problem.dtypes import FLOAT16, FLOAT32
+from poolkit._problem.jobs import Backward, Blend, Forward
 from poolkit._problem.layout import dense
 
 
-def plan(pool, shape, device):
-    job = pool._forward(shape, FLOAT32)
+def plan_of(job, device):
     specs = [*job.inputs, *job.outputs]
-    strides = [dense(spec.shape, range(len(shape)), spec.dtype).strides for spec in specs]
+    strides = [dense(spec.shape, range(len(spec.shape)), spec.dtype).strides for spec in specs]
     return Plan(job, strides, device, 16)
+
+
+def plan(pool, shape, device, dtype=FLOAT32):
+    return plan_of(pool._forward(shape, dtype), device)
 
 
 @pytest.mark.parametrize("device", [host, twin])
 @pytest.mark.parametrize(
-    ("kind", "options", "state_bytes"),
-    [("max", {}, 4), ("avg", {}, 4), ("max", {"return_indices": True}, 12)],
+    ("kind", "options", "dtype", "state_bytes"),
+    [
+        ("max", {}, FLOAT32, 4),
+        ("max", {"return_indices": True}, FLOAT32, 12),
+        ("avg", {}, FLOAT16, 4),
+        ("avg", {"nan": "skip"}, FLOAT32, 16),
+        ("lp", {}, FLOAT32, 8),
+    ],
 )
-@pytest.mark.parametrize("shape", [(2000, 2000), (200, 200, 200)])
-def test_scratch_is_one_state_an_element(device, kind, options, state_bytes, shape):
-    pool = poolkit.Pool(kind, (101,) * len(shape), 1, "same", **options)
-    threads_own = 8 << 20 if device is host else 0
-    allowed = state_bytes * math.prod(shape) + threads_own
-    assert 0 < plan(pool, shape, device()).scratch <= allowed
+@pytest.mark.parametrize(
+    ("shape", "window", "padding"),
+    [
+        ((2000, 2000), 101, "same"),
+        ((2000, 2000), 301, "same"),
+        ((2000, 2000), 301, 300),
+        ((2000, 200), 101, (0, 10**6)),
+        ((200, 200, 200), 101, "same"),
+    ],
+)
+def test_scratch_is_one_state_an_element(
+    device, kind, options, dtype, state_bytes, shape, window, padding
+):
+    pool = poolkit.Pool(kind, (window,) * len(shape), 1, padding, **options)
+    planned = plan(pool, shape, device(), dtype)
+    threads_own = max(step.kernel.workspace for step in planned.steps) * (device is host)
+    assert planned.scratch - threads_own <= state_bytes * math.prod(shape) + 512
+    assert threads_own <= os.cpu_count() << 20
+
+
+@pytest.mark.parametrize("device", [host, twin])
+def test_slices_give_the_whole_pass_results(device, monkeypatch):
+    monkeypatch.setattr(program, "SMALL_SCRATCH", 0)
+    drawn = (cases.draw(seed, family="long") for seed in range(3000))
+    small = (case for case in drawn if math.prod(case.problem.out_shape[2:]) < 1500)
+    chosen = (case for case in small if is_sliced(case, device()))
+    ran = [Bench(case, device(), case.seed % 2).check() for case in itertools.islice(chosen, 6)]
+    assert len(ran) == 6
+
+
+def is_sliced(case, device):
+    problem = case.problem
+    if len(problem.axes) < 2 or not math.prod(problem.shape) < math.prod(problem.out_shape):
+        return False
+    return len(plan_of(Forward(problem), device).steps) in range(4, 9)
+
+
+@pytest.mark.parametrize("device", [host, twin])
+@pytest.mark.parametrize(
+    ("pool", "blend"),
+    [
+        (poolkit.Pool("max", (101, 101), 1, "same", dilation=3), Blend.PLAIN),
+        (poolkit.Pool("max", (101, 101), 1, "same"), Blend.ADD),
+        (poolkit.Pool("lp", (101, 101), 1, "same", p=math.inf), Blend.PLAIN),
+    ],
+)
+def test_a_long_max_gradient_follows_trails(device, pool, blend):
+    job = Backward(pool._forward((900, 900), FLOAT32).problem, blend=blend)
+    assert [step.schedule for step in plan_of(job, device()).steps].count("trails") == 2
 
 
 @pytest.mark.parametrize("kind", ["max", "avg"])

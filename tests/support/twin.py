@@ -68,7 +68,7 @@ def _checker(symbol):
 
 
 class HostBlock(Block):
-    has_bit = Builder.has_bit
+    one_hot, has_bit = Builder.one_hot, Builder.has_bit
 
     def kernel(self, symbol):
         return self.module(f"void @{symbol}(ptr %words, ptr %record)")

@@ -7,12 +7,27 @@ loop that it does not depend on. No optimisation pass runs afterwards.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .target import Target
-from .values import I32, I64, MASK, Number, Type, Value, bounds_of, compare, unify
+from .values import (
+    I32,
+    I64,
+    MASK,
+    U32,
+    Number,
+    Type,
+    Value,
+    bounds_of,
+    ceil_div,
+    compare,
+    maximum,
+    select,
+    unify,
+)
 
 State = tuple[Value, ...]
 VOID = Type("void", 0)
@@ -154,6 +169,23 @@ class Builder:
         self._splice(lines, f"{label}.end")
         return tuple(self.effect(v.type, phi) for v, phi in zip(carried, phis[1:], strict=True))
 
+    def fold_in_batches(
+        self,
+        start: Number,
+        stop: Number,
+        carried: State,
+        body: Callable[[int, Value, State], State],
+        step: int,
+        batch: int,
+    ) -> State:
+        """`fold`, where `body(count, i, carried)` does `batch` turns at once while it can."""
+        if batch > 1:
+            rounds = ceil_div(maximum(stop - start, 0), step) // batch
+            middle = start + rounds * (batch * step)
+            several, last_round = functools.partial(body, batch), middle - (batch - 1) * step
+            carried, start = self.fold(start, last_round, carried, several, batch * step), middle
+        return self.fold(start, stop, carried, functools.partial(body, 1), step)
+
     def loop(
         self, start: Number, stop: Number, body: Callable[[Value], object], step: Number = 1
     ) -> None:
@@ -216,6 +248,11 @@ class Builder:
 
     def access(self, address: Value, space: int, size: int, align: int, writes: bool) -> None:
         """Called before every load and store, for a builder that checks them."""
+
+    def one_hot(self, bit: Value) -> Value:
+        """32-bit words with only that bit set, or with none if there is no such bit."""
+        bit = bit.wrapping().to(U32)
+        return select(bit < 32, self.constant(U32, 1) << (bit & 31), 0)
 
     def has_bit(self, word: Value, bit: int) -> Number:
         return compare("ne", word & 1 << bit, 0)

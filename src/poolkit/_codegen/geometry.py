@@ -9,17 +9,24 @@ from dataclasses import dataclass
 
 from poolkit._problem.axis import Axis, Bins, Size, Windows
 
+from .parameters import Fixed
 from .values import Number, ceil_div, equal, maximum, minimum
+
+_NONE = Fixed(0)
 
 
 @dataclass(frozen=True)
 class Pooled:
-    """A pooled axis, its place among them, and what a kernel may assume whatever its sizes."""
+    """A pooled axis, its place among them, and what a kernel may assume whatever its sizes.
+
+    In a slice of a pass, `skipped` outputs come before the first target.
+    """
 
     axis: Axis
     rank: int
     all_real: bool
     none_empty: bool
+    skipped: Size = _NONE
 
     @staticmethod
     def of(axis: Axis, rank: int) -> "Pooled":
@@ -196,6 +203,12 @@ class Covers:
             first = ceil_div(maximum(beyond, 0), axis.dilation)
             end = ceil_div(maximum(last + (axis.before + 1), 0), axis.dilation)
             return first, minimum(end, axis.window)
+        return self.outputs(target, last)
+
+    def outputs(self, target: Number, last: Number) -> tuple[Number, Number]:
+        """The range of the regular windows whose spans meet any target up to `last`."""
+        axis = self.axis
+        assert isinstance(axis, Windows)
         first = ceil_div(maximum(target + (axis.before - axis.span + 1), 0), axis.stride)
         return first, minimum(ceil_div(maximum(last + (axis.before + 1), 0), axis.stride), axis.out)
 

@@ -130,7 +130,11 @@ class Site:
     @property
     def windows(self) -> list[Window]:
         dims = zip(self._memory.stencil.dims, self.at, strict=True)
-        windows = [Window(dim.pooled, point.coordinate) for dim, point in dims if dim.pooled]
+        windows = [
+            Window(dim.pooled, point.coordinate + dim.pooled.skipped)
+            for dim, point in dims
+            if dim.pooled
+        ]
         return sorted(windows, key=lambda window: window.pooled.rank)
 
 

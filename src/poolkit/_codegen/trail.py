@@ -2,19 +2,24 @@
 
 Along a line the winners never move backwards, so the windows that one input won are neighbours.
 One walk over the outputs adds up each such trail and writes it to its winner. A thread owns a
-segment of the inputs, so nothing is shared and the order of each sum is fixed.
+segment of the inputs, so nothing is shared and the order of each sum is fixed. Dilated windows
+fall into phases that share no input, and each phase has a walk of its own.
 """
 
+import functools
+import math
 from dataclasses import dataclass
 
+from poolkit._problem.axis import Windows
+
 from .builder import State
-from .geometry import Window
+from .geometry import Covers, Window
 from .memory import Pointer
 from .rules.routes import Route
 from .stencil import Stencil
 from .tile import Memory, Site
-from .values import Number, Type, Value, any_lane, ceil_div, compare, equal, minimum, select
-from .walks import Point, States, carry, placed
+from .values import Number, Type, Value, any_lane, ceil_div, compare, minimum, select
+from .walks import Point, placed
 
 
 @dataclass(frozen=True)
@@ -31,11 +36,11 @@ class Trail:
         if not (isinstance(rule, Route) and rule.monotone and len(reaching) == 1):
             return "it takes the gradient of a max along one axis"
         reach = stencil.dims[reaching[0]].reach
-        if not (reach and reach.periodic and reach.length >= overlap and reach.axis.dilation == 1):
-            return "windows are short, irregular or dilated"
-        if [operand.role for operand in stencil.at_target] != ["result"]:
+        if not (reach and isinstance(reach.axis, Windows) and reach.length >= overlap):
+            return "windows are short or irregular"
+        if rule.delivery.reads_input:
             return "the gradient depends on its input's own value"
-        return Trail(reaching[0], min(max(windows * reach.axis.window, 256), 1 << 29))
+        return Trail(reaching[0], min(max(windows * reach.axis.span, 256), 1 << 29))
 
     def segments(self, stencil: Stencil) -> Number:
         return ceil_div(stencil.dims[self.number].targets, self.length)
@@ -44,64 +49,83 @@ class Trail:
         first = line[self.number].position * self.length
         return first, minimum(first + self.length, stencil.dims[self.number].targets)
 
-    def clear(self, memory: Memory, line: list[Point], skip: Number = 0, step: Number = 1) -> None:
+    def clear(
+        self, memory: Memory, line: list[Point], skip: Number = 0, step: int = 1, batch: int = 1
+    ) -> None:
         """Zero a segment, which `line` names by its number, from `skip` on in steps of `step`."""
         builder, rule = memory.frame.builder, memory.stencil.rule
 
-        def zero(position: Value) -> None:
-            at = placed(line, self.number, position)
-            memory.store(at, rule.finish(rule.identity(builder), Site(memory, at)))
+        def zero(count: int, position: Value, nothing: State) -> State:
+            for at in [placed(line, self.number, position + n * step) for n in range(count)]:
+                memory.store(at, rule.finish(rule.identity(builder), Site(memory, at)))
+            return nothing
 
         first, end = self._inputs(memory.stencil, line)
-        builder.loop(first + skip, end, zero, step)
+        builder.fold_in_batches(first + skip, end, (), zero, step, batch)
 
-    def follow(self, memory: Memory, line: list[Point], unroll: int = 1) -> None:
-        """Write the trails of a segment that has been cleared."""
+    def follow(self, memory: Memory, line: list[Point], batch: int = 1) -> None:
+        """Write the trails of a segment that has been cleared, reading `batch` outputs at once."""
         stencil, builder, rule = memory.stencil, memory.frame.builder, memory.stencil.rule
-        reach, (result,) = stencil.dims[self.number].reach, stencil.at_target
-        assert reach
-        first, end = self._inputs(stencil, line)
-        origin = memory.locate(result.name, placed(line, self.number, 0), 1)
-        stride = stencil.strides(result.name)[self.number]
+        reach = stencil.dims[self.number].reach
+        assert isinstance(reach, Covers) and isinstance(reach.axis, Windows)
+        axis, (first, end) = reach.axis, self._inputs(stencil, line)
+        spacing = axis.dilation // math.gcd(axis.stride, axis.dilation)
+        start, stop = reach.outputs(first, end - 1)
 
-        def write(winner: Value, total: Value, ended: Number) -> None:
-            bits = rule.finish((total,), Site(memory, placed(line, self.number, first)))[
-                result.name
-            ]
-            due = (winner >= first) & (winner < end) & ended
-            if due is False:
-                return
-            if memory.lanes == 1:
-                with builder.when(due):
-                    origin.step(winner, stride).store(bits)
-                return
-            # A branch for each lane would be mispredicted, so the others store to a spare place.
-            with builder.when(any_lane(due)):
-                spare = Pointer.on_stack(builder, result.size).address
-                for lane in range(memory.lanes):
-                    address = (origin.step(winner.lane(lane), stride) + lane * result.size).address
-                    Pointer.at(select(due.lane(lane), address, spare)).store(bits.lane(lane))
-
-        def step(output: Number, carried: States) -> States:
-            before, total = carried[()]
+        def read(output: Value) -> State:
+            """The winner's position, or -1, and its gradient."""
             dy, tap = rule.read(Site(memory, placed(line, self.number, output)))
-            found = tap.to(Type("uint", tap.type.bits)) < reach.axis.window
-            start = Window(reach.pooled, output).start
-            winner = select(found, start + tap.to(builder.index_type), -1)
+            found = tap.to(Type("uint", tap.type.bits)) < axis.window
+            offset = tap.to(builder.index_type) * axis.dilation
+            return select(found, Window(reach.pooled, output).start + offset, -1), dy
+
+        def write(trail: State, ended: Number) -> None:
+            winner, total = trail
+            due = (winner >= first) & (winner < end) & ended
+            if due is not False:
+                self._store(memory, line, winner, total, due)
+
+        def extend(trail: State, item: State) -> State:
+            (before, total), (winner, dy) = trail, item
             ended = compare("ne", winner, before)
-            if memory.lanes == 1 and not builder.target.is_gpu:  # trails are long: branch once
+            write(trail, ended)
+            return winner, select(ended, dy, total + dy)
 
-                def restart() -> State:
-                    write(before, total, True)
-                    return (dy,)
+        def walk(phase: Value) -> None:
+            def steps(count: int, output: Value, trail: State) -> State:
+                items = [read(output + n * spacing) for n in range(count)]
+                return functools.reduce(extend, items, trail)
 
-                return {(): (winner, *builder.choose(ended, restart, lambda: (total + dy,)))}
-            write(before, total, ended)
-            return {(): (winner, select(equal(winner, before), total, 0) + dy)}
+            trail = tuple(
+                value.broadcast(memory.lanes)
+                for value in (builder.index(-1), *rule.identity(builder))
+            )
+            write(builder.fold_in_batches(phase, stop, trail, steps, spacing, batch), True)
 
-        blank = tuple(
-            v.broadcast(memory.lanes) for v in (builder.index(-1), *rule.identity(builder))
+        if spacing == 1:
+            walk(builder.index(start))
+        else:
+            builder.loop(start, minimum(start + spacing, stop), walk)
+
+    def _store(
+        self, memory: Memory, line: list[Point], winner: Value, total: Value, due: Number
+    ) -> None:
+        builder, rule, (result,) = (
+            memory.frame.builder,
+            memory.stencil.rule,
+            memory.stencil.at_target,
         )
-        last = carry(builder, *reach.turns(first, end - 1), {(): blank}, step, unroll=unroll)
-        winner, total = last[()]
-        write(winner, total, True)
+
+        def place(position: Value) -> Pointer:
+            return memory.locate(result.name, placed(line, self.number, position), 1)
+
+        with builder.when(due if memory.lanes == 1 else any_lane(due)):
+            bits = rule.finish((total,), Site(memory, line))[result.name]
+            if memory.lanes == 1:
+                return place(winner).store(bits)
+            # A branch for each lane would be mispredicted, so the others store to a spare place.
+            spare = Pointer.on_stack(builder, result.size).address
+            for lane in range(memory.lanes):
+                address = (place(winner.lane(lane)) + lane * result.size).address
+                Pointer.at(select(due.lane(lane), address, spare)).store(bits.lane(lane))
+        return None

@@ -10,7 +10,7 @@ from .builder import Builder, State
 from .geometry import Reach, Taps
 from .rules.base import Rule
 from .stencil import Dim
-from .values import Number, ceil_div, clamp, maximum, minimum
+from .values import Number, clamp, maximum, minimum
 
 Slots = tuple[int, ...]
 """A target's place in its tile, along each of some dimensions."""
@@ -100,16 +100,7 @@ def carry(
             carried = body(turn + extra * step, carried)
         return flat(carried)
 
-    values = flat(states)
-    if unroll > 1:
-        rounds = ceil_div(maximum(stop - first, 0), step) // unroll
-        middle = first + rounds * (unroll * step)
-        last_round = middle - (unroll - 1) * step
-        values = builder.fold(
-            first, last_round, values, functools.partial(several, unroll), unroll * step
-        )
-        first = middle
-    return nested(builder.fold(first, stop, values, functools.partial(several, 1), step))
+    return nested(builder.fold_in_batches(first, stop, flat(states), several, step, unroll))
 
 
 def _targets(first: Number, count: int, size: Number, lane_offsets: Number = 0) -> list[Point]:

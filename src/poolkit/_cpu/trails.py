@@ -53,7 +53,7 @@ class Trails(CpuKernel):
                 walk = Cut(lanes=self.lanes).start(memory.frame, self.stencil.dims[-1], at[-1])
                 line[-1] = walk.targets[0]
             self.trail.clear(memory, line)
-            self.trail.follow(memory, line, unroll=4 if self.lanes == 1 else 1)
+            self.trail.follow(memory, line, batch=4 if self.lanes == 1 else 1)
 
         nest(memory.frame.builder, ranges, segment)
 

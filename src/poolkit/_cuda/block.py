@@ -10,7 +10,7 @@ from poolkit._codegen.builder import VOID, Builder
 from poolkit._codegen.convert import half_type
 from poolkit._codegen.memory import SHARED, Pointer
 from poolkit._codegen.target import Target
-from poolkit._codegen.values import I16, I32, I64, MASK, U8, Number, Value, shuffle
+from poolkit._codegen.values import I16, I32, I64, MASK, U8, U32, Number, Type, Value, shuffle
 
 MAX_THREADS = 256
 CHUNK = 16
@@ -69,13 +69,23 @@ class Block(Builder):
         listed = ", ".join(f"{{{n}.type}} {{{n}.name}}" for n in range(len(arguments)))
         self.effect(VOID, f"call void @llvm.nvvm.{name}({listed})", *arguments)
 
+    def _assembly(self, type: Type, text: str, *words: Value) -> Value:
+        """One lane at a time, PTX that takes 32-bit `words` and gives `type`."""
+        constraints = ("=b" if type == MASK else "=r") + ",r" * len(words)
+        listed = ", ".join(f"i32 {{{n}.name}}" for n in range(len(words)))
+        template = f'call {type} asm "{text}", "{constraints}"({listed}) nounwind memory(none)'
+        lanes = range(words[0].lanes)
+        results = [self.pure(type, template, *[word.lane(n) for word in words]) for n in lanes]
+        return shuffle(results, list(lanes))
+
+    def one_hot(self, bit: Value) -> Value:
+        # PTX's shift gives 0 where LLVM's would be undefined.
+        return self._assembly(U32, "shl.b32 $0, 1, $1;", bit)
+
     def has_bit(self, word: Value, bit: int) -> Number:
         # LLVM would shift first, and the assembler only joins tests that are spelt like this.
-        assembly = (
-            f'"{{{{ .reg .b32 t; and.b32 t, $1, {1 << bit}; setp.ne.b32 $0, t, 0; }}}}", "=b,r"'
-        )
-        template = f"call i1 asm {assembly}(i32 {{0.name}}) nounwind memory(none)"
-        return self.pure(MASK, template, word)
+        text = f".reg .b32 t; and.b32 t, $1, {1 << bit}; setp.ne.b32 $0, t, 0;"
+        return self._assembly(MASK, "{{" + text + "}}", word)
 
     def _as_half(self, half: str, bits: Value) -> Value:
         return self.pure(
@@ -97,11 +107,8 @@ class Block(Builder):
             halves = self._as_half(half, a), self._as_half(half, b)
             return self.pure(MASK.times(a.lanes), template, *halves).spread(I16)
         # LLVM would compare into two predicates, and then select each half on its own.
-        assembly = f'"set.{test}.u32.{_PTX_NAMES[half]}x2 $0, $1, $2;", "=r,r,r"'
-        template = f"call i32 asm {assembly}(i32 {{0.name}}, i32 {{1.name}}) nounwind memory(none)"
-        pairs = range(a.lanes // 2)
-        masks = [self.pure(I32, template, *[v.bitcast(I32).lane(n) for v in (a, b)]) for n in pairs]
-        return shuffle(masks, list(pairs)).bitcast(I16)
+        text = f"set.{test}.u32.{_PTX_NAMES[half]}x2 $0, $1, $2;"
+        return self._assembly(I32, text, a.bitcast(I32), b.bitcast(I32)).bitcast(I16)
 
 
 _PTX_NAMES = {"half": "f16", "bfloat": "bf16"}

@@ -3,6 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from poolkit._codegen.geometry import Taps
 from poolkit._codegen.parameters import Fixed
@@ -46,22 +47,24 @@ def _sides(stencil: Stencil, cuts: costs.Cuts, box: list[int], operand: Operand)
     return sides
 
 
-def _staged_operands(stencil: Stencil, cuts: costs.Cuts) -> list[Operand]:
+def _staged_operands(draft: Staged) -> list[Operand]:
     """Results too, unless neighbouring threads write whole sectors together anyway."""
+    stencil, cuts = draft.stencil, draft.cuts
     grid = tiles(stencil, cuts)
     results = [
         operand
         for operand in stencil.operands
         if operand.role == "result"
-        and (operand.size < 4 or costs.ragged(stencil, cuts, grid, operand))
+        and (draft.scatters or operand.size < 4 or costs.ragged(stencil, cuts, grid, operand))
     ]
     return [*stencil.sources, *results]
 
 
-def _boxed(stencil: Stencil, cuts: costs.Cuts, box: list[int]) -> Staged:
+def _boxed(draft: Staged, box: list[int]) -> Staged:
+    stencil, cuts = draft.stencil, draft.cuts
     free, stages, room = unclamped(stencil), [], 0
     dim, cut = stencil.dims[free], cuts[free]
-    for operand in _staged_operands(stencil, cuts):
+    for operand in _staged_operands(draft):
         sides, before, after = _sides(stencil, cuts, box, operand), 0, 0
         if operand.is_source and sides[free].whole and cut.walk != "looped":
             first, last, step = cut.reach(dim)
@@ -74,14 +77,15 @@ def _boxed(stencil: Stencil, cuts: costs.Cuts, box: list[int]) -> Staged:
     team = max(ceil_div(math.prod(box), 32 * rounds) * 32, 64)
     whole = tuple(count >= total for count, total in zip(box, tiles(stencil, cuts), strict=True))
     marked = tuple(Fixed(1) if count == 1 else count for count in box)
-    return Staged(stencil, cuts, marked, whole, tuple(stages), team, room)
+    return replace(draft, box=marked, whole=whole, stages=tuple(stages), team=team, room=room)
 
 
-def _growing(stencil: Stencil, cuts: costs.Cuts, chip: Chip) -> Iterator[Staged]:
-    """A box for each budget, grown where that saves the most halo and runs."""
+def growing(draft: Staged, chip: Chip) -> Iterator[Staged]:
+    """The kernel with a box for each budget, grown where that saves the most halo and runs."""
+    stencil, cuts = draft.stencil, draft.cuts
     grid = tiles(stencil, cuts)
     box = [1 if _divides(d, c) else n for d, c, n in zip(stencil.dims, cuts, grid, strict=True)]
-    best = _boxed(stencil, cuts, box)
+    best = _boxed(draft, box)
 
     def moved(kernel: Staged) -> float:
         size = sum(stage.size + _RUN_BYTES * stage.runs for stage in kernel.stages)
@@ -95,7 +99,7 @@ def _growing(stencil: Stencil, cuts: costs.Cuts, chip: Chip) -> Iterator[Staged]
             # Boxes come out even, but the first dimension's must not depend on its size.
             boxes = max(grid[number] // count, 1)
             count = ceil_div(grid[number], boxes) if number else min(count, grid[0])
-            kernel = _boxed(stencil, cuts, [*small.box[:number], count, *small.box[number + 1 :]])
+            kernel = _boxed(draft, [*small.box[:number], count, *small.box[number + 1 :]])
             if kernel.room <= budget:
                 return kernel
         return None
@@ -157,22 +161,26 @@ def _estimate(kernel: Staged, chip: Chip, counted: Tally, demand: costs.Demand) 
     return costs.estimate(stencil, chip, cuts, counted, demand) * unfilled
 
 
-def staged(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | str:
-    """Unless it is `contested`, it does not give way to a direct tile that looks cheaper."""
+def unstageable(stencil: Stencil) -> str | None:
     if not stencil.reaching:
         return "no axis is pooled"
-    if gap := stencil.gap(stencil.operands):
-        return gap
     for operand in stencil.operands:
         if any(number % operand.size for number in (stencil.align, *stencil.strides(operand.name))):
             return f"{operand.name} is not aligned to its elements"
+    return stencil.gap(stencil.operands)
+
+
+def staged(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | str:
+    """Unless it is `contested`, it does not give way to a direct tile that looks cheaper."""
+    if reason := unstageable(stencil):
+        return reason
     options = [(c, n, _demand(stencil, c, n)) for c, n in costs.candidates(stencil, 1)]
     options.sort(key=lambda option: costs.estimate(stencil, chip, *option))
     kernels = [
         (_estimate(kernel, chip, counted, demand), kernel)
         for cuts, counted, demand in options[:_FINALISTS]
         + options[_FINALISTS :: 2 * _FINALISTS][:3]
-        for kernel in _growing(stencil, cuts, chip)
+        for kernel in growing(Staged(stencil, cuts), chip)
         if kernel.room <= min(chip.shared_bytes, _MAX_ROOM)
     ]
     if not kernels:

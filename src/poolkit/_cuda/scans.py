@@ -7,6 +7,7 @@ from poolkit._codegen.memory import Pointer
 from poolkit._codegen.scan import Scan
 from poolkit._codegen.stencil import WORKSPACE, Frame, Place, Stencil
 from poolkit._codegen.tile import Memory
+from poolkit._codegen.tiling import MAX_UNROLLED
 from poolkit._codegen.values import I64, Number, Value
 from poolkit._codegen.walks import Point
 
@@ -14,7 +15,8 @@ from .block import CHUNK
 from .direct import PerThread
 from .kernel import Chip, GpuKernel
 
-# Below this, a tile that slides re-reads less than a scan's spare memory costs.
+# Below this, a tile that slides re-reads less than a scan's spare memory costs. Dilated ones do
+# not slide.
 MIN_OVERLAP = 256
 
 
@@ -51,5 +53,6 @@ class Scans(PerThread):
 
 
 def scans(stencil: Stencil, chip: Chip) -> GpuKernel | str:
-    scan = Scan.of(stencil, MIN_OVERLAP)
+    dilated = any(dim.reach.axis.dilation > 1 for dim in stencil.dims if dim.reach)
+    scan = Scan.of(stencil, MAX_UNROLLED + 1 if dilated else MIN_OVERLAP)
     return scan if isinstance(scan, str) else Scans(stencil, scan)

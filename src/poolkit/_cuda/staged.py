@@ -35,11 +35,14 @@ class Staged(GpuKernel):
     """A block takes `box` tiles along each dimension, which is all of them where it is `whole`."""
 
     cuts: tuple[Cut, ...]
-    box: Sizes
-    whole: tuple[bool, ...]
-    stages: tuple[Stage, ...]
-    team: Size
-    room: Size
+    box: Sizes = ()
+    whole: tuple[bool, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    team: Size = 0
+    room: Size = 0
+
+    scatters = False
+    """Threads write their results in no order, so those are always staged."""
 
     @property
     def threads(self) -> Number:
@@ -67,6 +70,14 @@ class Staged(GpuKernel):
             corner.append(tile * step + start)
         return corner
 
+    def work(self, memory: Memory, at: list[Value]) -> None:
+        """One thread's tile."""
+        # A part of a dimension is staged with room for all that its tiles reach.
+        clamps = [whole and n != unclamped(self.stencil) for n, whole in enumerate(self.whole)]
+        steps = zip(self.cuts, self.stencil.dims, at, clamps, strict=True)
+        walks = [cut.start(memory.frame, dim, tile, clamp) for cut, dim, tile, clamp in steps]
+        Tile(memory, walks).run()
+
     def emit(self, block: Block, frame: Frame) -> None:
         stencil, grid = self.stencil, tiles(self.stencil, self.cuts)
         boxes = unravel(block.number(self.blocks), self._boxes)
@@ -78,18 +89,13 @@ class Staged(GpuKernel):
             )
             for stage in self.stages
         }
-        # A part of a dimension is staged with room for all that its tiles reach.
-        clamps = [whole and n != unclamped(stencil) for n, whole in enumerate(self.whole)]
 
         def compute(number: Value) -> None:
             at = [a + b for a, b in zip(first, unravel(number, self.box), strict=True)]
             real = [w or a < count for a, count, w in zip(at, grid, self.whole, strict=True)]
             with block.when(all_of(real)):
-                walks = [
-                    cut.start(frame, stencil.dims[n], at[n].within(0, grid[n] - 1), clamps[n])
-                    for n, cut in enumerate(self.cuts)
-                ]
-                Tile(_SharedMemory(frame, stencil, stagings), walks).run()
+                at = [tile.within(0, count - 1) for tile, count in zip(at, grid, strict=True)]
+                self.work(_SharedMemory(frame, stencil, stagings), at)
 
         def move(sources: bool) -> None:
             chosen = [s for name, s in stagings.items() if operands[name].is_source == sources]

@@ -13,6 +13,7 @@ from poolkit._codegen.walks import Point
 from .block import Block
 from .direct import PerThread
 from .kernel import Chip, GpuKernel
+from .staged import Staged
 
 _WARP = 32
 
@@ -50,7 +51,20 @@ class Trails(PerThread):
         memory, line = Memory(frame, self.stencil), [Point(n, n) for n in at]
         if not self._is_innermost:
             self.trail.clear(memory, line)
-        self.trail.follow(memory, line, unroll=8)
+        self.trail.follow(memory, line, batch=8)
+
+
+@dataclass(frozen=True)
+class StagedTrails(Staged):
+    """A tile is a segment."""
+
+    scatters = True
+
+    def work(self, memory: Memory, at: list[Value]) -> None:
+        (number,), line = self.stencil.reaching, [Point(n, n) for n in at]
+        trail = Trail(number, self.cuts[number].width(self.stencil.dims[number]))
+        trail.clear(memory, line, batch=8)
+        trail.follow(memory, line, batch=8)
 
 
 def trails(stencil: Stencil, chip: Chip) -> GpuKernel | str:

@@ -8,10 +8,12 @@ from poolkit._codegen.convert import arithmetic
 from poolkit._codegen.rules.base import Output
 from poolkit._codegen.rules.elementwise import Copy
 from poolkit._codegen.rules.norms import Norm, NormGradient
-from poolkit._codegen.rules.routes import Pick, Route, Ties
+from poolkit._codegen.rules.routes import Delivery, Pick, Route, Ties
 from poolkit._codegen.rules.sums import SumGradient
+from poolkit._codegen.tiling import MAX_UNROLLED
 from poolkit._problem.axis import Windows
-from poolkit._problem.jobs import Backward, Blend, Forward, Select, winner_specs
+from poolkit._problem.jobs import Backward, Forward, Select, winner_specs
+from poolkit._problem.layout import dense
 from poolkit._problem.problem import Problem
 
 from . import reductions
@@ -53,9 +55,12 @@ def _find_winners(
 ) -> None:
     """Fill each stage's winners, and `y` too if there is an `output`."""
     stages = problem.stages()
-    for stage, kept in zip(stages, winners, strict=True):
+    largest = max([stage.out_shape for stage in stages[:-1]], key=math.prod, default=())
+    spares = [program.temporary(largest, problem.dtype).place for _ in stages[:-1][:2]]
+    for turn, (stage, kept) in enumerate(zip(stages, winners, strict=True)):
         last = stage is stages[-1]
-        values = y if last else program.temporary(stage.out_shape, stage.dtype)
+        layout = dense(stage.out_shape, program.order, stage.dtype)
+        values = y if last else Buffer(spares[turn % 2], layout)
         rule = reductions.extremum(
             stage,
             output if last else Output("y", stage.dtype),
@@ -79,7 +84,7 @@ def _backward(job: Backward, program: Program, buffers: Buffers) -> None:
         _route(job, program, buffers)
     elif problem.reduction.kind == "lp":
         powers, skip_nan = reductions.powers(problem), reductions.skips_nan(problem)
-        norms = program.temporary(problem.out_shape, reductions.as_dtype(powers.type))
+        norms = program.temporary(problem.out_shape, reductions.float_dtype(powers.type))
         norm = Norm(problem.dtype, powers, Output("norms", norms.layout.dtype), skip_nan)
         program.forward(norm, problem, norms=norms, **buffers)
         gradient = NormGradient(problem.dtype, powers, dx, skip_nan)
@@ -108,28 +113,34 @@ def _route(job: Backward, program: Program, buffers: Buffers) -> None:
         _find_winners(program, problem, buffers["x"], winners, None, buffers["dy"])
     else:
         winners = [buffers[spec.name] for spec in specs]
-    dy, unrounded = buffers["dy"], reductions.as_dtype(arithmetic(problem.dtype))
+    dy, unrounded = buffers["dy"], reductions.float_dtype(arithmetic(problem.dtype))
+    delivery = Delivery(
+        unrounded, Output("dx", problem.dtype, job.blend), problem.reduction.kind == "lp"
+    )
+    # Trails write only to winners, so what depends on each input's own value must wait for them.
+    waits = delivery.reads_input and max(axis.overlap for axis in stages[0].axes) > MAX_UNROLLED
     for stage, kept in reversed(list(zip(stages, winners, strict=True))):
-        last = stage is stages[0]
+        last = stage is stages[0] and not waits
         dx = buffers["dx"] if last else program.temporary(stage.shape, unrounded)
         rule = Route(
             dy.layout.dtype,
             kept.layout.dtype,
-            Output("dx", dx.layout.dtype, job.blend if last else Blend.PLAIN),
+            delivery if last else Delivery(unrounded, Output("dx", unrounded)),
             disjoint=all(isinstance(a, Windows) and a.span <= a.stride for a in stage.axes),
-            signed=last and problem.reduction.kind == "lp",
             monotone=not job.window_indices,
-            one_hot=program.device.target.is_gpu and not job.window_indices and _is_crowded(stage),
+            one_hot=program.device.target.is_gpu and _is_crowded(stage),
             total=reductions.float_total(stage, [axis.overlap for axis in stage.axes]),
         )
         program.backward(rule, stage, **buffers | {"dy": dy, "winners": kept, "dx": dx})
         dy = dx
+    if waits:
+        program.map(delivery, problem.shape, **buffers | {"sums": dy})
 
 
 def _is_crowded(problem: Problem) -> bool:
-    """Small windows overlap on several axes, so that each winner meets many inputs."""
+    """Windows overlap on several axes, so that each winner meets many inputs."""
     overlaps = [axis.overlap for axis in problem.axes if isinstance(axis, Windows)]
-    return problem.volume < 32 and math.prod(overlaps) > max([7, *overlaps])
+    return math.prod(overlaps) > max([7, *overlaps])
 
 
 def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) -> None:
@@ -137,7 +148,7 @@ def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) ->
     divisor, skip_nan = reductions.divisor_of(problem), reductions.skips_nan(problem)
     rule = SumGradient(problem.result, total, dx, divisor, skip_nan)
     if skip_nan and divisor is not None:
-        dtype = reductions.as_dtype(total)
+        dtype = reductions.float_dtype(total)
         buffers = buffers | {"divisors": program.temporary(problem.out_shape, dtype)}
         counter = reductions.summation(problem, Output("divisors", dtype), gives_divisor=True)
         program.forward(counter, problem, **buffers)

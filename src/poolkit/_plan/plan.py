@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from poolkit._codegen.device import Device, Kernel, Launch
 from poolkit._codegen.parameters import abstract
-from poolkit._codegen.stencil import FIRST_ARRAY, Place, Stencil
+from poolkit._codegen.stencil import FIRST_ARRAY, Place
 from poolkit._problem.jobs import Job
 from poolkit._problem.layout import Layout
 from poolkit._problem.recent import Recent
@@ -22,41 +22,16 @@ HOT_CALLS = 100
 _specialised: Recent[object, set[str]] = Recent(4096)
 
 
-class Step:
-    """One pass: the first schedule that accepts it, and why those before declined."""
-
-    def __init__(self, stencil: Stencil, device: Device) -> None:
-        self._device = device
-        self.declined: dict[str, str] = {}
-        for schedule in device.schedules:
-            kernel = schedule.fit(stencil, device)
-            if not isinstance(kernel, str):
-                break
-            self.declined[schedule.name] = kernel
-        assert not isinstance(kernel, str), kernel
-        self.schedule: str = schedule.name
-        self.kernel: Kernel = kernel
-
-    def launcher(self, allowed: int) -> Launch:
-        """Specialised, unless the layer already has `allowed` such kernels."""
-        device, layer = self._device, (self._device.name, self.kernel.stencil.layer)
-        shapes = _specialised.get(layer) or _specialised.keep(layer, set())
-        template, arguments = abstract(self.kernel, specialise=True)
-        if len(shapes) < allowed:
-            shapes.add(repr(template))
-        elif repr(template) not in shapes:
-            template, arguments = abstract(self.kernel, specialise=False)
-        return device.launcher(device.load(template), self.kernel, arguments)
-
-    def __str__(self) -> str:
-        stencil = self.kernel.stencil
-        sources, targets = (
-            " x ".join(str(getattr(dim, side)) for dim in stencil.dims)
-            for side in ("sources", "targets")
-        )
-        lines = [f"{self.schedule} ({sources} -> {targets})"]
-        lines += [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
-        return "\n".join(lines)
+def _launcher(kernel: Kernel, device: Device, allowed: int) -> Launch:
+    """Specialised, unless the layer already has `allowed` such kernels."""
+    layer = device.name, kernel.stencil.layer
+    shapes = _specialised.get(layer) or _specialised.keep(layer, set())
+    template, arguments = abstract(kernel, specialise=True)
+    if len(shapes) < allowed:
+        shapes.add(repr(template))
+    elif repr(template) not in shapes:
+        template, arguments = abstract(kernel, specialise=False)
+    return device.launcher(device.load(template), kernel, arguments)
 
 
 class Plan:
@@ -78,15 +53,15 @@ class Plan:
         program = Program(device, min(align, device.align), lead.layout.order)
         if all(0 not in spec.shape for spec in job.outputs):
             lower(job, program, buffers)
-        self.steps = [Step(stencil, device) for stencil in program.stencils]
-        self._workspace = program.scratch.size
+        self.steps, self._device = program.steps, device
+        self._workspace = program.scratch
         self.scratch = self._workspace + max([s.kernel.workspace for s in self.steps], default=0)
         self._pack = struct.Struct(f"dd{FIRST_ARRAY + len(specs)}Q").pack
         self._launches: list[Launch] | None = None
         self._calls = 0
 
     def compile(self, allowed: int = FIRST_SHAPES) -> list[Launch]:
-        self._launches = [step.launcher(allowed) for step in self.steps]
+        self._launches = [_launcher(step.kernel, self._device, allowed) for step in self.steps]
         return self._launches
 
     def run(

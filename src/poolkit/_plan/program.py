@@ -15,10 +15,16 @@ from poolkit._problem.layout import Layout, Order, dense
 from poolkit._problem.problem import Problem
 
 from .relays import Scratch, in_legs
+from .slices import sliced
+from .step import Step
 
 # Even bins up to this length become regular windows, which unroll. Longer ones stay bins, so
 # that a stream of input sizes shares one kernel.
 _SHORT_BIN = 8
+
+# A forward pass may always have this much scratch, and else one state for each input element.
+SMALL_SCRATCH = 1 << 20
+_SLICES = (2, 3, 4, 8, 16, 64)
 
 
 class Buffer(NamedTuple):
@@ -26,16 +32,24 @@ class Buffer(NamedTuple):
     layout: Layout
 
 
+class _Passes(NamedTuple):
+    steps: list[Step]
+    end: int
+    """Of the scratch that they use."""
+
+
 class Program:
-    """Loops nest in `order`, and temporaries lie in it too."""
+    """Loops nest in `order`, and temporaries lie in it too. `scratch` is in bytes."""
 
     def __init__(self, device: Device, align: int, order: Order) -> None:
         self.device, self.order, self._align = device, order, align
-        self.stencils: list[Stencil] = []
-        self.scratch = Scratch()
+        self.steps: list[Step] = []
+        self.scratch = 0
+        self._temporaries = Scratch()
 
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
-        offset = self.scratch.take(math.prod(shape) * dtype.size)
+        offset = self._temporaries.take(math.prod(shape) * dtype.size)
+        self.scratch = max(self.scratch, self._temporaries.size)
         return Buffer(Place(SCRATCH, offset), dense(shape, self.order, dtype))
 
     def map(
@@ -51,26 +65,52 @@ class Program:
             dim: (None, Pooled.of(Windows(shape[dim], shape[dim], 1), rank))
             for rank, dim in enumerate(counted)
         }
-        self._add(rule, shape, shape, axes, buffers)
+        self._add(self._in_legs([self._stencil(rule, shape, shape, axes, buffers)]))
 
     def forward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's inputs to its outputs."""
         axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}
-        self._add(rule, problem.shape, problem.out_shape, axes, buffers)
+        stencil = self._stencil(rule, problem.shape, problem.out_shape, axes, buffers)
+        states = math.prod(problem.shape) * sum(type.size for type in rule.state)
+        self._add(self._within(max(states + Scratch.SLACK, SMALL_SCRATCH), stencil))
 
     def backward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's outputs to its inputs."""
         axes = {dim: (_back(entry, rule), entry) for dim, entry in _pooled(problem, rule).items()}
-        self._add(rule, problem.out_shape, problem.shape, axes, buffers)
+        stencil = self._stencil(rule, problem.out_shape, problem.shape, axes, buffers)
+        self._add(self._in_legs([stencil]))
 
-    def _add(
+    def _add(self, passes: _Passes) -> None:
+        self.steps += passes.steps
+        self.scratch = max(self.scratch, passes.end)
+
+    def _in_legs(self, stencils: list[Stencil]) -> _Passes:
+        """Each stencil's legs use the scratch past the temporaries, and leave it to the next."""
+        steps, end = [], self._temporaries.size
+        for stencil in stencils:
+            scratch = Scratch(self._temporaries.size)
+            steps += [Step(leg, self.device) for leg in in_legs(stencil, self.device, scratch)]
+            end = max(end, scratch.size)
+        return _Passes(steps, end)
+
+    def _within(self, allowed: int, stencil: Stencil) -> _Passes:
+        """In the fewest slices that need only so much scratch, or else one tap at a time."""
+        for count in (1, *_SLICES):
+            steps, end = self._in_legs(sliced(stencil, count))
+            # A CPU's workspace is a few rows a thread, however large the problem.
+            spare = [step.kernel.workspace for step in steps if self.device.target.is_gpu]
+            if end - self._temporaries.size + max(spare, default=0) <= allowed:
+                return _Passes(steps, end)
+        return _Passes([Step(stencil, self.device)], 0)
+
+    def _stencil(
         self,
         rule: Rule,
         sources: tuple[int, ...],
         targets: tuple[int, ...],
         axes: Mapping[int, tuple[Reach | None, Pooled]],
         buffers: dict[str, Buffer],
-    ) -> None:
+    ) -> Stencil:
         used = [buffers[operand.name] for operand in rule.operands]
         dims = tuple(
             Dim(
@@ -81,8 +121,7 @@ class Program:
             )
             for dim in self.order
         )
-        stencil = Stencil(rule, dims, tuple(buffer.place for buffer in used), self._align)
-        self.stencils += in_legs(stencil.tidied(), self.device, self.scratch)
+        return Stencil(rule, dims, tuple(buffer.place for buffer in used), self._align).tidied()
 
 
 def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:

@@ -30,7 +30,7 @@ def skips_nan(problem: Problem) -> bool:
     return problem.reduction.skip_nan and problem.dtype.is_float
 
 
-def as_dtype(type: Type) -> DType:
+def float_dtype(type: Type) -> DType:
     return FLOAT32 if type == F32 else FLOAT64
 
 
@@ -45,7 +45,7 @@ def extremum(
     magnitude = reduction.kind == "lp"
     compared = problem.dtype
     if magnitude and not compared.is_float:
-        compared = as_dtype(arithmetic(compared))
+        compared = float_dtype(arithmetic(compared))
     inner = [dim for dim in program.order if problem.shape[dim] > 1][-1:] or problem.dims
     paired = inner[0] not in problem.dims and problem.shape[inner[0]] % 2 == 0
     largest, target = reduction.kind != "min", program.device.target

@@ -17,10 +17,13 @@ Store = list[tuple[Place, tuple[int, ...]]]
 
 
 class Scratch:
-    """Hands out offsets."""
+    """Hands out offsets from `size` on."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    SLACK = 2 * _ALIGN
+    """What aligning the fields of a state may add."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.size = size
 
     def take(self, size: int) -> int:
         offset = self.size

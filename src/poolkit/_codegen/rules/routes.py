@@ -7,8 +7,9 @@ from poolkit._problem.jobs import Blend
 
 from ..builder import State
 from ..convert import arithmetic, storage, widen
-from ..values import F32, U32, Number, Type, Value, compare, equal, minimum, select
+from ..values import F32, Number, Type, Value, compare, equal, select
 from .base import Operand, Output, Rule, Site, own, source
+from .elementwise import Elementwise
 
 
 def _is_tap(winner: Value, number: Number) -> Number:
@@ -41,66 +42,83 @@ class _ByWinner(Rule):
 
 
 @dataclass(frozen=True)
+class Delivery(Elementwise):
+    """How sums of `dy` become the gradient. A `signed` one takes the sign of x."""
+
+    sums: DType
+    output: Output
+    signed: bool = False
+
+    @property
+    def at_input(self) -> tuple[Operand, ...]:
+        return *[own("x", self.output.dtype)] * self.signed, self.output.operand
+
+    @property
+    def reads_input(self) -> bool:
+        return self.signed or self.output.blend is Blend.ADD
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return own("sums", self.sums), *self.at_input
+
+    def write(self, total: Value, site: Site) -> dict[str, Value]:
+        if self.signed:
+            x = widen(site.load("x"), self.output.dtype)
+            total = select(x < 0, -total, select(equal(x, 0), 0, total))
+        return self.output.write(total, site)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        return self.write(site.load("sums"), site)
+
+
+@dataclass(frozen=True)
 class Route(_ByWinner):
     """Each input adds up `dy` over the windows that it won.
 
-    If windows are `disjoint` there is nothing to add. A `signed` gradient takes the sign of x.
+    If windows are `disjoint` there is nothing to add.
     Winners that poolkit found are `monotone`: a later window's never lies before an earlier one's.
-    With under 32 taps single ones can be `one_hot`: a GPU tests seven bits at once.
+    `one_hot` turns a winner into one bit among words, of which a GPU tests seven at once.
     """
 
-    output: Output
+    delivery: Delivery
     disjoint: bool
-    signed: bool = False
     monotone: bool = False
     one_hot: bool = False
     total: Type = F32
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        x = [own("x", self.output.dtype)] * self.signed
-        return source("dy", self.dtype), source("winners", self.winners), *x, self.output.operand
+        return source("dy", self.dtype), source("winners", self.winners), *self.delivery.at_input
 
     @property
     def _moves_bits(self) -> bool:
-        plain = self.output.blend is Blend.PLAIN and self.output.dtype is self.dtype
-        return self.disjoint and plain and not self.signed
+        plain = self.delivery.output == Output("dx", self.dtype)
+        return self.disjoint and plain and not self.delivery.signed
 
     @property
     def state(self) -> tuple[Type, ...]:
         return (storage(self.dtype) if self._moves_bits else self.total,)
 
-    def _is_one_hot(self, winner: Value) -> bool:
-        return self.one_hot and winner.lanes == 1
-
     def read(self, site: Site) -> State:
-        dy, winner = site.load("dy"), self._winner(site)
-        if self._is_one_hot(winner):
-            winner = site.builder.constant(U32, 1) << minimum(winner.to(U32), 31)
-        return dy if self._moves_bits else widen(dy, self.dtype).to(self.total), winner
+        dy = site.load("dy")
+        return dy if self._moves_bits else widen(dy, self.dtype).to(self.total), self._winner(site)
 
     def mask(self, state: State, valid: Value) -> State:
-        return state[0], select(valid, state[1], 0 if self._is_one_hot(state[1]) else -1)
+        return state[0], select(valid, state[1], -1)
 
     def gather(self, state: State | None, item: State, number: Number, own: State) -> State:
-        if not self._is_one_hot(item[1]):
-            won = _is_tap(item[1], number)
-        elif isinstance(number, int):
-            won = item[1].builder.has_bit(item[1], number)
+        dy, winner = item
+        if self.one_hot and isinstance(number, int) and winner.type.bits == 32:
+            word = winner.builder.one_hot(winner - number // 32 * 32)
+            won = winner.builder.has_bit(word, number % 32)
         else:
-            won = compare("ne", item[1] >> minimum(number, 30).to(U32) & 1, 0)
+            won = _is_tap(winner, number)
         if self._moves_bits:
-            return (select(won, item[0], state[0] if state else 0),)
-        return _add_where(won, state, item[0])
+            return (select(won, dy, state[0] if state else 0),)
+        return _add_where(won, state, dy)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
-        (total,) = state
-        if self._moves_bits:
-            return {self.output.name: total}
-        if self.signed:
-            x = widen(site.load("x"), self.output.dtype)
-            total = select(x < 0, -total, select(equal(x, 0), 0, total))
-        return self.output.write(total, site)
+        return {"dx": state[0]} if self._moves_bits else self.delivery.write(state[0], site)
 
 
 @dataclass(frozen=True)

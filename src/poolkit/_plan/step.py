@@ -1,0 +1,29 @@
+"""One pass of a plan."""
+
+from poolkit._codegen.device import Device, Kernel
+from poolkit._codegen.stencil import Stencil
+
+
+class Step:
+    """The first schedule that accepts a stencil, its kernel, and why those before declined."""
+
+    def __init__(self, stencil: Stencil, device: Device) -> None:
+        self.declined: dict[str, str] = {}
+        for schedule in device.schedules:
+            kernel = schedule.fit(stencil, device)
+            if not isinstance(kernel, str):
+                break
+            self.declined[schedule.name] = kernel
+        assert not isinstance(kernel, str), kernel
+        self.schedule: str = schedule.name
+        self.kernel: Kernel = kernel
+
+    def __str__(self) -> str:
+        stencil = self.kernel.stencil
+        sources, targets = (
+            " x ".join(str(getattr(dim, side)) for dim in stencil.dims)
+            for side in ("sources", "targets")
+        )
+        lines = [f"{self.schedule} ({sources} -> {targets})"]
+        lines += [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
+        return "\n".join(lines)
