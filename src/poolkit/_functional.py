@@ -6,7 +6,8 @@ from typing import Any
 
 from ._arrays import is_traced
 from ._arrays.base import Array
-from ._pool import Ints, OutputSize, Padding, Pool
+from ._options import Ints, OutputSize, Padding
+from ._pool import Pool
 from ._problem.recent import Recent
 
 _WINDOWED = "window", "stride", "padding", "dilation", "ceil_mode", "axes", "nan"
@@ -32,7 +33,7 @@ def _pool(
         pool = Pool(kind, **dict(zip(names, values, strict=True)))
         if key:
             _pools.keep(key, pool)
-    # By name, which spares the interpreter a tuple and a dict of arguments.
+    # Unlike `pool(...)`, this spares the interpreter a tuple and a dict of arguments.
     return pool.__call__(x, out=out)
 
 

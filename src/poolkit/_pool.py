@@ -1,34 +1,20 @@
 """`Pool`: a pooling layer as a value."""
 
 import functools
-import math
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
-from . import _engine
+from . import _engine, _options
 from ._arrays import adapter_for
 from ._arrays.base import Array
+from ._options import Ints, OutputSize, Padding
 from ._problem import arguments
-from ._problem.axis import LARGEST, Axis, Bins, padded_windows, same_windows
-from ._problem.dtypes import BOOL, FLOAT32, DType, as_dtype, mean_dtype, sum_dtype
+from ._problem.axis import Axis, Bins, padded_windows, same_windows
+from ._problem.dtypes import FLOAT32, DType, as_dtype, mean_dtype, sum_dtype
 from ._problem.jobs import Backward, Forward, Indices
 from ._problem.problem import Divisor, Problem, Reduction
 from ._problem.recent import Recent
-
-Ints = int | Sequence[int]
-Padding = int | str | Sequence[int | Sequence[int]]
-OutputSize = int | Sequence[int | None]
-
-_OPTIONS_OF_KIND = {
-    "max": ("return_indices",),
-    "min": ("return_indices",),
-    "avg": ("count_include_pad", "divisor", "dtype"),
-    "sum": ("dtype",),
-    "lp": ("p",),
-}
-_OPTIONS_OF_WINDOWS = ("stride", "padding", "dilation", "ceil_mode")
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,30 +48,30 @@ class Pool:
     p: float = 2
 
     def __post_init__(self) -> None:
-        for name, clean in _CLEANERS.items():
+        for name, clean in _options.CLEANERS.items():
             value = getattr(self, name)
-            if value is not None or name not in _MAY_BE_NONE:
+            if value is not None or name not in _options.MAY_BE_NONE:
                 object.__setattr__(self, name, clean(value, name))
         if (self.window is None) == (self.output_size is None):
             raise ValueError(
                 f"window is {self.window} and output_size is {self.output_size}, "
                 "but exactly one of them must be given"
             )
-        allowed = ["kind", "window", "output_size", "axes", "nan", *_OPTIONS_OF_KIND[self.kind]]
+        allowed = ["kind", "window", "output_size", "axes", "nan", *_options.OF_KIND[self.kind]]
         if self.window is not None:
-            allowed += _OPTIONS_OF_WINDOWS
-        for name, value in self._options().items():
+            allowed += _options.OF_WINDOWS
+        for name, value in self._given().items():
             if name not in allowed:
                 layer = f"{'adaptive ' * (self.window is None)}{self.kind} pooling"
                 raise ValueError(f"{name} is {value!r}, but {layer} does not take it")
 
-    def _options(self) -> dict[str, Any]:
+    def _given(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
         values = [(name, getattr(self, name)) for name in _DEFAULTS]
         return {name: value for name, value in values if value != _DEFAULTS[name]}
 
     def __repr__(self) -> str:
-        options = [f"{name}={value!r}" for name, value in self._options().items()]
+        options = [f"{name}={value!r}" for name, value in self._given().items()]
         return f"Pool({self.kind!r}, {', '.join(options[1:])})"
 
     def __hash__(self) -> int:
@@ -94,7 +80,7 @@ class Pool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only public names are stored, so that a pickle outlives any change to the inside.
-        return functools.partial(Pool, **self._options()), ()
+        return functools.partial(Pool, **self._given()), ()
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Any:
         """y, or with `return_indices` (y, indices)."""
@@ -150,8 +136,7 @@ class Pool:
         >>> poolkit.Pool("max", (3, 3), 2, 1).output_shape((8, 64, 112, 112))
         (8, 64, 56, 56)
         """
-        sizes = arguments.integers(shape, "shape", 0)
-        return self._problem(sizes if isinstance(sizes, tuple) else (sizes,), FLOAT32).out_shape
+        return self._problem(_options.shape(shape), FLOAT32).out_shape
 
     def explain(self, x: Array) -> str:
         """Which schedule would run each pass on `x`, and why the ones before it declined.
@@ -160,11 +145,11 @@ class Pool:
         >>> "pass 1" in poolkit.Pool("max", (2, 2)).explain(numpy.zeros((64, 64), "float32"))
         True
         """
+        x = adapter_for(x).stand_in(x)
         adapter = adapter_for(x)
-        x = adapter.stand_in(x)
-        layout = adapter_for(x).layout(x, "x")
+        layout = adapter.layout(x, "x")
         call = _engine.Call(self._forward(layout.shape, layout.dtype), [x])
-        address = adapter_for(x).address(x) | call.device.align
+        address = adapter.address(x) | call.device.align
         head = f"{self!r} of {layout.dtype} {layout.shape} on {call.device.name}"
         return f"{head}\n{call.plan(address & -address)[0]}"
 
@@ -235,73 +220,6 @@ class Pool:
         return sum_dtype(dtype) if self.kind == "sum" else mean_dtype(dtype)
 
 
-Pool.__module__ = "poolkit"
+Pool.__module__ = "poolkit"  # the name that pickles store
 
 _DEFAULTS = {field.name: field.default for field in fields(Pool)} | {"kind": None}
-
-
-def _sizes(value: Any, name: str, least: int = 1) -> Any:
-    sizes = arguments.integers(value, name, least)
-    if sizes == ():
-        raise ValueError(f"{name} is {value!r}, but must have at least one entry")
-    return sizes
-
-
-def bin_count(value: Any, name: str, whole: Any) -> Any:
-    """An output size. One that PyTorch traces, as an int or a `SymInt`, stays a symbol."""
-    if type(value).__name__ == "SymInt" or (type(value) is int and 1 <= value <= LARGEST):
-        return value
-    return arguments.integer(value, name, 1, whole)
-
-
-def _output_size(value: Any, name: str) -> Any:
-    if not arguments.is_sequence(value):
-        return bin_count(value, name, value)
-    if len(value) == 0:
-        return _sizes(value, name)
-    return tuple([n if n is None else bin_count(n, name, value) for n in value])
-
-
-def _axes(value: Any, name: str) -> Any:
-    axes = _sizes(value, name, least=-(1 << 40))
-    return axes if isinstance(axes, tuple) else (axes,)
-
-
-def _divisor(value: Any, name: str) -> float:
-    divisor = arguments.real(value, name)
-    if not sys.float_info.min <= abs(divisor) < math.inf:
-        raise ValueError(f"{name} is {value!r}, but must be finite and not 0 or subnormal")
-    return divisor
-
-
-def _result_dtype(value: Any, name: str) -> str:
-    dtype = as_dtype(value, name)
-    if dtype is BOOL:
-        raise TypeError(f"{name} is bool, but a sum or mean must be a number")
-    return dtype.name
-
-
-def _order(value: Any, name: str) -> float:
-    p = arguments.real(value, name)
-    if not p > 0:
-        raise ValueError(f"{name} is {value!r}, but must be above 0")
-    return p
-
-
-_CLEANERS: dict[str, Callable[[Any, str], Any]] = {
-    "kind": lambda value, name: arguments.choice(value, name, tuple(_OPTIONS_OF_KIND)),
-    "window": _sizes,
-    "stride": _sizes,
-    "padding": lambda value, _: arguments.padding(value),
-    "output_size": _output_size,
-    "dilation": _sizes,
-    "ceil_mode": arguments.flag,
-    "axes": _axes,
-    "nan": lambda value, name: arguments.choice(value, name, ("propagate", "skip")),
-    "return_indices": arguments.flag,
-    "count_include_pad": arguments.flag,
-    "divisor": _divisor,
-    "dtype": _result_dtype,
-    "p": _order,
-}
-_MAY_BE_NONE = ("window", "stride", "output_size", "axes", "divisor", "dtype")

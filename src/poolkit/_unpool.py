@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import _engine
+from . import _engine, _options
 from ._arrays import adapter_for
 from ._arrays.base import Array
-from ._pool import Ints
+from ._options import Ints
 from ._problem import arguments
 from ._problem.dtypes import as_dtype
 from ._problem.unpool import Unpool, UnpoolBackward
@@ -102,13 +102,8 @@ def _job(y: Array, indices: Array, output_size: Any, axes: Any) -> Unpool:
 
 def _sizes_by_dim(shape: tuple[int, ...], output_size: Any, axes: Any) -> dict[int, int]:
     # A whole shape may have an empty batch.
-    sizes = arguments.integers(output_size, "output_size", 0)
-    if axes is not None:
-        axes = arguments.integers(axes, "axes", -(1 << 40))
-        axes = axes if isinstance(axes, tuple) else (axes,)
-    for name, value in ("output_size", sizes), ("axes", axes):
-        if value == ():
-            raise ValueError(f"{name} is (), but must have at least one entry")
+    sizes = _options.sizes(output_size, "output_size", least=0)
+    axes = None if axes is None else _options.axes(axes, "axes")
     dims = arguments.pooled_dims(axes, sizes, "output_size", shape)
     if not isinstance(sizes, tuple) or len(sizes) != len(shape):
         return dict(zip(dims, arguments.per_axis(sizes, len(dims), "output_size"), strict=True))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from poolkit._options import OF_KIND
 from poolkit._pool import Pool
 from poolkit._problem import arguments
 from poolkit._problem.dtypes import DTYPES
@@ -16,8 +17,7 @@ LAYOUTS = ("first", "last")
 Layer = dict[str, Any]
 """An entry of `workloads.json`, with one number for its batch."""
 
-_KINDS = ("max", "min", "avg", "sum", "lp")
-_OPS = (*_KINDS, *(f"adaptive_{kind}" for kind in _KINDS))
+_OPS = (*OF_KIND, *(f"adaptive_{kind}" for kind in OF_KIND))
 _NUMBERS = ("batch", "channels", "size", "window", "stride", "padding", "dilation", "output_size")
 _FLAGS = ("ceil_mode", "count_include_pad")
 

@@ -19,7 +19,7 @@ def forward(
     descriptor: Descriptor, x: Input, shape: tuple[int, ...], channels_last: bool = False
 ) -> Array:
     y = x.empty(shape)
-    descriptor.forward(_handle(x.gpu), *_tensors(channels_last, x.array, y))
+    descriptor.forward(handle_at(x.gpu), *_tensors(channels_last, x.array, y))
     return y
 
 
@@ -27,12 +27,13 @@ def backward(
     descriptor: Descriptor, x: Input, y: Array, dy: Array, channels_last: bool = False
 ) -> Array:
     dx = x.empty(x.layout.shape)
-    descriptor.backward(_handle(x.gpu), *_tensors(channels_last, y, dy, x.array, dx))
+    descriptor.backward(handle_at(x.gpu), *_tensors(channels_last, y, dy, x.array, dx))
     return dx
 
 
 @functools.cache
-def _handle(gpu: int | None) -> cudnn.Handle:
+def handle_at(gpu: int | None) -> cudnn.Handle:
+    """One that nobody gives a stream, so that threads can share it."""
     return cudnn.Handle("cpu" if gpu is None else f"cuda:{gpu}")
 
 

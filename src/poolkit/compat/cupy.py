@@ -3,7 +3,6 @@
 The low-level `cupy.cuda.cudnn`, with the `CUDNN_*` constants, is `poolkit.cudnn.api`.
 """
 
-import functools
 import importlib
 import sys
 import threading
@@ -18,6 +17,8 @@ from poolkit._arrays import adapter_for
 from poolkit._problem import arguments
 from poolkit.cudnn import DataType, NanPropagation, TensorFormat
 from poolkit.cudnn._arguments import tensor_format
+
+from ._cudnn import handle_at
 
 __all__ = [
     "Descriptor",
@@ -171,13 +172,8 @@ def create_pooling_descriptor(
     return _owning(_pooling(ksize, stride, pad, mode))
 
 
-@functools.cache
-def _handle_at(gpu: int | None) -> cudnn.Handle:
-    return cudnn.Handle("cpu" if gpu is None else gpu)
-
-
 def _handle_for(array: Any) -> cudnn.Handle:
-    return _handle_at(adapter_for(array).gpu(array))
+    return handle_at(adapter_for(array).gpu(array))
 
 
 def _empty_like(x: Any) -> Any:

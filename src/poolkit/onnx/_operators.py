@@ -8,6 +8,7 @@ import numpy
 
 from poolkit import _engine
 from poolkit._arrays.base import Array
+from poolkit._options import norm_order
 from poolkit._problem import arguments
 from poolkit._problem.axis import Axis, Bins, Rounding, padded_windows, same_windows
 from poolkit._problem.dtypes import INT64, as_dtype
@@ -67,10 +68,7 @@ def _mean(node: Node) -> Reduction:
 
 
 def _norm(node: Node) -> Reduction:
-    p = arguments.real(node.get("p", 2), "p")
-    if not p > 0:
-        raise ValueError(f"p is {p:g}, but must be above 0")
-    return Reduction("lp", p=p)
+    return Reduction("lp", p=norm_order(node.get("p", 2), "p"))
 
 
 def _max_pool(node: Node, x: Array) -> list[Array]:

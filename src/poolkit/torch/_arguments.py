@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poolkit._pool import bin_count
+from poolkit._options import bin_count
 from poolkit._problem import arguments
 from poolkit._problem.dtypes import DTYPES
 
@@ -123,8 +123,10 @@ def _mean_options(input: Tensor) -> dict[str, Any]:
 
 
 def _max(name: str, rank: int, input: Tensor, *values: Any) -> Layer:
-    indices = arguments.flag(values[-1], "return_indices")
-    return _windowed(name, rank, input, *values[:-1], "max", return_indices=indices)  # type: ignore[call-arg]
+    kernel_size, stride, padding, dilation, ceil_mode, return_indices = values
+    indices = arguments.flag(return_indices, "return_indices")
+    steps = kernel_size, stride, padding, dilation, ceil_mode
+    return _windowed(name, rank, input, *steps, "max", return_indices=indices)
 
 
 def _avg(name: str, rank: int, input: Tensor, *values: Any) -> Layer:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from poolkit import _options
 from poolkit._arrays.base import Array
 from poolkit._problem import arguments
 from poolkit._problem.activations import Activation
@@ -28,8 +29,7 @@ class _Layer:
 
     def reshape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The output's shape for an input of this shape. `forward` does not need this call."""
-        sizes = arguments.integers(shape, "shape", 0)
-        return sizes if isinstance(sizes, tuple) else (sizes,)
+        return _options.shape(shape)
 
     def backward(self, dy: Array) -> Array:
         """dx for the latest `forward`, whose input and output must not have changed since."""

@@ -4,6 +4,7 @@ import math
 
 from poolkit import _engine, cudnn
 from poolkit._arrays.base import Array
+from poolkit._options import norm_order
 from poolkit._problem import arguments
 from poolkit._problem.axis import Windows
 from poolkit._problem.dtypes import INT32
@@ -91,10 +92,7 @@ class LpPool(_Pool):
 
     def __init__(self, op: OperatorDef) -> None:
         super().__init__(op)
-        p = arguments.real(op.arg.get("p", 2.0), "p")
-        if not p > 0:
-            raise ValueError(f"p is {p}, but must be above 0")
-        self._reduction = Reduction("lp", p=p)
+        self._reduction = Reduction("lp", p=norm_order(op.arg.get("p", 2.0), "p"))
 
 
 class MaxPoolWithIndex(_Pool):

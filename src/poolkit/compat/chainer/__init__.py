@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from poolkit._arrays.base import Array
-from poolkit._pool import Ints
+from poolkit._options import Ints
 from poolkit._problem import arguments
 
 from ._operations import Operation, Tracked, pooled_axis, unpooled_size

@@ -1,0 +1,94 @@
+"""The options of `Pool` as people write them -> the clean values that it holds."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ._problem import arguments
+from ._problem.axis import LARGEST
+from ._problem.dtypes import BOOL, as_dtype
+
+Ints = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+OutputSize = int | Sequence[int | None]
+
+OF_KIND = {
+    "max": ("return_indices",),
+    "min": ("return_indices",),
+    "avg": ("count_include_pad", "divisor", "dtype"),
+    "sum": ("dtype",),
+    "lp": ("p",),
+}
+OF_WINDOWS = ("stride", "padding", "dilation", "ceil_mode")
+MAY_BE_NONE = ("window", "stride", "output_size", "axes", "divisor", "dtype")
+
+
+def sizes(value: Any, name: str, least: int = 1) -> int | tuple[int, ...]:
+    """One integer, or a tuple of at least one."""
+    numbers = arguments.integers(value, name, least)
+    if numbers == ():
+        raise ValueError(f"{name} is {value!r}, but must have at least one entry")
+    return numbers
+
+
+def axes(value: Any, name: str) -> tuple[int, ...]:
+    numbers = sizes(value, name, least=-LARGEST)
+    return numbers if isinstance(numbers, tuple) else (numbers,)
+
+
+def shape(value: Any) -> tuple[int, ...]:
+    numbers = arguments.integers(value, "shape", 0)
+    return numbers if isinstance(numbers, tuple) else (numbers,)
+
+
+def bin_count(value: Any, name: str, whole: Any) -> Any:
+    """An output size. One that PyTorch traces, as an int or a `SymInt`, stays a symbol."""
+    return value if type(value).__name__ == "SymInt" else arguments.integer(value, name, 1, whole)
+
+
+def norm_order(value: Any, name: str) -> float:
+    p = arguments.real(value, name)
+    if not p > 0:
+        raise ValueError(f"{name} is {value!r}, but must be above 0")
+    return p
+
+
+def _output_size(value: Any, name: str) -> Any:
+    if not arguments.is_sequence(value):
+        return bin_count(value, name, value)
+    if len(value) == 0:
+        return sizes(value, name)
+    return tuple([n if n is None else bin_count(n, name, value) for n in value])
+
+
+def _divisor(value: Any, name: str) -> float:
+    divisor = arguments.real(value, name)
+    if not sys.float_info.min <= abs(divisor) < math.inf:
+        raise ValueError(f"{name} is {value!r}, but must be finite and not 0 or subnormal")
+    return divisor
+
+
+def _result_dtype(value: Any, name: str) -> str:
+    dtype = as_dtype(value, name)
+    if dtype is BOOL:
+        raise TypeError(f"{name} is bool, but a sum or mean must be a number")
+    return dtype.name
+
+
+CLEANERS: dict[str, Callable[[Any, str], Any]] = {
+    "kind": lambda value, name: arguments.choice(value, name, tuple(OF_KIND)),
+    "window": sizes,
+    "stride": sizes,
+    "padding": lambda value, _: arguments.padding(value),
+    "output_size": _output_size,
+    "dilation": sizes,
+    "ceil_mode": arguments.flag,
+    "axes": axes,
+    "nan": lambda value, name: arguments.choice(value, name, ("propagate", "skip")),
+    "return_indices": arguments.flag,
+    "count_include_pad": arguments.flag,
+    "divisor": _divisor,
+    "dtype": _result_dtype,
+    "p": norm_order,
+}
