@@ -1,13 +1,17 @@
 # Each target makes the virtual environment that it needs. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 
-.PHONY: demo test lint packages
+.PHONY: demo test stress lint packages
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m poolkit demo
 
 test: .venv/installed
 	.venv/bin/python -m pytest -n 2 --dist worksteal
+
+# STRESS takes the options that `make stress STRESS=--help` lists.
+stress: .venv/installed
+	PYTHONPATH=tests .venv/bin/python -m stress $(STRESS)
 
 lint: .venv/installed
 	.venv/bin/ruff check

@@ -1,0 +1,1 @@
+"""Random cases through every front and schedule, against the reference: `python -m stress`."""
