@@ -183,6 +183,11 @@ def test_a_tensor_gives_tensors(memory_format):
     assert MAX(x, out=out)[0] is out and torch.equal(out, y)
 
 
+def test_explain_takes_a_tensor_that_requires_a_gradient():
+    x = torch.ones(SHAPE, requires_grad=True)
+    assert MAX.explain(x) == MAX.explain(x.detach())
+
+
 def test_out_is_refused_where_a_gradient_would_be_lost():
     with pytest.raises((ValueError, TypeError), match="gradient"):
         max_pool(torch.ones(4, requires_grad=True), 2, out=torch.zeros(2))

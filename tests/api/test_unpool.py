@@ -15,6 +15,8 @@ from poolkit._cpu.device import host
 from poolkit._problem.dtypes import DTYPES, INT32, INT64
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 
+TENSOR = torch.zeros(2, 2, 2)
+
 
 def by_loops(job, y, indices, dx):
     """x, the true dy and PyTorch's, one element at a time."""
@@ -113,6 +115,9 @@ def test_an_index_out_of_range_is_an_error_or_else_skipped(index):
         ({"indices": numpy.zeros((2, 2, 2))}, TypeError, "indices has dtype float64"),
         ({"indices": numpy.zeros((2, 2), int)}, ValueError, r"indices has shape \(2, 2\)"),
         ({"indices": torch.zeros(2, 2, 2).long()}, TypeError, "indices is a torch.Tensor"),
+        ({"y": TENSOR, "indices": TENSOR.long().to("meta")}, ValueError, "indices is on meta"),
+        ({"y": TENSOR.to("meta"), "indices": TENSOR.long()}, ValueError, "indices is on cpu"),
+        ({"y": TENSOR, "indices": TENSOR.long().to_sparse()}, TypeError, "indices is a sparse"),
         ({"y": numpy.zeros((2, 2, 2), complex)}, TypeError, "y's dtype is complex128"),
         ({"y": numpy.ma.zeros((2, 2, 2))}, TypeError, "y is a NumPy masked array"),
         ({"output_size": 4}, ValueError, r"output_size=\(4, 4\)"),

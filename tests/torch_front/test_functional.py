@@ -50,6 +50,18 @@ def test_lp_pool_has_pytorchs_rules(p, ceil_mode):
     assert_close(run(P), run(F), equal_nan=True)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1, 1)])
+def test_lp_pool_can_learn_its_order(shape):
+    x = torch.rand(2, 3, 4, 4, dtype=torch.float64, requires_grad=True)
+    p = (2 + torch.rand(shape, dtype=torch.float64)).requires_grad_()
+
+    def run(module):
+        y = module.lp_pool2d(x, p, 2)
+        return y, torch.autograd.grad(y.sum(), (x, p))
+
+    assert_close(run(P), run(F))
+
+
 def test_integer_means_truncate():
     x = torch.tensor([[[-3, -4, 3, 4, 7]]])
     for options in {}, {"divisor_override": -3}, {"ceil_mode": True}:
@@ -107,7 +119,9 @@ def test_deterministic_and_inference_modes():
         assert P.adaptive_max_pool2d(x, 2).is_inference()
 
 
-@pytest.mark.parametrize("output_size", [0, (0, 2), [None, 0]])
+@pytest.mark.parametrize(
+    "output_size", [0, (0, 2), [None, 0], (numpy.int64(0), 2), numpy.array([2, 0])]
+)
 def test_an_adaptive_output_may_be_empty(output_size):
     x = sample("2d")
     assert_close(P.adaptive_avg_pool2d(x, output_size), F.adaptive_avg_pool2d(x, output_size))
@@ -141,6 +155,7 @@ X, INDICES = torch.ones(1, 4, 4), torch.zeros(1, 4, 4, dtype=torch.int64)
         (lambda: P.lp_pool2d(X, 3, 5), RuntimeError, "lp_pool2d: kernel_size 5 spans 5"),
         (lambda: P.lp_pool2d(X, "2", 2), TypeError, "norm_type is '2'"),
         (lambda: P.adaptive_avg_pool2d(X[:, :0], 1), RuntimeError, r"shape \(1, 0, 4\)"),
+        (lambda: P.adaptive_avg_pool2d(X[None], (0, 2, 2)), RuntimeError, r"is \(0, 2, 2\)"),
         (lambda: P.max_unpool2d(X, INDICES.int(), 2), RuntimeError, "indices is torch.int32"),
         (lambda: P.max_unpool2d(X, INDICES - 1, 2), RuntimeError, "indices holds -1"),
         (lambda: P.max_unpool2d(X, INDICES, 2, output_size=(8, 10)), ValueError, "output_size"),

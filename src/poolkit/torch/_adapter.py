@@ -49,6 +49,9 @@ class DifferentiableAdapter(TorchAdapter):
     def takes_over(self, array: Tensor) -> bool:
         return not is_plain(array) or (array.requires_grad and torch.is_grad_enabled())
 
+    def stand_in(self, array: Tensor) -> Any:
+        return super().stand_in(array.detach())
+
     def pool(self, pool: Pool, x: Tensor, out: Tensor | None) -> Any:
         if out is None and is_plain(x):
             key = pool, signature(x)
@@ -78,6 +81,7 @@ class DifferentiableAdapter(TorchAdapter):
 
     def unpool(self, job: Unpool, y: Tensor, indices: Tensor, check: bool | None) -> Any:
         refuse_unusable(y, "y")
+        refuse_unusable(indices, "indices")
         axes = [dim - y.dim() for dim in job.dims]
         return UNPOOL(y, indices, axes, None, job.sizes, check, False)
 

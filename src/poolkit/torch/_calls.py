@@ -4,6 +4,7 @@ import math
 import pickle
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.fx import Proxy
@@ -37,13 +38,18 @@ def _through_operator(name: str, input: Any, values: tuple[Any, ...]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
+def _is_zero(size: Any) -> bool:
+    return bool((type(size) is int or isinstance(size, numpy.integer)) and size == 0)
+
+
 def adaptive(name: str, input: Any, output_size: Any, return_indices: Any = False) -> Any:
     """PyTorch allows an output size of 0, which has no bins."""
-    if isinstance(output_size, (tuple, list)):
-        empty = [type(size) is int and size == 0 for size in output_size]
-    else:
-        empty = [True] * int(name[-2]) if type(output_size) is int and output_size == 0 else []
-    if True not in empty:
+    if isinstance(output_size, (numpy.ndarray, numpy.integer)):
+        output_size = output_size.tolist()
+    rank = int(name[-2])
+    listed = isinstance(output_size, (tuple, list))
+    empty = [_is_zero(size) for size in output_size] if listed else [_is_zero(output_size)] * rank
+    if True not in empty or len(empty) != rank:
         return pool(name, input, output_size, return_indices)
     sizes = [1 if gone else output_size[n] for n, gone in enumerate(empty)]
     part = ..., *[slice(0 if gone else None) for gone in empty]
@@ -63,14 +69,27 @@ def lp_pool(name: str, input: Any, norm_type: Any, *steps: Any) -> Any:
     """PyTorch takes no absolute value, and scales a window that overhangs up to a whole one."""
     if isinstance(input, Proxy):
         return handle_torch_function(lp_pool, (input,), name, input, norm_type, *steps)
+    # An order that is learned, or differs by channel, cannot be compiled into a kernel.
+    if isinstance(norm_type, Tensor) and (norm_type.requires_grad or norm_type.dim()):
+        return _root_of_powers(name, _autocast_for_powers(name, input), norm_type, steps)
     p, (kernel_size, stride, ceil_mode) = _arguments.norm_order(name, norm_type), steps
     if not math.isinf(p):
-        input = autocast(autocast(input) if name == "lp_pool3d" else input, "cuda")
+        input = _autocast_for_powers(name, input)
     if p == math.inf or (p > 0 and p % 2 == 0 and not ceil_mode):
         return pool(name, input, p, *steps)
-    _arguments.layer_for(name, input, (2.0, *steps))
-    if p == -math.inf:
-        return -pool(f"max{name[2:]}", -input.abs(), kernel_size, stride, 0, 1, ceil_mode, False)
+    if p != -math.inf:
+        return _root_of_powers(name, input, p, steps)
+    _arguments.layer_for(name, input, (2.0, *steps))  # for errors under this name
+    return -pool(f"max{name[2:]}", -input.abs(), kernel_size, stride, 0, 1, ceil_mode, False)
+
+
+def _autocast_for_powers(name: str, input: Any) -> Any:
+    return autocast(autocast(input) if name == "lp_pool3d" else input, "cuda")
+
+
+def _root_of_powers(name: str, input: Any, p: float | Tensor, steps: tuple[Any, ...]) -> Any:
+    _arguments.layer_for(name, input, (2.0, *steps))  # for errors under this name
+    kernel_size, stride, ceil_mode = steps
     powers = input.to(torch.promote_types(input.dtype, torch.float32)).pow(p)
     mean = pool(f"avg{name[2:]}", powers, kernel_size, stride, 0, ceil_mode, True, None)
     # Without the guard, the root's infinite slope at 0 would make the gradient NaN.

@@ -39,7 +39,7 @@ class _Operator:
         name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
         self.op = getattr(torch.ops.poolkit, name).default
         self._job_of, self._check = job_of, check
-        names = [argument.name for argument in self.op._schema.arguments]
+        self._names = names = [argument.name for argument in self.op._schema.arguments]
         self._first = names.index("axes")
         self._last = names.index("saved0") if "saved0" in names else len(names)
         self._gives_list = schema.endswith("[]")
@@ -66,6 +66,12 @@ class _Operator:
 
     def _allocate(self, *values: Any) -> Any:
         x, order = values[0], order_of(values[0], values[self._first + 1])
+        # One meta tensor among real ones brings a call here, to give memory that nothing wrote.
+        for name, value in zip(self._names, values, strict=False):
+            if isinstance(value, Tensor) and value.device != x.device:
+                raise ValueError(
+                    f"{name} is on {value.device}, but must be on {x.device} as {self._names[0]} is"
+                )
         outputs = [
             torch.empty_permuted(shape, order, dtype=getattr(torch, dtype.name), device=x.device)
             for _, shape, dtype in self._job_of(*values).outputs
