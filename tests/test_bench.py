@@ -17,6 +17,7 @@ from poolkit.__main__ import main
 from poolkit._bench import contenders, field, rigs, suites, table
 from poolkit._bench.check import Corner
 from poolkit._bench.race import PASSES, Race
+from poolkit._bench.report import load
 from poolkit._bench.rows import LAYOUTS, Row, layer_rows, parse_layer
 
 STORED = Path(__file__).parent / "data" / "bench_v1.json"
@@ -276,6 +277,14 @@ def test_a_new_report_has_the_fields_of_the_stored_one(bench):
 
 def test_columns_are_never_cut():
     assert table.aligned([["a" * 200, "1"], ["b", "22"]]) == f"{'a' * 200}   1\nb{' ' * 201}22"
+
+
+def test_a_stored_result_that_lacks_a_field_is_named(tmp_path):
+    stored, path = json.loads(STORED.read_text()), tmp_path / "run.json"
+    del stored["results"][-1]["floor"]
+    path.write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match=r"a result in .* lacks floor"):
+        load(path)
 
 
 @pytest.mark.parametrize(

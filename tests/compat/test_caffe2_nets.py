@@ -61,7 +61,7 @@ def test_names_are_made_unique():
     net, other = core.Net("twice"), core.Net("twice")
     assert net.Name() != other.Name()
     assert [net.Relu("x"), net.Relu("x")] == [f"{net}/Relu", f"{net}/Relu_2"]
-    y, index = net.MaxPoolWithIndex("x", 2)
+    y, index = net.MaxPoolWithIndex("x", numpy.int64(2))
     assert (y, index) == (f"{net}/MaxPoolWithIndex:0", f"{net}/MaxPoolWithIndex:1")
     assert isinstance(y + "_grad", core.BlobReference)
 

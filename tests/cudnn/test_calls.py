@@ -34,6 +34,7 @@ MEMORIES = {
     "memoryview": memoryview,
     "flat array": numpy.ravel,
     "byte array": lambda a: a.view("uint8"),
+    "big-endian words": lambda a: a.view(">u4"),
     "tensor": torch.from_numpy,
 }
 

@@ -95,6 +95,8 @@ def test_refusals():
         helpers.create_pooling_descriptor((2, 2), (2,), (0, 0), MAX)
     with pytest.raises(TypeError, match="ksize is 2"):
         helpers.create_pooling_descriptor(2, (2,), (0,), MAX)
+    with expect("BAD_PARAM", r"ksize is \(0,\)"):
+        helpers.create_pooling_descriptor((0,), (2,), (0,), MAX)
     with pytest.raises(ValueError, match=r"y has strides .* C-contiguous"):
         helpers.pooling_forward(x, x.copy()[..., ::2], (1, 2), (1, 2), (0, 0), MAX)
     with pytest.raises(ValueError, match=r"arr has strides .* C-contiguous"):

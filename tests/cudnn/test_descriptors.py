@@ -121,6 +121,11 @@ REFUSED = [
 ]
 
 
+@pytest.mark.parametrize("one", [1, numpy.uint8(1), numpy.array(1)])
+def test_one_padding_or_stride_serves_every_axis(one):
+    assert PoolingDescriptor(0, 0, (3, 3), one, one).get()[3:] == ((1, 1), (1, 1))
+
+
 @pytest.mark.parametrize(("kind", "arguments", "status", "message"), REFUSED)
 def test_a_refused_set_changes_nothing(kind, arguments, status, message):
     descriptor = kind(*FIELDS[kind])

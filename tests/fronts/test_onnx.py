@@ -163,7 +163,7 @@ UNPOOL = windowed("MaxUnpool")
         (ValueError, "strides is .* at least 1", (windowed(strides=[0]), [X])),
         (ValueError, "with auto_pad VALID", (windowed(pads=[1, 1], auto_pad="VALID"), [X])),
         (ValueError, "auto_pad is 'SAME'", (windowed(auto_pad="SAME"), [X])),
-        (ValueError, "window spans 6", (windowed(kernel_shape=[6]), [X])),
+        (ValueError, r"kernel_shape is \[6\], .* X of shape", (windowed(kernel_shape=[6]), [X])),
         (ValueError, "p is 0", (node("GlobalLpPool", p=0), [X])),
         (ValueError, "I holds 8", (UNPOOL, [X, 2 * INDICES])),
         (ValueError, "I has shape", (UNPOOL, [X, INDICES[0]])),

@@ -76,9 +76,16 @@ def load(path: Path) -> Report:
         raise ValueError(
             f"{path} has version {report.get('version')}, but this poolkit reads up to {VERSION}"
         )
-    if missing := Report.__required_keys__ - report.keys():
-        raise ValueError(f"{path} lacks {', '.join(sorted(missing))}")
+    _check_fields([report], Report, str(path))
+    _check_fields(report["results"], Result, f"a result in {path}")
+    _check_fields(report["overheads"], Overhead, f"an overhead in {path}")
     return report  # type: ignore[return-value]
+
+
+def _check_fields(entries: Iterable[Any], kind: Any, name: str) -> None:
+    for entry in entries:
+        if missing := kind.__required_keys__ - set(entry):
+            raise ValueError(f"{name} lacks {', '.join(sorted(missing))}")
 
 
 def label(result: Result) -> str:

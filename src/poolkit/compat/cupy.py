@@ -16,7 +16,7 @@ from poolkit import cudnn
 from poolkit._arrays import adapter_for
 from poolkit._problem import arguments
 from poolkit.cudnn import DataType, NanPropagation, TensorFormat
-from poolkit.cudnn._arguments import tensor_format
+from poolkit.cudnn._arguments import integers, tensor_format
 
 from ._cudnn import handle_at
 
@@ -156,6 +156,11 @@ def _pooling(ksize: Any, stride: Any, pad: Any, mode: int) -> cudnn.PoolingDescr
             raise TypeError(f"{name} is {value!r}, but must be a sequence of integers")
     if not len(ksize) == len(stride) == len(pad):
         raise ValueError("ksize, stride, and pad must be of same length")
+    ksize, stride, pad = (
+        integers(ksize, "ksize"),
+        integers(stride, "stride"),
+        integers(pad, "pad", 0),
+    )
     return cudnn.PoolingDescriptor(mode, NanPropagation.NOT_PROPAGATE, ksize, pad, stride)
 
 

@@ -63,8 +63,12 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, int | numpy.integer) and not isinstance(value, bool)
 
 
+def is_sequence(value: Any) -> bool:
+    return arguments.is_sequence(value) or isinstance(value, ctypes.Array)
+
+
 def integers(value: Any, name: str, least: int = 1) -> tuple[int, ...]:
-    if not (arguments.is_sequence(value) or isinstance(value, ctypes.Array)):
+    if not is_sequence(value):
         raise bad_param(f"{name} is {value!r}, but must be a sequence of integers")
     return tuple([integer(entry, name, least, value) for entry in value])
 

@@ -66,6 +66,9 @@ def as_memory(memory: Any) -> Any:
     address = arguments.address(getattr(memory, "ptr", memory), "memory")
     if address is not None:
         return address
+    if isinstance(memory, numpy.ndarray) and memory.dtype.kind == "u":
+        # Raw memory, whose bytes must not be swapped as those of big-endian values are.
+        return memory.view(memory.dtype.newbyteorder("="))
     if isinstance(memory, numpy.ndarray) or adapter_of(memory, "memory").kind != "NumPy array":
         return memory
     try:

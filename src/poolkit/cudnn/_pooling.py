@@ -32,7 +32,7 @@ class PoolingFields(NamedTuple):
 
 
 def _per_axis(value: Any, name: str, least: int, window: tuple[int, ...]) -> tuple[int, ...]:
-    if arguments.is_integer(value):
+    if not arguments.is_sequence(value):
         return (arguments.integer(value, name, least),) * len(window)
     entries = arguments.integers(value, name, least)
     if len(entries) != len(window):

@@ -26,13 +26,9 @@ _DROPS_SINCE = 22
 
 def _windows(node: Node, x: Array) -> list[Axis]:
     rank = x.ndim - 2
-    steps = zip(
-        x.shape[2:],
-        node.integers("kernel_shape", rank),
-        node.integers("strides", rank, default=1),
-        node.integers("dilations", rank, default=1),
-        strict=True,
-    )
+    kernel = node.integers("kernel_shape", rank)
+    strides, dilations = (node.integers(name, rank, default=1) for name in ("strides", "dilations"))
+    steps = zip(x.shape[2:], kernel, strides, dilations, strict=True)
     pads = node.integers("pads", 2 * rank, default=0)
     auto_pad = arguments.choice(node.get("auto_pad", "NOTSET"), "auto_pad", _AUTO_PADS)
     if auto_pad != "NOTSET" and any(pads):
@@ -42,10 +38,16 @@ def _windows(node: Node, x: Array) -> list[Axis]:
         rounding = "ceil_drop" if node.version >= _DROPS_SINCE else "ceil"
     if auto_pad.startswith("SAME"):
         return [same_windows(*step, lower=auto_pad == "SAME_LOWER") for step in steps]
-    return [
+    axes: list[Axis] = [
         padded_windows(*step, before, after, rounding)
         for step, before, after in zip(steps, pads[:rank], pads[rank:], strict=True)
     ]
+    if min(axis.out for axis in axes) < 1:
+        raise ValueError(
+            f"kernel_shape is {list(kernel)}, with dilations {list(dilations)}, "
+            f"but must fit in X of shape {x.shape} with pads {list(pads)}"
+        )
+    return axes
 
 
 def _planes(x: Array) -> list[Axis]:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import numbers
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -112,7 +113,7 @@ class Net:
         stem = f"{self}/{type}"
         if outputs is None:
             outputs = _unused(stem, self._blobs(), first=2)
-        elif isinstance(outputs, int):
+        elif isinstance(outputs, numbers.Integral):
             count, taken = arguments.integer(outputs, "outputs"), self._blobs()
             outputs = [_unused(f"{stem}:{number}", taken, first=2) for number in range(count)]
         op = CreateOperator(type, inputs, outputs, **args)
