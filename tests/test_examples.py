@@ -1,0 +1,38 @@
+"""The scripts in examples/, shrunk. resnet.py is left out, since it downloads a model."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import dask
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def load(name, **constants):
+    spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    assert constants.keys() <= vars(module).keys()
+    vars(module).update(constants)
+    return module
+
+
+def test_dask_zarr(tmp_path, capsys):
+    with dask.config.set(scheduler="synchronous"):
+        load("dask_zarr", SHAPE=(16, 8, 8), CHUNKS=(8, 8, 8)).compare(tmp_path)
+    assert "| max 3/2, padded, with halos |" in capsys.readouterr().out
+
+
+def test_jax_speed(capsys):
+    load("jax_speed", LAYERS={"Small": ("max", (4, 4, 1), 2, 2, 0)}).main()
+    assert "| Small, max 2/2 |" in capsys.readouterr().out
+
+
+def test_training_step(tmp_path, monkeypatch, capsys):
+    script = load("training_step")
+    script.MODELS["sppf"] = lambda: (script.SPPF(4), (4, 6, 6))
+    options = "sppf --device cpu --dtype float32 --modes eager --batch 2 --rounds 1 --steps 1"
+    monkeypatch.setattr(sys, "argv", ["", *options.split(), "--lock", str(tmp_path / "lock")])
+    script.main()
+    assert "| sppf | eager |" in capsys.readouterr().out
