@@ -7,11 +7,16 @@ from pathlib import Path
 import numpy
 import pytest
 from api.common import check_pool, equal, problem_of, run_on
+from support.cases import Case
+from support.checks import Bench, assert_same
+from support.gpu import GpuBench
 from support.twin import twin
 
 from poolkit import Pool, _reference, adaptive_avg_pool, max_pool
 from poolkit._cpu.device import host
+from poolkit._cuda.device import gpu_at
 from poolkit._plan.plan import FIRST_SHAPES
+from poolkit._problem.dtypes import DTYPES
 from poolkit._problem.jobs import Backward, Forward
 
 TEN = numpy.arange(1, 11, dtype="float32")
@@ -161,3 +166,22 @@ def test_a_long_max_with_one_output_has_a_gradient():
     x[5] = 1
     y, backward = Pool("max", 31, 1, [(15, 0)], axes=0).vjp(x)
     numpy.testing.assert_array_equal(backward(numpy.ones_like(y)), x)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("kind", ["max", "min"])
+@pytest.mark.parametrize("where", ["twin", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_every_16_bit_pattern_against_its_likes(where, kind, dtype):
+    """Packed keys count on a GPU's addition leaving one NaN and one zero."""
+    patterns = numpy.arange(1 << 16, dtype="uint16")
+    rivals = [patterns ^ 0x8000, patterns + 1, patterns, patterns[::-1]]
+    taps = numpy.stack([numpy.tile(patterns, 4), numpy.concatenate(rivals)])
+    for x in taps.view(DTYPES[dtype].numpy), taps.T.copy().view(DTYPES[dtype].numpy).T:
+        problem = problem_of(Pool(kind, 2, axes=0), x)
+        case = Case(0, problem, (0, 1) if x.flags.c_contiguous else (1, 0), "dense")
+        bench = Bench(case, twin()) if where == "twin" else GpuBench(case, gpu_at(0))
+        y, winners = bench.run(Forward(problem, train=True), x)
+        with numpy.errstate(invalid="ignore"):
+            wide = x.astype("float32")
+        assert_same(y[0].astype("float32"), getattr(wide, kind)(axis=0), exact=True)
+        assert (winners[0] == getattr(wide, f"arg{kind}")(axis=0)).all()

@@ -13,7 +13,7 @@ import numpy
 from poolkit._codegen.builder import VOID, Builder
 from poolkit._codegen.convert import narrow, widen
 from poolkit._codegen.memory import SHARED, Pointer
-from poolkit._codegen.values import I16, I32, I64, Value, compare, equal, is_nan, select
+from poolkit._codegen.values import I16, I64, U8, Value, compare, equal, is_nan, select
 from poolkit._cpu import loader
 from poolkit._cpu.targets import runnable
 from poolkit._cuda.block import CHUNK, MAX_THREADS, Block
@@ -68,7 +68,8 @@ def _checker(symbol):
 
 
 class HostBlock(Block):
-    one_hot, has_bit = Builder.one_hot, Builder.has_bit
+    reciprocal, small_equal = Builder.reciprocal, Builder.small_equal
+    add_where, pinned = Builder.add_where, Builder.pinned
 
     def kernel(self, symbol):
         return self.module(f"void @{symbol}(ptr %words, ptr %record)")
@@ -101,8 +102,9 @@ class HostBlock(Block):
 
         self.loop(0, threads, run)
 
-    def fetch(self, to, source):
-        to.store(source.load(I32.times(CHUNK // 4)))
+    def fetch(self, to, source, size):
+        bytes = source.load(U8.times(CHUNK))
+        to.store(select(self.vector(range(CHUNK)) < size, bytes, 0))
 
     def access(self, address, space, size, align, writes):
         check = Pointer.at(self._constant_word("%record", _CHECK)).base
@@ -117,6 +119,11 @@ class HostBlock(Block):
         if name.endswith("num"):
             return narrow(select(is_nan(y), x, ordinary), dtype)
         return narrow(select(is_nan(x), x, ordinary), dtype)
+
+    def half_from_zero(self, adds, half, a):
+        dtype = BFLOAT16 if half == "bfloat" else FLOAT16
+        x = widen(a, dtype)
+        return select(is_nan(x), 0x7FFF, narrow(0.0 + x if adds else 0.0 - x, dtype))
 
     def half_test(self, test, half, a, b):
         dtype = BFLOAT16 if half == "bfloat" else FLOAT16

@@ -17,7 +17,6 @@ from .values import (
     I32,
     I64,
     MASK,
-    U32,
     Number,
     Type,
     Value,
@@ -46,6 +45,8 @@ class Builder:
         """Indices are 64-bit if `wide`. Byte offsets in main memory always are."""
         self.target = target
         self.index_type = I64 if wide else I32
+        self.reciprocals: dict[str | None, tuple[Value, Value]] = {}
+        """For arguments that are divided by, by name: a multiplier and a shift."""
         self._scopes = [_Scope("entry", hoists=False)]
         self._numbers = itertools.count()
         self._declarations: dict[str, None] = {}
@@ -249,16 +250,27 @@ class Builder:
     def access(self, address: Value, space: int, size: int, align: int, writes: bool) -> None:
         """Called before every load and store, for a builder that checks them."""
 
-    def one_hot(self, bit: Value) -> Value:
-        """32-bit words with only that bit set, or with none if there is no such bit."""
-        bit = bit.wrapping().to(U32)
-        return select(bit < 32, self.constant(U32, 1) << (bit & 31), 0)
+    def reciprocal(self, number: Value) -> Value:
+        """Of an ordinary float32, but for its last bit."""
+        return 1.0 / number
 
-    def has_bit(self, word: Value, bit: int) -> Number:
-        return compare("ne", word & 1 << bit, 0)
+    def small_equal(self, a: Value, b: Value) -> Number:
+        """Whether 16-bit integers are equal, where `b` is below 2**14."""
+        return compare("eq", a, b)
+
+    def pinned(self, value: Value) -> Value:
+        """`value`, computed here and not in the branch that uses it."""
+        return value
+
+    def add_where(self, mask: Value, total: Value, term: Value) -> Value:
+        return total + select(mask, term, 0)
 
     def half_extreme(self, name: str, half: str, a: Value, b: Value) -> Value:
         """`llvm.<name>` on the bits of two 16-bit floats of LLVM type `half`."""
+        raise NotImplementedError
+
+    def half_from_zero(self, adds: bool, half: str, a: Value) -> Value:
+        """0 + a or 0 - a on such bits: never a negative zero, and every NaN as 0x7FFF."""
         raise NotImplementedError
 
     def half_test(self, test: str, half: str, a: Value, b: Value) -> Value:

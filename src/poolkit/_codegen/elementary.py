@@ -111,24 +111,23 @@ def is_ordinary(magnitude: Value) -> Number:
     return (magnitude > 0.0) & (magnitude < math.inf)
 
 
-def _inverse(b: Value) -> Value:
+def inverse(b: Value) -> Value:
     """A GPU divides by a subroutine. For an ordinary float32, one Newton step does as well."""
     if b.name is None and b.offset:
         return b.builder.constant(b.type, 1 / b.offset)
     if not b.builder.target.is_gpu or b.type.bits == 64:
         return 1.0 / b
-    guess = b.builder.pure(b.type, "fdiv afn {0.type} {0.name}, {1.name}", *unify(1.0, b))
+    guess = b.builder.reciprocal(b)
     return multiply_add(multiply_add(-b, guess, 1.0), guess, guess)
 
 
-def divide(a: Value, b: Value, rough: bool = False) -> Value:
-    """`a / b` where many `a` share one `b`. A `rough` quotient may be a last bit off."""
-    if rough or (b.name is None and abs(math.frexp(b.offset)[0]) == 0.5):
-        return a * _inverse(b)
+def divide(a: Value, b: Value) -> Value:
+    """`a / b`, rounded as it should be, where many `a` share one `b`."""
+    if b.name is None and abs(math.frexp(b.offset)[0]) == 0.5:
+        return a * inverse(b)
     if not a.builder.target.is_gpu:
         return a / b
     # One correction of the product gives the rounded quotient.
-    inverse = _inverse(b)
-    estimate = a * inverse
+    estimate = a * inverse(b)
     rest = multiply_add(-estimate, b, a)
-    return select(abs(estimate) < math.inf, multiply_add(rest, inverse, estimate), estimate)
+    return select(abs(estimate) < math.inf, multiply_add(rest, inverse(b), estimate), estimate)

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from poolkit._problem.axis import Size
 
-from .values import F64, Value
+from .values import F64, I32, I64, U32, Value
 
 Sizes = Annotated[tuple[Any, ...], "size"]
 Bytes = Annotated[Any, "bytes"]
@@ -32,7 +32,7 @@ class Fixed(int):
 
 
 class Slot(NamedTuple):
-    """Stands for word `number` of the arguments."""
+    """Stands for word `number` of the arguments. A size's reciprocal follows it."""
 
     number: int
     kind: str
@@ -52,6 +52,12 @@ def _rebuild(node: Any, leaf: Callable[[Any, str | None], Any], kind: str | None
     )
 
 
+def _reciprocal(size: int) -> tuple[int, int]:
+    """`(m, s)` such that `n // size == 2 * n * m >> 32 + s` for every n below 2**31."""
+    shift = (size - 1).bit_length()
+    return -(-(1 << 31 + shift) // max(size, 1)) % (1 << 32), shift
+
+
 def abstract(kernel: Tree, specialise: bool) -> tuple[Tree, bytes]:
     """The kernel with a `Slot` for each argument, and the arguments as 64-bit words."""
     words: list[bytes] = []
@@ -63,26 +69,38 @@ def abstract(kernel: Tree, specialise: bool) -> tuple[Tree, bytes]:
             kind = "size"
         elif specialise or kind is None or isinstance(number, Fixed):
             return number
+        elif kind == "bytes" and abs(number) < 1 << 31:
+            kind = "few bytes"  # which a GPU multiplies and adds in one instruction
+        slot = Slot(len(words), kind)
         words.append(struct.pack("d" if kind == "float" else "q", number))
-        return Slot(len(words) - 1, kind)
+        if kind == "size":
+            words.append(struct.pack("II", *_reciprocal(number)))
+        return slot
 
     return _rebuild(kernel, leaf), b"".join(words)
 
 
 def instantiate(template: Tree, word: Callable[[int], Value]) -> tuple[Tree, int]:
     """The kernel with a value for each `Slot`, and how many words those take."""
-    slots = []
+    used = 0
 
     def leaf(slot: Any, _: str | None) -> Any:
+        nonlocal used
         if not isinstance(slot, Slot):
             return slot
-        slots.append(slot)
+        used = slot.number + 1 + (slot.kind == "size")
         value = word(slot.number)
         if slot.kind == "float":
             return value.bitcast(F64)
+        if slot.kind == "few bytes":
+            return value.to(I32).within(*I32.range).to(I64)
         if slot.kind == "bytes":
             return value.within(-(1 << 62), 1 << 62)
-        index = value.builder.index_type
-        return value.to(index).within(1, 1 << index.bits - 2)
+        builder = value.builder
+        size = value.to(builder.index_type).within(1, 1 << builder.index_type.bits - 2)
+        if size.type == I32:
+            both = word(slot.number + 1)
+            builder.reciprocals[size.name] = both.to(U32), (both >> 32).to(U32)
+        return size
 
-    return _rebuild(template, leaf), len(slots)
+    return _rebuild(template, leaf), used

@@ -94,8 +94,11 @@ class Memory:
         return self.locate(name, at, lanes).load(operand.type.times(lanes))
 
     def store(self, at: Sequence[Point], results: dict[str, Value]) -> None:
-        lanes = lanes_of(at[-1].coordinate)
-        with self.frame.builder.when(all_of([point.valid for point in at])):
+        builder, lanes = self.frame.builder, lanes_of(at[-1].coordinate)
+        valid = all_of([point.valid for point in at])
+        if valid is not True:
+            results = {name: builder.pinned(value) for name, value in results.items()}
+        with builder.when(valid):
             for name, value in results.items():
                 self.locate(name, at, lanes).store(value.broadcast(lanes))
 

@@ -1,10 +1,11 @@
 """What a tile would cost, counted without writing it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .geometry import Covers, Taps
+from .geometry import Covers, Reach, Taps
 from .stencil import Dim, Stencil
 from .tile import Cut, fold_order
 
@@ -55,12 +56,26 @@ class _Along(NamedTuple):
     turns: float
 
 
+@functools.lru_cache(maxsize=256)
+def _real(reach: Reach, sources: int, targets: int) -> tuple[int, int]:
+    """The reads and (source, target) pairs of a lone tile, which is written without its padding."""
+    read = [
+        source
+        for cell, phase in (divmod(target, reach.cell) for target in range(targets))
+        for offset, _ in reach.pattern(phase)
+        if 0 <= (source := cell * reach.step + offset) < sources
+    ]
+    return max(len(set(read)), 1), len(read)
+
+
 def _along(dim: Dim, cut: Cut) -> _Along:
     targets, length, reads = cut.width(dim) // cut.lanes, dim.length, cut.reads(dim)
     if cut.walk == "looped" and dim.reach:
         pairs, shown = targets * length, cut.unroll + (cut.unroll > 1)
         return _Along(targets, reads, pairs, pairs, shown, targets * shown, targets, 1 / cut.unroll)
     pairs = cut.count * dim.reach.axis.window if dim.reach else targets
+    if dim.reach and cut.walk == "unrolled" and cut.width(dim) >= dim.targets:
+        targets, reads, pairs = dim.targets, *_real(dim.reach, dim.sources, dim.targets)
     # Each window on its own, or prefixes and suffixes around shared pivots.
     folds = max(min(pairs - targets, 2 * reads + targets - length), 0)
     shown = 2 * (reads - length) + cut.unroll if cut.walk == "sliding" else reads

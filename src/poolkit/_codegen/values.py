@@ -178,6 +178,10 @@ class Value:
             bounds = max(a.bounds[0], 0) // max(b.bounds[1], 1), a.bounds[1] // max(b.bounds[0], 1)
             if bounds[0] == bounds[1]:
                 return a.builder.constant(a.type, bounds[0])
+        if b.name in a.builder.reciprocals and not b.offset:
+            multiplier, shift = a.builder.reciprocals[b.name]
+            product = (a.wrapping().to(U32) << 1).to(U64) * multiplier.to(U64)
+            return ((product >> 32).to(U32) >> shift).to(a.type)._with(0, bounds)
         return _binary("udiv", a, b)._with(0, bounds)
 
     def __rfloordiv__(self, other: Number) -> Value:

@@ -196,13 +196,21 @@ class _Periodic(Walk):
         cell = dim.reach.cell
         self.targets = _targets(first * cell, count * cell, dim.targets, lane_cells * cell)
 
-    def source(self, offset: Number) -> Point:
+    def source(self, offset: int) -> Point:
         position, size = self._origin + offset, self._dim.sources
         coordinate = position + self._lane_steps
         # A real window's taps are all real, and what is computed for other targets is not stored.
         real = isinstance(self._reach, Taps) and self._reach.pooled.all_real
-        valid = real or (coordinate >= 0) & (coordinate < size)
+        valid = real or (coordinate >= 0) & (self._is_early(offset) or coordinate < size)
         return Point(clamp(position, 0, size - 1) if self._clamps else position, coordinate, valid)
+
+    def _is_early(self, offset: int) -> bool:
+        """Whether every window of the tile that has this source has it before the input's end."""
+        reach = self._reach
+        if not isinstance(reach, Taps):
+            return False
+        late = reach.offsets[reach.pooled.inside :]
+        return not any(offset - cell * reach.step in late for cell in range(self._count))
 
     def _read(self, partial: Partial, algebra: Algebra, offset: Number) -> States:
         source, reach = self.source(offset), self._reach

@@ -10,7 +10,7 @@ from poolkit._codegen.builder import VOID, Builder
 from poolkit._codegen.convert import half_type
 from poolkit._codegen.memory import SHARED, Pointer
 from poolkit._codegen.target import Target
-from poolkit._codegen.values import I16, I32, I64, MASK, U8, U32, Number, Type, Value, shuffle
+from poolkit._codegen.values import F32, I16, I32, I64, MASK, U8, Number, Type, Value, shuffle
 
 MAX_THREADS = 256
 CHUNK = 16
@@ -56,36 +56,59 @@ class Block(Builder):
             self._call("cp.async.wait.all")
             self._copying = False
 
-    def fetch(self, to: Pointer, source: Pointer) -> None:
-        """Copy an aligned chunk into shared memory, by the end of the phase."""
-        if self.target.name == "sm_75":
+    def fetch(self, to: Pointer, source: Pointer, size: Number) -> None:
+        """Copy an aligned chunk's first `size` bytes into shared memory, by the phase's end.
+
+        Allocations start on a chunk, so what lies before an array in its first is still its own.
+        """
+        if self.target.name == "sm_75":  # it reads the rest too, which lies on the same page
             to.store(source.load(U8.times(CHUNK)))
-        else:
-            self._call("cp.async.cg.shared.global.16", to.value, source.value)
-            self._copying = True
+            return
+        part = [size.to(I32)] if isinstance(size, Value) else []
+        self._call("cp.async.cg.shared.global.16" + ".s" * len(part), to.value, source.value, *part)
+        self._copying = True
 
     def _call(self, name: str, *arguments: Value) -> None:
         self.declare(f"declare void @llvm.nvvm.{name}({', '.join(str(a.type) for a in arguments)})")
         listed = ", ".join(f"{{{n}.type}} {{{n}.name}}" for n in range(len(arguments)))
         self.effect(VOID, f"call void @llvm.nvvm.{name}({listed})", *arguments)
 
-    def _assembly(self, type: Type, text: str, *words: Value) -> Value:
-        """One lane at a time, PTX that takes 32-bit `words` and gives `type`."""
-        constraints = ("=b" if type == MASK else "=r") + ",r" * len(words)
-        listed = ", ".join(f"i32 {{{n}.name}}" for n in range(len(words)))
-        template = f'call {type} asm "{text}", "{constraints}"({listed}) nounwind memory(none)'
-        lanes = range(words[0].lanes)
-        results = [self.pure(type, template, *[word.lane(n) for word in words]) for n in lanes]
+    def _assembly(self, type: Type, text: str, *operands: Value, ordered: bool = False) -> Value:
+        """PTX on one lane at a time. LLVM keeps `ordered` instructions in the order written."""
+        types = [type, *(operand.type for operand in operands)]
+        constraints = "=" + ",".join(_REGISTERS[each.bits] for each in types)
+        listed = ", ".join(f"{{{n}.type}} {{{n}.name}}" for n in range(len(operands)))
+        call = f'call {type} asm{" sideeffect" * ordered} "{text}", "{constraints}"({listed})'
+        emit = self.effect if ordered else self.pure
+        lanes = range(max(operand.lanes for operand in operands))
+        results = [
+            emit(type, f"{call} nounwind memory(none)", *[each.lane(n) for each in operands])
+            for n in lanes
+        ]
         return shuffle(results, list(lanes))
 
-    def one_hot(self, bit: Value) -> Value:
-        # PTX's shift gives 0 where LLVM's would be undefined.
-        return self._assembly(U32, "shl.b32 $0, 1, $1;", bit)
+    def pinned(self, value: Value) -> Value:
+        # Else its loads sink into the branch too, and are no longer in flight together.
+        word = Type("int", min(value.type.size * 8, 32))
+        if word.bits == 8:
+            return value
+        kept = self._assembly(word, f"mov.b{word.bits} $0, $1;", value.bitcast(word), ordered=True)
+        return kept.bitcast(value.type.times(1))
 
-    def has_bit(self, word: Value, bit: int) -> Number:
-        # LLVM would shift first, and the assembler only joins tests that are spelt like this.
-        text = f".reg .b32 t; and.b32 t, $1, {1 << bit}; setp.ne.b32 $0, t, 0;"
-        return self._assembly(MASK, "{{" + text + "}}", word)
+    def add_where(self, mask: Value, total: Value, term: Value) -> Value:
+        # LLVM would finish one sum after another, with every shared mask alive meanwhile.
+        kind = f"f{total.type.bits}"
+        text = f".reg .{kind} t; mov.{kind} t, $2; @$1 add.rn.{kind} t, t, $3; mov.{kind} $0, t;"
+        scalar = total.type.times(1)
+        return self._assembly(scalar, "{{" + text + "}}", mask, total, term, ordered=True)
+
+    def reciprocal(self, number: Value) -> Value:
+        return self._assembly(F32, "rcp.approx.ftz.f32 $0, $1;", number)
+
+    def small_equal(self, a: Value, b: Value) -> Number:
+        # As 16-bit floats they are compared two at a time.
+        template = f"fcmp oeq {half_type('half', a.lanes)} {{0.name}}, {{1.name}}"
+        return self.pure(MASK.times(a.lanes), template, *[self._as_half("half", v) for v in (a, b)])
 
     def _as_half(self, half: str, bits: Value) -> Value:
         return self.pure(
@@ -100,6 +123,12 @@ class Block(Builder):
         result = self.pure(a.type, template, self._as_half(half, a), self._as_half(half, b))
         return self.pure(a.type, f"bitcast {type} {{0.name}} to {a.type}", result)
 
+    def half_from_zero(self, adds: bool, half: str, a: Value) -> Value:
+        type = half_type(half, a.lanes)
+        template = f"{'fadd' if adds else 'fsub'} {type} zeroinitializer, {{0.name}}"
+        result = self.pure(a.type, template, self._as_half(half, a))
+        return self.pure(a.type, f"bitcast {type} {{0.name}} to {a.type}", result)
+
     def half_test(self, test: str, half: str, a: Value, b: Value) -> Value:
         if a.lanes == 1 or (half == "bfloat" and self.target.name == "sm_80"):
             order = "u" + test[:2] if test.endswith("u") else "o" + test
@@ -111,4 +140,5 @@ class Block(Builder):
         return self._assembly(I32, text, a.bitcast(I32), b.bitcast(I32)).bitcast(I16)
 
 
+_REGISTERS = {1: "b", 16: "h", 32: "r", 64: "l"}
 _PTX_NAMES = {"half": "f16", "bfloat": "bf16"}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from poolkit._codegen.geometry import Taps
-from poolkit._codegen.parameters import Fixed
+from poolkit._codegen.parameters import Count, Fixed
 from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Dim, Stencil
 from poolkit._codegen.tile import Cut
@@ -20,7 +20,7 @@ from .stage import Side, Stage
 from .staged import Staged, span, unclamped
 
 # Several blocks must fit on a processor, so that some load while others compute.
-_BUDGETS = (16 << 10, 30 << 10, 44 << 10)
+_BUDGETS = (16 << 10, 27 << 10, 44 << 10, 72 << 10)
 _MAX_ROOM = 72 << 10
 
 # What one more run costs, as bytes moved.
@@ -28,6 +28,8 @@ _RUN_BYTES = 29
 
 # How many of the tiles that look best without a box get one.
 _FINALISTS = 6
+
+_WARP = 32
 
 
 def _divides(dim: Dim, cut: Cut) -> bool:
@@ -75,9 +77,16 @@ def _boxed(draft: Staged, box: list[int]) -> Staged:
         room = stages[-1].offset + stages[-1].size + after
     rounds = ceil_div(math.prod(box), MAX_THREADS)
     team = max(ceil_div(math.prod(box), 32 * rounds) * 32, 64)
-    whole = tuple(count >= total for count, total in zip(box, tiles(stencil, cuts), strict=True))
-    marked = tuple(Fixed(1) if count == 1 else count for count in box)
-    return replace(draft, box=marked, whole=whole, stages=tuple(stages), team=team, room=room)
+    first, *boxes = map(ceil_div, tiles(stencil, cuts), box)
+    return replace(
+        draft,
+        box=tuple(Fixed(1) if count == 1 else count for count in box),
+        boxes=(Count(first), *[Fixed(1) if count == 1 else count for count in boxes]),
+        whole=tuple(count == 1 for count in (first, *boxes)),
+        stages=tuple(stages),
+        team=team,
+        room=room,
+    )
 
 
 def growing(draft: Staged, chip: Chip) -> Iterator[Staged]:
@@ -99,6 +108,9 @@ def growing(draft: Staged, chip: Chip) -> Iterator[Staged]:
             # Boxes come out even, but the first dimension's must not depend on its size.
             boxes = max(grid[number] // count, 1)
             count = ceil_div(grid[number], boxes) if number else min(count, grid[0])
+            if number == len(grid) - 1 and _WARP // 2 < count < grid[number]:
+                count = ceil_div(count, _WARP // 2) * (_WARP // 2)  # whole sectors
+            count = min(count, grid[number])
             kernel = _boxed(draft, [*small.box[:number], count, *small.box[number + 1 :]])
             if kernel.room <= budget:
                 return kernel
@@ -161,6 +173,10 @@ def _estimate(kernel: Staged, chip: Chip, counted: Tally, demand: costs.Demand) 
     return costs.estimate(stencil, chip, cuts, counted, demand) * unfilled
 
 
+def fits(kernel: Staged, chip: Chip) -> bool:
+    return kernel.room <= min(chip.shared_bytes, _MAX_ROOM)
+
+
 def unstageable(stencil: Stencil) -> str | None:
     if not stencil.reaching:
         return "no axis is pooled"
@@ -181,7 +197,7 @@ def staged(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | 
         for cuts, counted, demand in options[:_FINALISTS]
         + options[_FINALISTS :: 2 * _FINALISTS][:3]
         for kernel in growing(Staged(stencil, cuts), chip)
-        if kernel.room <= min(chip.shared_bytes, _MAX_ROOM)
+        if fits(kernel, chip)
     ]
     if not kernels:
         return "a tile's sources do not fit in shared memory"

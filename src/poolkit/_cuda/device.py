@@ -61,9 +61,7 @@ class Gpu:
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
         overlaps = [dim.overlap for dim in stencil.dims]
-        limit = (
-            169 if len(stencil.rule.state) == 1 and math.prod(sorted(overlaps)[:-2]) == 1 else 81
-        )
+        limit = 169 if len(stencil.rule.state) == 1 else 81
         return math.prod(overlaps) > limit or max(overlaps) > 32
 
     def parts(self, stencil: Stencil) -> int:

@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from poolkit._codegen.parameters import Sizes
 from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.tile import Cut, Memory, Tile, unravel
 from poolkit._codegen.tiling import Tally, shares_loop, tiles
@@ -11,7 +12,7 @@ from poolkit._codegen.values import Number, Value, ceil_div
 
 from . import costs
 from .block import Block
-from .kernel import Chip, GpuKernel, aligned_lanes
+from .kernel import Chip, GpuKernel, aligned_lanes, counted_grid
 
 _THREADS = 128
 
@@ -20,9 +21,7 @@ _THREADS = 128
 class PerThread(GpuKernel):
     """A thread for each point of a grid; neighbouring threads differ along its last dimension."""
 
-    @property
-    def grid(self) -> list[Number]:
-        raise NotImplementedError
+    grid: Sizes
 
     def work(self, frame: Frame, at: list[Value], number: Value) -> None:
         raise NotImplementedError
@@ -48,9 +47,9 @@ class PerThread(GpuKernel):
 class Direct(PerThread):
     cuts: tuple[Cut, ...]
 
-    @property
-    def grid(self) -> list[Number]:
-        return tiles(self.stencil, self.cuts)
+    @staticmethod
+    def of(stencil: Stencil, cuts: costs.Cuts) -> "Direct":
+        return Direct(stencil, counted_grid(tiles(stencil, cuts)), cuts)
 
     def work(self, frame: Frame, at: list[Value], number: Value) -> None:
         steps = zip(self.cuts, self.stencil.dims, at, strict=True)
@@ -113,7 +112,7 @@ def cheapest(stencil: Stencil, chip: Chip) -> tuple[float, costs.Cuts]:
 def channels(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     """Vectors along the innermost dimension."""
     if _lanes(stencil) > 1:
-        return Direct(stencil, cheapest(stencil, chip)[1])
+        return Direct.of(stencil, cheapest(stencil, chip)[1])
     if stencil.dims[-1].reach:
         return "the innermost axis is pooled"
     return stencil.gap(stencil.operands) or "the innermost axis has no aligned vectors"
@@ -121,4 +120,4 @@ def channels(stencil: Stencil, chip: Chip) -> GpuKernel | str:
 
 def general(stencil: Stencil, chip: Chip) -> GpuKernel:
     """One element at a time, with any strides."""
-    return Direct(stencil, _cheapest(stencil, chip, 1)[1])
+    return Direct.of(stencil, _cheapest(stencil, chip, 1)[1])

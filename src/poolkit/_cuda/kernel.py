@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from poolkit._codegen.parameters import instantiate
+from poolkit._codegen.parameters import Count, instantiate
 from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.values import Number
@@ -52,6 +52,11 @@ class GpuKernel:
         kernel, used = instantiate(self, block.word)
         kernel.emit(block, Frame(block, block.word, used))
         return block.kernel(symbol)
+
+
+def counted_grid(grid: Sequence[int]) -> tuple[int, ...]:
+    """A grid whose first extent is never compiled in."""
+    return Count(grid[0]), *grid[1:]
 
 
 def aligned_lanes(stencil: Stencil, operands: Sequence[Operand], repeats: bool = False) -> int:

@@ -13,7 +13,7 @@ from poolkit._codegen.walks import Point
 
 from .block import CHUNK
 from .direct import PerThread
-from .kernel import Chip, GpuKernel
+from .kernel import Chip, GpuKernel, counted_grid
 
 # Below this, a tile that slides re-reads less than a scan's spare memory costs. Dilated ones do
 # not slide.
@@ -23,12 +23,6 @@ MIN_OVERLAP = 256
 @dataclass(frozen=True)
 class Scans(PerThread):
     scan: Scan
-
-    @property
-    def grid(self) -> list[Number]:
-        grid = [dim.targets for dim in self.stencil.dims]
-        grid[self.scan.number] = self.scan.blocks(self.stencil)
-        return grid
 
     @property
     def workspace(self) -> int:
@@ -55,4 +49,8 @@ class Scans(PerThread):
 def scans(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     dilated = any(dim.reach.axis.dilation > 1 for dim in stencil.dims if dim.reach)
     scan = Scan.of(stencil, MAX_UNROLLED + 1 if dilated else MIN_OVERLAP)
-    return scan if isinstance(scan, str) else Scans(stencil, scan)
+    if isinstance(scan, str):
+        return scan
+    grid = [dim.targets for dim in stencil.dims]
+    grid[scan.number] = scan.blocks(stencil)
+    return Scans(stencil, counted_grid(grid), scan)

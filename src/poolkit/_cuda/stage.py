@@ -1,8 +1,8 @@
 """A box of one operand in shared memory, moved as aligned 16-byte chunks whatever its shape.
 
 The box is some runs of contiguous memory. Each lies in shared memory at its own address modulo 16,
-so odd widths cost nothing but a few single elements at the ends of a run. Long runs do so modulo
-a cache line, and each warp then moves whole lines.
+so odd widths cost nothing but a part of a chunk at each end of a run. Long runs do so modulo a
+cache line, and each warp then moves whole lines.
 """
 
 import math
@@ -38,7 +38,7 @@ class Stage:
 
     The box's corner is at `offset` plus its address modulo `period`; modulo 16 that is `shift`,
     if known.
-    Runs that are `even` are all whole chunks.
+    A run lies in at most `chunks` of them, and all are whole if it is `even`.
     """
 
     name: str
@@ -49,6 +49,7 @@ class Stage:
     period: int
     shift: int | None
     even: bool
+    chunks: Size
 
     @staticmethod
     def of(stencil: Stencil, operand: Operand, sides: Sequence[Side], offset: int) -> "Stage":
@@ -59,17 +60,19 @@ class Stage:
             and strides[split - 1] == strides[split] * sides[split].extent
         ):
             split -= 1
-        pitches, size = list(strides), sides[split].extent * strides[split]
-        period = LINE if size >= _LONG_RUN else CHUNK
-        for number in reversed(range(split)):
-            pitches[number] = size + (strides[number] - size) % period
-            size = pitches[number] * sides[number].extent
-        pairs = list(zip(sides, strides, strict=True))
+        pitches, run = list(strides), sides[split].extent * strides[split]
+        pairs, period = list(zip(sides, strides, strict=True)), LINE if run >= _LONG_RUN else CHUNK
         steady = stencil.align >= CHUNK and all(
             s.whole or s.step * n % CHUNK == 0 for s, n in pairs
         )
         ends = sides[split].first, sides[split].extent, stencil.shape(operand)[split]
         steps = [*strides[:split], *[end * strides[split] for end in ends]]
+        even = steady and all(step % CHUNK == 0 for step in steps)
+        # A source's chunks are fetched whole, so no two of its runs may share one.
+        size = run + (CHUNK - 1) * (operand.is_source and not even)
+        for number in reversed(range(split)):
+            pitches[number] = size + (strides[number] - size) % period
+            size = pitches[number] * sides[number].extent
         return Stage(
             operand.name,
             split,
@@ -78,7 +81,8 @@ class Stage:
             ceil_div(offset, period) * period or Fixed(0),
             period,
             sum(side.first * stride for side, stride in pairs) % CHUNK if steady else None,
-            steady and all(step % CHUNK == 0 for step in steps),
+            even,
+            ceil_div(run + period - (CHUNK if even else 1), CHUNK),
         )
 
     @property
@@ -115,50 +119,44 @@ class Staging:
     def move(self, thread: Value, threads: Number) -> None:
         """This thread's share of fetching a source, or of writing a result back."""
         stage, block, size = self._stage, self._block, self._operand.size
-        split, pitch = stage.split, stage.pitches[stage.split]
-        corner = self._corner[split]
+        corner, pitch = self._corner[stage.split], stage.pitches[stage.split]
         begin = (maximum(corner, 0) - corner) * pitch
-        end = minimum(self._shape[split] - corner, stage.extents[split]) * pitch
+        end = minimum(self._shape[stage.split] - corner, stage.extents[stage.split]) * pitch
 
-        slack = stage.period - CHUNK
+        def chunk(number: Value) -> None:
+            near, far, shift, real, index = self._piece(number, stage.chunks)
+            lined_up = stage.even and stage.period == CHUNK
+            at = begin + index * CHUNK - (0 if lined_up else (begin + shift) % stage.period)
+            near, far = (replace(pointer + at, align=CHUNK) for pointer in (near, far))
+            if self._operand.is_source:
+                with block.when(real & (lined_up or at + CHUNK > begin) & (at < end)):
+                    block.fetch(near, far, CHUNK if stage.even else minimum(end - at, CHUNK))
+            else:
+                with block.when(real & (lined_up or at >= begin) & (at + CHUNK <= end)):
+                    far.store(near.load(I32.times(4)))
 
-        def copy(count: Number, chunks: bool) -> None:
-            """`count` pieces of each run: its chunks, or the elements before and after them."""
+        def element(number: Value) -> None:
+            """One of those before a run's first whole chunk, or after its last."""
+            half = CHUNK // size
+            near, far, shift, real, index = self._piece(number, 2 * half)
+            body = ceil_div(begin + shift, CHUNK) * CHUNK - shift
+            tail = body + maximum(end - body, 0) // CHUNK * CHUNK
+            at = (index // half) * (tail - begin) + begin + index % half * size
+            with block.when(real & (at < end) & ((index >= half) | (at < body))):
+                (far + at).store((near + at).load(self._operand.type))
 
-            def piece(number: Value) -> None:
-                *run, index = unravel(number, [*stage.extents[:split], count])
-                near, far, shift, real = self._near, self._far, self._shift, []
-                for n, at in enumerate(run):
-                    near, far = near.step(at, stage.pitches[n]), far.step(at, self._strides[n])
-                    shift = shift + at * (stage.pitches[n] % stage.period)
-                    real.append(
-                        (self._corner[n] + at >= 0) & (self._corner[n] + at < self._shape[n])
-                    )
-                body = begin if stage.even else ceil_div(begin + shift, CHUNK) * CHUNK - shift
-                if chunks:
-                    at = body + index * CHUNK - (body + shift) % stage.period * (slack > 0)
-                    real += [not slack or at >= body, at + CHUNK <= end]
-                else:
-                    tail = body + maximum(end - body, 0) // CHUNK * CHUNK
-                    half = CHUNK // size
-                    at = (index // half) * (tail - begin) + begin + index % half * size
-                    real += [at < end, (index >= half) | (at < body)]
-                with block.when(all_of(real)):
-                    self._transfer(near + at, far + at, chunks)
+        block.loop(thread, stage.runs * stage.chunks, chunk, threads)
+        if not (stage.even or self._operand.is_source):
+            block.loop(thread, stage.runs * (2 * CHUNK // size), element, threads)
 
-            block.loop(thread, stage.runs * count, piece, threads)
-
-        copy(ceil_div(stage.extents[split] * pitch + slack, CHUNK), chunks=True)
-        if not stage.even:
-            copy(2 * CHUNK // size, chunks=False)
-
-    def _transfer(self, near: Pointer, far: Pointer, chunk: bool) -> None:
-        type = self._operand.type
-        if chunk:
-            near, far, type = replace(near, align=CHUNK), replace(far, align=CHUNK), I32.times(4)
-        if not self._operand.is_source:
-            far.store(near.load(type))
-        elif chunk:
-            self._block.fetch(near, far)
-        else:
-            near.store(far.load(type))
+    def _piece(
+        self, number: Value, pieces: Number
+    ) -> tuple[Pointer, Pointer, Number, Number, Value]:
+        """Its run here and in main memory, that run's shift and existence, and its place in it."""
+        stage, near, far, shift, real = self._stage, self._near, self._far, self._shift, []
+        *run, index = unravel(number, [*stage.extents[: stage.split], pieces])
+        for n, at in enumerate(run):
+            near, far = near.step(at, stage.pitches[n]), far.step(at, self._strides[n])
+            shift = shift + at * (stage.pitches[n] % stage.period)
+            real.append((self._corner[n] + at >= 0) & (self._corner[n] + at < self._shape[n]))
+        return near, far, shift, all_of(real), index

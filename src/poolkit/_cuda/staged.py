@@ -10,7 +10,7 @@ from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Dim, Frame, Stencil
 from poolkit._codegen.tile import Cut, Memory, Tile, unravel
 from poolkit._codegen.tiling import tiles
-from poolkit._codegen.values import Number, Value, all_of, ceil_div
+from poolkit._codegen.values import Number, Value, all_of
 from poolkit._codegen.walks import Point
 from poolkit._problem.axis import Size
 
@@ -32,10 +32,11 @@ class _SharedMemory(Memory):
 
 @dataclass(frozen=True)
 class Staged(GpuKernel):
-    """A block takes `box` tiles along each dimension, which is all of them where it is `whole`."""
+    """Each dimension has `boxes` of `box` tiles, a block to each, or is `whole` in one."""
 
     cuts: tuple[Cut, ...]
     box: Sizes = ()
+    boxes: Sizes = ()
     whole: tuple[bool, ...] = ()
     stages: tuple[Stage, ...] = ()
     team: Size = 0
@@ -53,13 +54,8 @@ class Staged(GpuKernel):
         return int(self.room)
 
     @property
-    def _boxes(self) -> list[Number]:
-        steps = zip(tiles(self.stencil, self.cuts), self.box, self.whole, strict=True)
-        return [1 if whole else ceil_div(count, box) for count, box, whole in steps]
-
-    @property
     def blocks(self) -> Number:
-        return math.prod(self._boxes)
+        return math.prod(self.boxes)
 
     def _corner(self, operand: Operand, first: list[Number]) -> list[Number]:
         corner = []
@@ -80,7 +76,7 @@ class Staged(GpuKernel):
 
     def emit(self, block: Block, frame: Frame) -> None:
         stencil, grid = self.stencil, tiles(self.stencil, self.cuts)
-        boxes = unravel(block.number(self.blocks), self._boxes)
+        boxes = unravel(block.number(self.blocks), self.boxes)
         first = [number * box for number, box in zip(boxes, self.box, strict=True)]
         operands = {operand.name: operand for operand in stencil.operands}
         stagings = {

@@ -4,29 +4,31 @@ import math
 from dataclasses import dataclass
 
 from poolkit._codegen.stencil import Frame, Stencil
-from poolkit._codegen.tile import Memory, unravel
-from poolkit._codegen.tiling import MAX_UNROLLED
+from poolkit._codegen.tile import Cut, Memory, unravel
 from poolkit._codegen.trail import Trail
-from poolkit._codegen.values import Number, Value, minimum
+from poolkit._codegen.values import Value, ceil_div, minimum
 from poolkit._codegen.walks import Point
+from poolkit._problem.axis import Windows
 
+from . import boxes
 from .block import Block
 from .direct import PerThread
-from .kernel import Chip, GpuKernel
+from .kernel import Chip, GpuKernel, counted_grid
 from .staged import Staged
 
 _WARP = 32
+
+# Measured on an H200. Below this overlap, comparing every winner in a tile is as quick.
+_MIN_OVERLAP = 16
+# A staged segment's length, and the longest span that gets it.
+_SEGMENTS = ((23, 40), (31, 64), (47, 128), (95, 256))
+_ENOUGH_THREADS = 128
+_MOST_STRIDE = 4
 
 
 @dataclass(frozen=True)
 class Trails(PerThread):
     trail: Trail
-
-    @property
-    def grid(self) -> list[Number]:
-        grid = [dim.targets for dim in self.stencil.dims]
-        grid[self.trail.number] = self.trail.segments(self.stencil)
-        return grid
 
     @property
     def _is_innermost(self) -> bool:
@@ -67,6 +69,26 @@ class StagedTrails(Staged):
         trail.follow(memory, line, batch=8)
 
 
+def _staged(stencil: Stencil, number: int, chip: Chip) -> Staged | None:
+    """With the most threads that fit, among segments about as long as a window."""
+    dim = stencil.dims[number]
+    assert dim.reach and isinstance(dim.reach.axis, Windows)
+    span = dim.reach.axis.span
+    if boxes.unstageable(stencil) or dim.reach.cell > _MOST_STRIDE or span > _SEGMENTS[-1][1]:
+        return None
+    # Neighbouring threads' segments start in different banks if their length is odd.
+    length = next(n for n, most in _SEGMENTS if span <= most)
+    count = ceil_div(length, dim.reach.cell)
+    cuts = tuple(Cut("unrolled", count) if other is dim else Cut() for other in stencil.dims)
+    fitting = [k for k in boxes.growing(StagedTrails(stencil, cuts), chip) if boxes.fits(k, chip)]
+    full = [kernel for kernel in fitting if math.prod(kernel.box) >= _ENOUGH_THREADS]
+    return next(iter(full or fitting[-1:]), None)
+
+
 def trails(stencil: Stencil, chip: Chip) -> GpuKernel | str:
-    trail = Trail.of(stencil, MAX_UNROLLED + 1, windows=4)
-    return trail if isinstance(trail, str) else Trails(stencil, trail)
+    trail = Trail.of(stencil, _MIN_OVERLAP, windows=4)
+    if isinstance(trail, str):
+        return trail
+    grid = [dim.targets for dim in stencil.dims]
+    grid[trail.number] = trail.segments(stencil)
+    return _staged(stencil, trail.number, chip) or Trails(stencil, counted_grid(grid), trail)

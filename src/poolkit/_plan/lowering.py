@@ -128,19 +128,12 @@ def _route(job: Backward, program: Program, buffers: Buffers) -> None:
             delivery if last else Delivery(unrounded, Output("dx", unrounded)),
             disjoint=all(isinstance(a, Windows) and a.span <= a.stride for a in stage.axes),
             monotone=not job.window_indices,
-            one_hot=program.device.target.is_gpu and _is_crowded(stage),
             total=reductions.float_total(stage, [axis.overlap for axis in stage.axes]),
         )
         program.backward(rule, stage, **buffers | {"dy": dy, "winners": kept, "dx": dx})
         dy = dx
     if waits:
         program.map(delivery, problem.shape, **buffers | {"sums": dy})
-
-
-def _is_crowded(problem: Problem) -> bool:
-    """Windows overlap on several axes, so that each winner meets many inputs."""
-    overlaps = [axis.overlap for axis in problem.axes if isinstance(axis, Windows)]
-    return math.prod(overlaps) > max([7, *overlaps])
 
 
 def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) -> None:

@@ -6,7 +6,8 @@ from poolkit._codegen.convert import arithmetic
 from poolkit._codegen.rules.base import Output, Rule
 from poolkit._codegen.rules.extremum import Extremum, Winners
 from poolkit._codegen.rules.norms import Norm, Powers
-from poolkit._codegen.rules.orders import order_for
+from poolkit._codegen.rules.orders import HalfOrder, order_for
+from poolkit._codegen.rules.packed import PackedExtremum, packs
 from poolkit._codegen.rules.sums import LongSum, Sum
 from poolkit._codegen.values import F32, F64, I16, I32, I64, Type
 from poolkit._problem.dtypes import FLOAT32, FLOAT64, DType
@@ -49,6 +50,9 @@ def extremum(
     inner = [dim for dim in program.order if problem.shape[dim] > 1][-1:] or problem.dims
     paired = inner[0] not in problem.dims and problem.shape[inner[0]] % 2 == 0
     largest, target = reduction.kind != "min", program.device.target
+    if winners and within == "window" and target.half_extremes and packs(problem):
+        halves = HalfOrder(compared, largest, skip_nan=False)
+        return PackedExtremum(compared, halves, output, Winners(winners, within, I32))
     order = order_for(compared, largest, reduction.skip_nan, target, bool(winners), paired)
     numbered = None
     if winners:

@@ -44,10 +44,14 @@ class Windows:
         return int(max(last, self.size) + abs(self.before) + abs(self.after))
 
     @property
+    def beyond(self) -> int:
+        """How far the last window reaches past the input."""
+        return int(max((self.out - 1) * self.stride - self.before + self.span - self.size, 0))
+
+    @property
     def all_real(self) -> bool:
         """No tap is padding or overhang."""
-        end = (self.out - 1) * self.stride - self.before + self.span
-        return bool(self.before <= 0 and end <= self.size)
+        return self.before <= 0 and not self.beyond
 
     @property
     def none_empty(self) -> bool:

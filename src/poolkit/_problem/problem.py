@@ -11,8 +11,8 @@ MAX_RANK = 32
 MAX_POOLED_AXES = 8
 MAX_VOLUME = 1 << 60
 
-# Past this many windows over one element, gathering a gradient axis by axis is the cheaper way.
-_JOINT_OVERLAP = 25
+# Past this many windows over one element, gathering a gradient in stages is the cheaper way.
+_JOINT_OVERLAP = 27
 
 Divisor = Literal["real", "padded", "window"] | float
 
@@ -86,17 +86,20 @@ class Problem:
 
     def stages(self) -> tuple["Problem", ...]:
         """The problems, run in turn, that each keep one array of winners for the backward pass."""
-        overlaps = [axis.overlap if isinstance(axis, Windows) else 1 for axis in self.axes]
-        reduced = [a for a in self.axes if isinstance(a, Bins) or a.window > 1]
-        if len(reduced) < 2 or math.prod(overlaps) <= _JOINT_OVERLAP:
+        groups: list[list[int]] = [[]]
+        for number in reversed(range(len(self.axes))):
+            if groups[-1] and _is_crowded([self.axes[n] for n in (number, *groups[-1])]):
+                groups.append([])
+            groups[-1].insert(0, number)
+        if len(groups) == 1:
             return (self,)
         stages: list[Problem] = []
         shape = self.shape
-        for dim, axis in zip(self.dims[::-1], self.axes[::-1], strict=True):
+        for group in groups:
             # Clamping early would let a window with no winner beat a real -inf.
-            finite = self.reduction.finite and dim == self.dims[0]
-            reduction = replace(self.reduction, finite=finite)
-            stages.append(Problem(shape, (dim,), (axis,), reduction, self.dtype, self.dtype))
+            reduction = replace(self.reduction, finite=self.reduction.finite and 0 in group)
+            dims, axes = self.dims[group[0] :][: len(group)], self.axes[group[0] :][: len(group)]
+            stages.append(Problem(shape, dims, axes, reduction, self.dtype, self.dtype))
             shape = stages[-1].out_shape
         return tuple(stages)
 
@@ -116,6 +119,12 @@ class Problem:
                 f"window, stride and padding give shape {self.out_shape} from {self.shape}, but a "
                 "padded plane and the output must each have fewer than 2**60 elements"
             )
+
+
+def _is_crowded(axes: list[Axis]) -> bool:
+    overlaps = [axis.overlap for axis in axes if isinstance(axis, Windows)]
+    reduced = [axis for axis in axes if isinstance(axis, Bins) or axis.window > 1]
+    return len(reduced) > 1 and math.prod(overlaps) > _JOINT_OVERLAP
 
 
 def _check_axis(dim: int, axis: Axis, shape: tuple[int, ...]) -> None:

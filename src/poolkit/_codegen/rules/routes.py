@@ -7,7 +7,7 @@ from poolkit._problem.jobs import Blend
 
 from ..builder import State
 from ..convert import arithmetic, storage, widen
-from ..values import F32, Number, Type, Value, compare, equal, select
+from ..values import F32, U16, Number, Type, Value, compare, equal, select
 from .base import Operand, Output, Rule, Site, own, source
 from .elementwise import Elementwise
 
@@ -19,9 +19,9 @@ def _is_tap(winner: Value, number: Number) -> Number:
 def _add_where(mask: Number, state: State | None, term: Value) -> State:
     if state is None:
         return (select(mask, term, 0),)
-    if term.builder.target.is_gpu:  # one predicated addition
-        return (select(mask, state[0] + term, state[0]),)
-    return (state[0] + select(mask, term, 0),)
+    if isinstance(mask, bool):
+        return (state[0] + term,) if mask else state
+    return (term.builder.add_where(mask, state[0], term),)
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,11 @@ class Route(_ByWinner):
 
     If windows are `disjoint` there is nothing to add.
     Winners that poolkit found are `monotone`: a later window's never lies before an earlier one's.
-    `one_hot` turns a winner into one bit among words, of which a GPU tests seven at once.
     """
 
     delivery: Delivery
     disjoint: bool
     monotone: bool = False
-    one_hot: bool = False
     total: Type = F32
 
     @property
@@ -99,18 +97,24 @@ class Route(_ByWinner):
     def state(self) -> tuple[Type, ...]:
         return (storage(self.dtype) if self._moves_bits else self.total,)
 
+    def _pairs(self, winner: Value) -> bool:
+        """A GPU tests one winner against two taps at once."""
+        single = winner.lanes == 1 and self.winners.bits == 8 and not self.disjoint
+        return single and winner.builder.target.is_gpu
+
     def read(self, site: Site) -> State:
-        dy = site.load("dy")
-        return dy if self._moves_bits else widen(dy, self.dtype).to(self.total), self._winner(site)
+        dy, winner = site.load("dy"), site.load("winners")
+        winner = winner.to(U16) if self._pairs(winner) else self._winner(site)
+        return dy if self._moves_bits else widen(dy, self.dtype).to(self.total), winner
 
     def mask(self, state: State, valid: Value) -> State:
         return state[0], select(valid, state[1], -1)
 
     def gather(self, state: State | None, item: State, number: Number, own: State) -> State:
         dy, winner = item
-        if self.one_hot and isinstance(number, int) and winner.type.bits == 32:
-            word = winner.builder.one_hot(winner - number // 32 * 32)
-            won = winner.builder.has_bit(word, number % 32)
+        if self._pairs(winner) and isinstance(number, int):
+            two = winner.builder.vector([number & ~1, number | 1], U16)
+            won = winner.builder.small_equal(winner.to(U16).broadcast(2), two).lane(number & 1)
         else:
             won = _is_tap(winner, number)
         if self._moves_bits:

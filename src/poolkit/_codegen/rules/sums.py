@@ -8,7 +8,7 @@ from poolkit._problem.problem import Divisor
 
 from ..builder import State
 from ..convert import round_even, widen
-from ..elementary import divide
+from ..elementary import divide, inverse
 from ..values import (
     F64,
     I64,
@@ -33,6 +33,15 @@ def count(site: Site, divisor: Divisor, type: Type) -> Value:
     if not isinstance(divisor, str):
         return site.builder.index(divisor).to(type)
     return site.builder.index(math.prod(w.count(divisor) for w in site.windows)).to(type)
+
+
+def share(site: Site, divisor: Divisor, type: Type) -> Value:
+    """One over that, but for its last bits. Neighbouring windows have most factors in common."""
+    factors = [w.count(divisor) for w in site.windows] if isinstance(divisor, str) else [divisor]
+    fixed = math.prod([n for n in factors if not isinstance(n, Value)])
+    varying = [n for n in factors if isinstance(n, Value)]
+    first, *rest = (inverse(site.builder.index(n).to(type)) for n in (fixed, *varying))
+    return math.prod(rest, start=first)
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,10 @@ class Sum(Rule):
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         if self.divisor is None:
             return self.output.write(state[0], site)
+        result = self.output.dtype
+        if result.is_float and result.bits == 16 and not self.skip_nan:  # hides the last bits
+            total = state[0].to(self.quotient)
+            return self.output.write(total * share(site, self.divisor, self.quotient), site)
         divisor = count(site, self.divisor, self.quotient)
         if self._shifts(divisor):
             half = int(divisor.offset) // 2
@@ -182,7 +195,7 @@ class SumGradient(Rule):
             return (dy / site.load("divisors").to(self.total),)
         if self.divisor is None:
             return (dy,)
-        return (divide(dy, count(site, self.divisor, self.total), rough=True),)
+        return (dy * share(site, self.divisor, self.total),)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         (total,) = state
