@@ -1,17 +1,17 @@
 """Runs a job on a framework's arrays: checks them, allocates, and calls the plan."""
 
-import functools
-import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._arrays import Adapter, adapter_for, device_at
 from ._arrays.base import Array
-from ._plan import Plan
 from ._problem.dtypes import UINT8
 from ._problem.jobs import Job, Spec
-from ._problem.layout import Layout, Order, dense, share_memory
+from ._problem.layout import Layout, Order, alignment, dense, share_memory
 from ._problem.recent import Recent
+
+if TYPE_CHECKING:
+    from ._plan import Plan
 
 _calls: Recent[Hashable, "Call"] = Recent(1024)
 
@@ -60,8 +60,10 @@ class Call:
             raise ValueError(f"{name} has shape {layout.shape}, but must have shape {spec.shape}")
         return layout
 
-    def plan(self, align: int) -> tuple[Plan, Any]:
+    def plan(self, align: int) -> tuple["Plan", Any]:
         """The plan for addresses of that alignment, and the allocator of its scratch."""
+        from ._plan import Plan  # not before, so that importing poolkit is quick
+
         plan = Plan(self.job, [layout.strides for layout in self.layouts], self.device, align)
         scratch = dense((plan.scratch,), (0,), UINT8)
         self._plans[align] = plan, self._adapter.allocator(scratch, self._gpu)
@@ -75,25 +77,23 @@ class Call:
         beta: float = 0.0,
         stream: int | None = None,
     ) -> list[Array]:
-        adapter, align = self._adapter, self.device.align
-        outputs = [allocate() for allocate in self._allocators]
-        if out is not None:
-            outputs.insert(0, out)
-        addresses = [*map(adapter.address, inputs), *map(adapter.address, outputs)]
+        adapter, gpu, align = self._adapter, self._gpu, 1
+        outputs = [] if out is None else [out]
+        for allocate in self._allocators:
+            outputs.append(allocate())
+        addresses = [*map(adapter.address, (*inputs, *outputs))]
         if out is not None:
             self._refuse_overlap(addresses)
             adapter.written(out)
-        if align > 1:
-            bits = functools.reduce(operator.or_, addresses, align)
-            align = bits & -bits
-        if stream is None:
-            stream = 0 if self._gpu is None else adapter.stream(self._gpu)
+        if gpu is not None:
+            align = alignment(addresses, self.device.align)
+            stream = adapter.stream(gpu) if stream is None else stream
         plan, allocate_scratch = self._plans.get(align) or self.plan(align)
         if plan.scratch:
             scratch = allocate_scratch()
-            plan.run(addresses, adapter.address(scratch), stream, alpha, beta)
+            plan.run(addresses, adapter.address(scratch), stream or 0, alpha, beta)
         else:
-            plan.run(addresses, 0, stream, alpha, beta)
+            plan.run(addresses, 0, stream or 0, alpha, beta)
         return outputs
 
     def _refuse_overlap(self, addresses: list[int]) -> None:

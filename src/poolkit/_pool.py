@@ -13,6 +13,7 @@ from ._problem import arguments
 from ._problem.axis import Axis, Bins, padded_windows, same_windows
 from ._problem.dtypes import FLOAT32, DType, as_dtype, mean_dtype, sum_dtype
 from ._problem.jobs import Backward, Forward, Indices
+from ._problem.layout import alignment
 from ._problem.problem import Divisor, Problem, Reduction
 from ._problem.recent import Recent
 
@@ -149,9 +150,9 @@ class Pool:
         adapter = adapter_for(x)
         layout = adapter.layout(x, "x")
         call = _engine.Call(self._forward(layout.shape, layout.dtype), [x])
-        address = adapter.address(x) | call.device.align
+        align = alignment([adapter.address(x)], call.device.align)
         head = f"{self!r} of {layout.dtype} {layout.shape} on {call.device.name}"
-        return f"{head}\n{call.plan(address & -address)[0]}"
+        return f"{head}\n{call.plan(align)[0]}"
 
     def _forward(self, shape: tuple[int, ...], dtype: DType, train: bool = False) -> Forward:
         problem = self._problem(shape, dtype)

@@ -82,6 +82,15 @@ def test_arguments_as_people_write_them(options):
     equal(max_pool(x, **options), max_pool(x, (3, 3), 2, 1))
 
 
+def test_scalars_of_other_frameworks():
+    torch = pytest.importorskip("torch")
+    p = torch.tensor(3.0, dtype=torch.bfloat16, requires_grad=True)
+    assert Pool("lp", 2, p=p, ceil_mode=numpy.array(True)) == Pool("lp", 2, p=3, ceil_mode=True)
+    assert Pool("sum", 2, dtype=" Double") == Pool("sum", 2, dtype="float64")
+    with pytest.raises(TypeError, match=r"window is tensor\(True\), but takes integers only"):
+        Pool("max", torch.tensor(True))
+
+
 def test_an_accepted_call_does_not_vouch_for_an_equal_but_wrong_one():
     max_pool(ROW, 1)
     for window in (1.0, True):

@@ -118,7 +118,7 @@ def test_whatever_numpy_takes_is_taken(tmp_path):
         (numpy.ones(4, "M8[s]"), TypeError, "x's dtype is datetime64"),
         (numpy.array(["a", "b"]), TypeError, "x's dtype is str"),
         (None, TypeError, "x's dtype is object"),
-        (3.0, ValueError, r"x of shape \(\) has only 0 axes"),
+        (3.0, ValueError, r"an array of shape \(\) has only 0 axes"),
         ([[1, 2], [3]], ValueError, "x is not a rectangular array"),
         (numpy.ones((2, 0)), ValueError, "pooled axis 1 must not be empty"),
         (numpy.ma.masked_less([1.0, 2.0], 2), TypeError, "x is a NumPy masked array.*nan='skip'"),

@@ -33,7 +33,8 @@ DEVICES = [
 
 def device_and_bench(name):
     if name == "gpu":
-        return gpu.gpu_at(0), GpuBench
+        card = gpu.gpu_at(0)  # with large problems' tiles for small ones too
+        return replace(card, chip=card.chip._replace(small_traffic=0)), GpuBench
     return cpu.host() if name == "cpu" else twin(), Bench
 
 

@@ -95,13 +95,14 @@ def test_past_the_limits_a_call_is_refused_under_a_2_gb_cap(tmp_path):
 
     resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
     x = numpy.ones((4, 4))
-    to_object, poolkit._codegen.compiler.to_object = poolkit._codegen.compiler.to_object, None
+    from poolkit._codegen import compiler
+    to_object, compiler.to_object = compiler.to_object, None
     for call in {list(refusals)}:
         try:
             eval("poolkit." + call)
         except (ValueError, MemoryError) as error:
             print(error)
-    poolkit._codegen.compiler.to_object = to_object
+    compiler.to_object = to_object
     check()
     """
     output = run(tmp_path, code, OPENBLAS_NUM_THREADS=1, POOLKIT_CACHE_DIR=tmp_path)
@@ -127,7 +128,7 @@ def test_a_shared_kernel_gives_the_bits_of_a_specialised_one():
         ready = plan.Plan(job, [x.strides, y.strides], host())
         scratch = numpy.empty(ready.scratch, "uint8")
         for allowed in (0, 1):
-            plan._specialised.clear()
+            plan.forget_shapes()
             ready.compile(allowed)
             y[...] = allowed
             ready.run([x.ctypes.data, y.ctypes.data], scratch.ctypes.data)

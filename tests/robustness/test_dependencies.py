@@ -1,6 +1,7 @@
 """What is not installed, or not asked for."""
 
 import enum
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -16,6 +17,11 @@ def test_pooling_a_numpy_array_imports_no_framework(tmp_path):
     imported = set(run(tmp_path, code).split())
     optional = {"torch", "jax", "cupy", "cuda", "dask", "onnx", "ml_dtypes", "scipy", "matplotlib"}
     assert "llvmlite" in imported and not imported & optional
+
+
+def test_the_code_generator_waits_for_the_first_call():
+    code = "import sys, poolkit; sys.exit('llvmlite' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize("extra", ["torch", "onnx"])

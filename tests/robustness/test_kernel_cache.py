@@ -122,7 +122,7 @@ def test_processes_fill_it_at_once_and_a_later_one_compiles_nothing(home, tmp_pa
     for process in [start(tmp_path, code) for _ in range(3)]:
         finish(process)
     assert not list(home.glob("*draft*"))
-    run(tmp_path, f"poolkit._codegen.compiler.to_object = None; {code}")
+    run(tmp_path, f"import poolkit._codegen.compiler as c; c.to_object = None; {code}")
 
 
 def test_a_process_killed_while_writing_does_no_harm(home, tmp_path):

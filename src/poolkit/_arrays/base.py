@@ -1,18 +1,21 @@
 """What the engine needs of a framework's arrays."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from poolkit._codegen.device import Device
-from poolkit._cpu.device import host
 from poolkit._problem.layout import Layout
+
+if TYPE_CHECKING:
+    from poolkit._codegen.device import Device
 
 Array = Any
 
 
-def device_at(gpu: int | None) -> Device:
-    """The GPU of that number, or for None the CPU."""
+def device_at(gpu: int | None) -> "Device":
+    """The GPU of that number, or for None the CPU. Its code generator loads with it."""
     if gpu is None:
+        from poolkit._cpu.device import host
+
         return host()
     from poolkit._cuda.device import gpu_at
 

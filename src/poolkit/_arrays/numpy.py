@@ -21,7 +21,7 @@ def _refuse_mask(array: Any, name: str) -> None:
     if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise TypeError(
             f"{name} is a NumPy masked array, whose mask would be lost: "
-            "pass its .filled(numpy.nan), as floats, with nan='skip'"
+            "pass a plain array, such as its .filled(numpy.nan) where a call has nan='skip'"
         )
 
 

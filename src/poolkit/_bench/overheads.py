@@ -23,7 +23,6 @@ from poolkit._problem.jobs import Backward, Forward, Job
 
 from . import contenders
 from .field import CONTENDERS
-from .race import forget_shapes
 from .report import Overhead
 from .rigs import Call, Rig, rig_for
 from .rows import Row
@@ -120,7 +119,7 @@ def _time_first_calls(folder: str, device: str, tensors: bool, rows: Sequence[Ro
     os.environ.update(POOLKIT_CACHE_DIR=folder, CUDA_CACHE_PATH=os.path.join(folder, "driver"))
     rig, extras = rig_for(device, 1, tensors), []
     for row in rows:
-        forget_shapes()
+        plan.forget_shapes()
         forward, times = contenders.ours(row, rig.input(row)).forward, []
         for _ in range(2):
             rig.wait()
@@ -154,7 +153,7 @@ def _shared_kernels(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iter
 
 
 def _pinned(job: Job, inputs: list[Array], row: Row, specialised: int) -> Call:
-    forget_shapes()
+    plan.forget_shapes()
     call = _engine.Call(job, inputs, order=row.order)
     call.plan(call.device.align)[0].compile(specialised * plan.HOT_SHAPES)
     call(inputs)
@@ -167,7 +166,7 @@ def _thread_scaling(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iter
         return
     gains = defaultdict(list)
     for row in rows:
-        forget_shapes()
+        plan.forget_shapes()
         forward = contenders.ours(row, rig.input(row)).forward
         forward()
         one, many = (_on_threads(rig, count, forward, row.bytes) for count in (1, most))

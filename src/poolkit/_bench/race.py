@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy
 
 from poolkit._arrays.base import Array
-from poolkit._plan import plan
+from poolkit._plan.plan import forget_shapes
 
 from .check import Corner, difference
 from .contenders import Entry, Unsupported, require
@@ -22,11 +22,6 @@ from .rigs import Call, Rig, rig_for
 from .rows import Row
 
 PASSES = ("forward", "training")
-
-
-def forget_shapes() -> None:
-    """Each row stands for a program of its own, in which it is its layer's first shape."""
-    plan._specialised.clear()
 
 
 def _call(entry: Entry, dy: Array | None) -> Call:
@@ -93,7 +88,7 @@ class Race:
 
     def _arrays(self, row: Row) -> tuple[Array, dict[str, Array | None]]:
         """x, and each pass's dy."""
-        forget_shapes()
+        forget_shapes()  # each row stands for a program of its own
         gradients = {
             name: self.rig.gradient(row) if name == "training" else None
             for name in self.passes

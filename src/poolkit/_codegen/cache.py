@@ -39,7 +39,7 @@ def _fingerprint(root: Path) -> bytes:
     return sources and hashlib.sha256(llvmlite.__version__.encode() + sources).digest()
 
 
-# Taken now: by the first compile, an upgrade may have replaced the files of a running process.
+# Taken as the generator loads: later, an upgrade may have replaced a running process's files.
 _GENERATOR = _fingerprint(Path(__file__).parents[1])
 
 

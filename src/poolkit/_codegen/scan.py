@@ -4,7 +4,6 @@ The windows of a block all hold one pivot. A scan down from it leaves each windo
 spare memory, and a scan up from it adds the second. Nothing is ever subtracted.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -40,9 +39,8 @@ class Scan:
         if not (isinstance(reach, Taps) and reach.periodic and reach.axis.overlap >= overlap):
             return f"fewer than {overlap} windows overlap"
         assert isinstance(reach.axis, Windows)
-        common = math.gcd(reach.axis.stride, reach.axis.dilation)
-        shift = reach.axis.stride // common
-        return Scan(reaching[0], reach.axis.dilation // common, shift, reach.length // shift)
+        shift = reach.axis.stride * reach.axis.spacing // reach.axis.dilation
+        return Scan(reaching[0], reach.axis.spacing, shift, reach.length // shift)
 
     def blocks(self, stencil: Stencil) -> Number:
         targets = stencil.dims[self.number].targets

@@ -5,12 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from poolkit._problem.axis import Windows
+
 from .geometry import Covers, Reach, Taps
+from .rules.base import Operand
 from .stencil import Dim, Stencil
 from .tile import Cut, fold_order
 
 # A longer period is not worth its straight-line code.
 MAX_UNROLLED = 32
+_MOST_SPACING = 8
 
 
 class Tally(NamedTuple):
@@ -32,6 +36,16 @@ def unrolls(dim: Dim) -> bool:
     return bool(reach and reach.periodic and max(reach.axis.window, reach.cell) <= MAX_UNROLLED)
 
 
+def unrolled(dim: Dim, count: int) -> Cut:
+    """With its cells spaced so that they share taps, if the dimension has room for that."""
+    assert dim.reach and isinstance(dim.reach.axis, Windows)
+    spacing = dim.reach.axis.spacing
+    spaced = count > 1 and dim.reach.cell == 1 and dim.overlap > 1 and spacing <= _MOST_SPACING
+    return Cut(
+        "unrolled", count, spacing=spacing if spaced and count * spacing <= dim.targets + 1 else 1
+    )
+
+
 def slides(stencil: Stencil, dim: Dim) -> bool:
     reach = dim.reach
     plain = isinstance(reach, Taps) and reach.periodic and reach.axis.dilation == 1
@@ -41,6 +55,17 @@ def slides(stencil: Stencil, dim: Dim) -> bool:
 def shares_loop(dim: Dim) -> bool:
     """Neighbouring targets can go through one loop together."""
     return isinstance(dim.reach, Covers) and not dim.reach.turns_by_tap
+
+
+def divides(dim: Dim, cut: Cut) -> bool:
+    """Whether each run of tiles has a regular span of sources."""
+    reach = dim.reach
+    return not reach or (reach.periodic and (isinstance(reach, Taps) or cut.walk != "looped"))
+
+
+def span(dim: Dim, cut: Cut, operand: Operand) -> tuple[int, int, int]:
+    """Of an operand, as `Cut.reach` gives it of the sources."""
+    return cut.reach(dim) if operand.is_source else (0, cut.width(dim) - 1, cut.width(dim))
 
 
 class _Along(NamedTuple):
@@ -74,7 +99,7 @@ def _along(dim: Dim, cut: Cut) -> _Along:
         pairs, shown = targets * length, cut.unroll + (cut.unroll > 1)
         return _Along(targets, reads, pairs, pairs, shown, targets * shown, targets, 1 / cut.unroll)
     pairs = cut.count * dim.reach.axis.window if dim.reach else targets
-    if dim.reach and cut.walk == "unrolled" and cut.width(dim) >= dim.targets:
+    if dim.reach and cut.walk == "unrolled" and cut.tiles(dim) == 1:
         targets, reads, pairs = dim.targets, *_real(dim.reach, dim.sources, dim.targets)
     # Each window on its own, or prefixes and suffixes around shared pivots.
     folds = max(min(pairs - targets, 2 * reads + targets - length), 0)

@@ -7,7 +7,6 @@ fall into phases that share no input, and each phase has a walk of its own.
 """
 
 import functools
-import math
 from dataclasses import dataclass
 
 from poolkit._problem.axis import Windows
@@ -69,7 +68,7 @@ class Trail:
         reach = stencil.dims[self.number].reach
         assert isinstance(reach, Covers) and isinstance(reach.axis, Windows)
         axis, (first, end) = reach.axis, self._inputs(stencil, line)
-        spacing = axis.dilation // math.gcd(axis.stride, axis.dilation)
+        spacing = axis.spacing
         start, stop = reach.outputs(first, end - 1)
 
         def read(output: Value) -> State:

@@ -54,7 +54,7 @@ class Type(NamedTuple):
 
 
 MASK = Type("mask", 1)
-I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
+I16, I32, I64 = (Type("int", bits) for bits in (16, 32, 64))
 U8, U16, U32, U64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
 F32, F64 = Type("float", 32), Type("float", 64)
 

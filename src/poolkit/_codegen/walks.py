@@ -103,12 +103,11 @@ def carry(
     return nested(builder.fold_in_batches(first, stop, flat(states), several, step, unroll))
 
 
-def _targets(first: Number, count: int, size: Number, lane_offsets: Number = 0) -> list[Point]:
-    """A tile's first target always exists."""
-    return [Point(first, first + lane_offsets)] + [
-        Point(minimum(at, size - 1), at + lane_offsets, at < size)
-        for at in [first + slot for slot in range(1, count)]
-    ]
+def _targets(first: Number, offsets: range, size: Number, lane_offsets: Number) -> list[Point]:
+    """A tile's first target always exists, unless tiles interleave."""
+    places = [first + offset for offset in offsets]
+    points = [Point(minimum(at, size - 1), at + lane_offsets, at < size) for at in places]
+    return points if offsets.step > 1 else [Point(first, first + lane_offsets), *points[1:]]
 
 
 def _vectors(builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> list[Point]:
@@ -181,20 +180,29 @@ class Looped(Walk):
 
 
 class _Periodic(Walk):
-    """`count` cells from cell `first` on, each lane `lane_cells` further still.
+    """`count` cells, `spacing` apart from cell `first` on, each lane `lane_cells` further still.
 
     Unless it `clamps`, it loads past the dimension's ends, and the schedule must allow for that.
     """
 
     def __init__(
-        self, dim: Dim, first: Number, count: int, clamps: bool, lane_cells: Number = 0
+        self,
+        dim: Dim,
+        first: Number,
+        count: int,
+        clamps: bool,
+        lane_cells: Number = 0,
+        spacing: int = 1,
     ) -> None:
         assert dim.reach
         self._dim, self._count, self._clamps = dim, count, clamps
         self._reach: Reach = dim.reach
         self._origin, self._lane_steps = first * dim.reach.step, lane_cells * dim.reach.step
         cell = dim.reach.cell
-        self.targets = _targets(first * cell, count * cell, dim.targets, lane_cells * cell)
+        assert cell == 1 or spacing == 1
+        self._cells = range(0, count * spacing, spacing)
+        offsets = range(0, count * cell * spacing, spacing)
+        self.targets = _targets(first * cell, offsets, dim.targets, lane_cells * cell)
 
     def source(self, offset: int) -> Point:
         position, size = self._origin + offset, self._dim.sources
@@ -210,7 +218,7 @@ class _Periodic(Walk):
         if not isinstance(reach, Taps):
             return False
         late = reach.offsets[reach.pooled.inside :]
-        return not any(offset - cell * reach.step in late for cell in range(self._count))
+        return not any(offset - cell * reach.step in late for cell in self._cells)
 
     def _read(self, partial: Partial, algebra: Algebra, offset: Number) -> States:
         source, reach = self.source(offset), self._reach
@@ -221,12 +229,12 @@ class _Periodic(Walk):
         return algebra.mask(partial(source), source.valid)
 
 
-def _tile_windows(reach: Reach, count: int) -> list[list[tuple[int, int]]]:
-    """For each target of `count` cells, its (source offset, tap) pairs."""
+def _tile_windows(reach: Reach, cells: range) -> list[list[tuple[int, int]]]:
+    """For each target of some cells, its (source offset, tap) pairs."""
     patterns = [reach.pattern(phase) for phase in range(reach.cell)]
     return [
         [(cell * reach.step + offset, tap) for offset, tap in pattern]
-        for cell in range(count)
+        for cell in cells
         for pattern in patterns
     ]
 
@@ -237,7 +245,7 @@ class Unrolled(_Periodic):
     def reduce(self, partial: Partial, algebra: Algebra) -> Iterator[tuple[int, States]]:
         """Windows over a common pivot share their folds of what lies before and after it."""
         reach, dilation = self._reach, self._reach.axis.dilation
-        windows = [tuple(at for at, _ in taps) for taps in _tile_windows(reach, self._count)]
+        windows = [tuple(at for at, _ in taps) for taps in _tile_windows(reach, self._cells)]
 
         @functools.cache
         def fold(offsets: tuple[int, ...], pivot: int) -> States:
@@ -267,7 +275,7 @@ class Unrolled(_Periodic):
 
     def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
         readers: dict[int, list[tuple[int, Number]]] = {}
-        for slot, window in enumerate(_tile_windows(self._reach, self._count)):
+        for slot, window in enumerate(_tile_windows(self._reach, self._cells)):
             for offset, tap in window:
                 readers.setdefault(offset, []).append((slot, tap))
         for offset in sorted(readers):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
 from poolkit._codegen.tile import Cut
-from poolkit._codegen.tiling import tally, unrolls
+from poolkit._codegen.tiling import tally, unrolled, unrolls
 
 _COUNTS = (1, 2, 3, 4, 6, 8)
 _MAX_CODE = 360
@@ -47,7 +47,7 @@ def _ways(stencil: Stencil, number: int, grows: bool) -> Iterator[Cut]:
     if unrolls(stencil.dims[number]):
         cells = Cut("unrolled").tiles(stencil.dims[number])
         most = min(_most_cells(stencil, number), cells) if grows else 1
-        yield from (Cut("unrolled", count) for count in _COUNTS if count <= most)
+        yield from (unrolled(stencil.dims[number], count) for count in _COUNTS if count <= most)
     yield Cut()
 
 

@@ -10,7 +10,7 @@ from poolkit._codegen.device import Launch, Schedule
 from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
 
-from . import doubling, loader, rows, scans, threads, tiled, trails
+from . import doubling, loader, rows, scans, threads, tiled, trails, workers
 from .kernel import CpuKernel
 from .targets import runnable
 
@@ -78,7 +78,7 @@ class Cpu:
 
         def launch(frame: bytes, _: int) -> None:
             for first in range(0, units, step):
-                threads.run(code, arguments + frame, first, min(first + step, units), most)
+                workers.run(code, arguments + frame, first, min(first + step, units), most)
 
         return launch
 

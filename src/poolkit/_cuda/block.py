@@ -13,7 +13,9 @@ from poolkit._codegen.target import Target
 from poolkit._codegen.values import F32, I16, I32, I64, MASK, U8, Number, Type, Value, shuffle
 
 MAX_THREADS = 256
+WARP = 32
 CHUNK = 16
+SECTOR = 32
 LINE = 128
 
 

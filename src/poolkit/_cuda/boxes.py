@@ -2,26 +2,23 @@
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from poolkit._codegen.geometry import Taps
-from poolkit._codegen.parameters import Count, Fixed
 from poolkit._codegen.rules.base import Operand
-from poolkit._codegen.stencil import Dim, Stencil
-from poolkit._codegen.tile import Cut
-from poolkit._codegen.tiling import Tally, tiles
+from poolkit._codegen.stencil import Stencil
+from poolkit._codegen.tiling import Tally, divides, span, tiles
 from poolkit._codegen.values import ceil_div
 
 from . import costs, direct
-from .block import CHUNK, MAX_THREADS
-from .kernel import Chip, GpuKernel
+from .block import CHUNK, MAX_THREADS, SECTOR, WARP
+from .kernel import Chip, GpuKernel, counted_grid, marked
+from .menu import Cuts, candidates
 from .stage import Side, Stage
-from .staged import Staged, span, unclamped
+from .staged import Staged, unclamped
 
 # Several blocks must fit on a processor, so that some load while others compute.
 _BUDGETS = (16 << 10, 27 << 10, 44 << 10, 72 << 10)
-_MAX_ROOM = 72 << 10
 
 # What one more run costs, as bytes moved.
 _RUN_BYTES = 29
@@ -29,16 +26,11 @@ _RUN_BYTES = 29
 # How many of the tiles that look best without a box get one.
 _FINALISTS = 6
 
-_WARP = 32
+# Near a copy's speed, direct vectors beat staging by more than their estimates say.
+_VECTORS = 1.12
 
 
-def _divides(dim: Dim, cut: Cut) -> bool:
-    """Whether a box may take only a part of the dimension."""
-    reach = dim.reach
-    return not reach or (reach.periodic and (isinstance(reach, Taps) or cut.walk != "looped"))
-
-
-def _sides(stencil: Stencil, cuts: costs.Cuts, box: list[int], operand: Operand) -> list[Side]:
+def _sides(stencil: Stencil, cuts: Cuts, box: list[int], operand: Operand) -> list[Side]:
     sides = []
     for dim, cut, count in zip(stencil.dims, cuts, box, strict=True):
         if count >= cut.tiles(dim):
@@ -49,15 +41,24 @@ def _sides(stencil: Stencil, cuts: costs.Cuts, box: list[int], operand: Operand)
     return sides
 
 
+def _is_ragged(stencil: Stencil, cuts: Cuts, operand: Operand) -> bool:
+    """Whether neighbouring threads write only a part of a sector together."""
+    run = operand.size
+    for dim, cut in zip(stencil.dims[::-1], cuts[::-1], strict=True):
+        if cut.width(dim) > 1:
+            break
+        run *= dim.targets
+    return run % SECTOR > 0
+
+
 def _staged_operands(draft: Staged) -> list[Operand]:
     """Results too, unless neighbouring threads write whole sectors together anyway."""
     stencil, cuts = draft.stencil, draft.cuts
-    grid = tiles(stencil, cuts)
     results = [
         operand
         for operand in stencil.operands
         if operand.role == "result"
-        and (draft.scatters or operand.size < 4 or costs.ragged(stencil, cuts, grid, operand))
+        and (draft.scatters or operand.size < 4 or _is_ragged(stencil, cuts, operand))
     ]
     return [*stencil.sources, *results]
 
@@ -76,13 +77,13 @@ def _boxed(draft: Staged, box: list[int]) -> Staged:
         stages.append(Stage.of(stencil, operand, sides, room + before))
         room = stages[-1].offset + stages[-1].size + after
     rounds = ceil_div(math.prod(box), MAX_THREADS)
-    team = max(ceil_div(math.prod(box), 32 * rounds) * 32, 64)
-    first, *boxes = map(ceil_div, tiles(stencil, cuts), box)
+    team = max(ceil_div(math.prod(box), WARP * rounds) * WARP, 2 * WARP)
+    boxes = list(map(ceil_div, tiles(stencil, cuts), box))
     return replace(
         draft,
-        box=tuple(Fixed(1) if count == 1 else count for count in box),
-        boxes=(Count(first), *[Fixed(1) if count == 1 else count for count in boxes]),
-        whole=tuple(count == 1 for count in (first, *boxes)),
+        box=marked(box),
+        boxes=counted_grid(marked(boxes)),
+        whole=tuple(count == 1 for count in boxes),
         stages=tuple(stages),
         team=team,
         room=room,
@@ -93,7 +94,9 @@ def growing(draft: Staged, chip: Chip) -> Iterator[Staged]:
     """The kernel with a box for each budget, grown where that saves the most halo and runs."""
     stencil, cuts = draft.stencil, draft.cuts
     grid = tiles(stencil, cuts)
-    box = [1 if _divides(d, c) else n for d, c, n in zip(stencil.dims, cuts, grid, strict=True)]
+    box = [
+        c.spacing if divides(d, c) else n for d, c, n in zip(stencil.dims, cuts, grid, strict=True)
+    ]
     best = _boxed(draft, box)
 
     def moved(kernel: Staged) -> float:
@@ -108,9 +111,9 @@ def growing(draft: Staged, chip: Chip) -> Iterator[Staged]:
             # Boxes come out even, but the first dimension's must not depend on its size.
             boxes = max(grid[number] // count, 1)
             count = ceil_div(grid[number], boxes) if number else min(count, grid[0])
-            if number == len(grid) - 1 and _WARP // 2 < count < grid[number]:
-                count = ceil_div(count, _WARP // 2) * (_WARP // 2)  # whole sectors
-            count = min(count, grid[number])
+            if number == len(grid) - 1 and WARP // 2 < count < grid[number]:
+                count = ceil_div(count, WARP // 2) * (WARP // 2)  # whole sectors
+            count = min(ceil_div(count, cuts[number].spacing) * cuts[number].spacing, grid[number])
             kernel = _boxed(draft, [*small.box[:number], count, *small.box[number + 1 :]])
             if kernel.room <= budget:
                 return kernel
@@ -126,55 +129,47 @@ def growing(draft: Staged, chip: Chip) -> Iterator[Staged]:
         yield best
 
 
-def _conflicts(stencil: Stencil, cuts: costs.Cuts, operand: Operand) -> float:
-    """The cycles that a warp's access takes: the most distinct words that it has in one bank."""
-    addresses, pitch = [0], operand.size
-    for dim, cut in zip(stencil.dims[::-1], cuts[::-1], strict=True):
-        count = min(cut.tiles(dim), 32)
-        step = (
-            span(dim, cut, operand)[2]
-            if _divides(dim, cut)
-            else dim.extent(operand) / cut.tiles(dim)
-        )
-        addresses = [at + int(n * step) * pitch for n in range(count) for at in addresses][:64]
-        pitch *= dim.extent(operand)
-        if len(addresses) >= 32:
-            break
-    banks = collections.Counter(word % 32 for word in {at // 4 for at in addresses[:32]})
-    return max(banks.values()) * max(operand.size / 4, 1) ** 0.5
+def _unboxed_load(stencil: Stencil, cuts: Cuts) -> costs.Load:
+    """A first look, as if one box held everything."""
+    pitches = {operand.name: stencil.strides(operand.name) for operand in stencil.operands}
+    return costs.Load(*_conflicts(stencil, cuts, tiles(stencil, cuts), pitches))
 
 
-def _demand(stencil: Stencil, cuts: costs.Cuts, counted: Tally) -> costs.Demand:
-    read = sum(1.1 + 1.3 * _conflicts(stencil, cuts, operand) for operand in stencil.sources)
-    write = sum(0.85 * _conflicts(stencil, cuts, operand) for operand in stencil.at_target)
-    return costs.Demand(read * counted.reads + write * counted.targets, 0, registers=0.5)
+def _conflicts(
+    stencil: Stencil, cuts: Cuts, box: Sequence[int], pitches: Mapping[str, Sequence[int]]
+) -> tuple[float, float]:
+    """The cost of a warp's reading a source, and writing a target: the most words in one bank."""
+
+    def cycles(operand: Operand) -> int:
+        if operand.name not in pitches:
+            return 1
+        addresses = costs.warp_addresses(stencil, cuts, box, operand, pitches[operand.name])
+        banks = collections.Counter(word % WARP for word in {at // 4 for at in addresses})
+        return max(banks.values()) * ceil_div(operand.size, 4)
+
+    return 3.2 * sum(map(cycles, stencil.sources)), 3.6 * sum(map(cycles, stencil.at_target))
 
 
-def _estimate(kernel: Staged, chip: Chip, counted: Tally, demand: costs.Demand) -> float:
-    stencil, cuts, names = kernel.stencil, kernel.cuts, [stage.name for stage in kernel.stages]
-    busy = ceil_div(math.prod(kernel.box), 32) * 32
-    idle = busy * kernel.blocks / math.prod(tiles(stencil, cuts))
-    threads = min(2048, 65536 / min(costs.registers(stencil, cuts, counted, demand.registers), 255))
-    resident = min(chip.shared_bytes / (kernel.room + 1024), threads / kernel.team, 32)
-    memory = (
-        _RUN_BYTES * sum(stage.runs for stage in kernel.stages) * kernel.blocks / stencil.traffic
+def _load(kernel: Staged) -> costs.Load:
+    stencil, blocks, threads = kernel.stencil, kernel.blocks, math.prod(kernel.box)
+    fetched, copying, run_bytes = 0, 6.0 * kernel.team, 0
+    for stage in kernel.stages:
+        operand = stencil.operands[stencil.number(stage.name)]
+        ragged = not (operand.is_source or stage.even)
+        fetched += stage.size * operand.is_source
+        copying += 0.94 * stage.size + 72 * ragged * stage.runs * 2 * CHUNK / operand.size
+        run_bytes += stage.runs * (36 if ragged else 10)
+    halo = max(fetched * blocks / stencil.traffic - costs.source_share(stencil), 0)
+    pitches = {stage.name: stage.pitches for stage in kernel.stages}
+    return costs.Load(
+        *_conflicts(stencil, kernel.cuts, kernel.box, pitches),
+        memory=1 + 0.19 * halo + run_bytes * blocks / stencil.traffic,
+        block=costs.BlockLoad(blocks, kernel.team, threads, kernel.room, copying, wait=1900),
     )
-    memory += sum(
-        costs.ragged(stencil, cuts, kernel.box, operand)
-        for operand in stencil.at_target
-        if operand.name not in names
-    )
-    demand = demand._replace(
-        memory=memory,
-        stretch=idle * (1 + 200 / (resident * min(busy, kernel.team))),
-        overhead=91 * kernel.blocks * kernel.team / idle,
-    )
-    unfilled = max(min(chip.processors, stencil.traffic >> 14) / kernel.blocks, 1)
-    return costs.estimate(stencil, chip, cuts, counted, demand) * unfilled
 
 
 def fits(kernel: Staged, chip: Chip) -> bool:
-    return kernel.room <= min(chip.shared_bytes, _MAX_ROOM)
+    return kernel.room <= min(chip.shared_bytes, _BUDGETS[-1])
 
 
 def unstageable(stencil: Stencil) -> str | None:
@@ -190,12 +185,15 @@ def staged(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | 
     """Unless it is `contested`, it does not give way to a direct tile that looks cheaper."""
     if reason := unstageable(stencil):
         return reason
-    options = [(c, n, _demand(stencil, c, n)) for c, n in costs.candidates(stencil, 1)]
-    options.sort(key=lambda option: costs.estimate(stencil, chip, *option))
+
+    def first_look(option: tuple[Cuts, Tally]) -> float:
+        cuts, counted = option
+        return costs.estimate(stencil, chip, cuts, counted, _unboxed_load(stencil, cuts))
+
+    options = sorted(candidates(stencil, chip, 1), key=first_look)
     kernels = [
-        (_estimate(kernel, chip, counted, demand), kernel)
-        for cuts, counted, demand in options[:_FINALISTS]
-        + options[_FINALISTS :: 2 * _FINALISTS][:3]
+        (costs.estimate(stencil, chip, cuts, counted, _load(kernel)), kernel)
+        for cuts, counted in options[:_FINALISTS] + options[_FINALISTS :: 2 * _FINALISTS][:3]
         for kernel in growing(Staged(stencil, cuts), chip)
         if fits(kernel, chip)
     ]
@@ -203,6 +201,6 @@ def staged(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | 
         return "a tile's sources do not fit in shared memory"
     cost, kernel = min(kernels, key=lambda option: option[0])
     rival, cuts = direct.cheapest(stencil, chip)
-    if contested and rival < cost * (1.12 if cuts[-1].lanes > 2 else 1):
+    if contested and rival < cost * (_VECTORS if cuts[-1].lanes > 2 else 1):
         return "tiles that read main memory directly look cheaper"
     return kernel

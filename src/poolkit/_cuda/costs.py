@@ -1,132 +1,137 @@
 """Predicts a kernel's time as a multiple of a copy's, to choose among tiles and schedules.
 
-The weights were fitted to 3,500 timed tiles of 100 layers, in float32 and 16-bit floats, on an
-H200. Among those, the cheapest by this estimate was 3 to 6% slower than the fastest.
+Four things can set it: main memory, issuing instructions, the pipe to shared memory and the level 1
+cache, and the latency of too few blocks. Work is counted in instructions of one thread.
+
+The weights, here and in the schedules' `Load`s, were fitted to 5,500 timed tiles of 90 layers on an
+H200. Among those, the cheapest by this estimate was 2 to 5% slower than the fastest.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from poolkit._codegen.geometry import Taps
 from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Dim, Stencil
 from poolkit._codegen.tile import Cut
-from poolkit._codegen.tiling import Tally, shares_loop, slides, tally, tiles, unrolls
+from poolkit._codegen.tiling import Tally, divides, span, tiles
+from poolkit._codegen.values import ceil_div
 
+from .block import WARP
 from .kernel import Chip
+from .menu import Cuts, is_usual
 
-Cuts = tuple[Cut, ...]
-
-_COUNTS = (1, 2, 3, 4, 5, 7, 8, 10, 14, 16)
-_FEW_COUNTS = (1, 2, 4)
-_LONG_COUNTS = (1, 2, 4, 7, 14)
-_SLIDING_COUNTS = (8, 15, 31)
-
-# Counts that divide a dimension matter only where it is short. Elsewhere sizes share kernels.
-_SHORT = 128
-
-# About a second and a half to compile.
-_MAX_CODE = 2400
-
-_SECTOR = 32
+# What a copy moves while a processor issues one instruction of one thread.
+_BYTES_AN_INSTRUCTION = 0.143
+_LANES_A_CYCLE = 128
+# Limits that are nearly met together cost more than the largest alone.
+_SOFTNESS = 3.4
+# Sizes that share a tile share a kernel, which is worth this much.
+_USUAL = 0.97
 
 
-class Demand(NamedTuple):
+class BlockLoad(NamedTuple):
+    """So many `blocks` of `threads` each take `tiles` and `room` bytes of shared memory.
+
+    Beside those a block issues `copying` instructions, and it must `wait` so many cycles.
+    """
+
+    blocks: int
+    threads: int
+    tiles: int
+    room: int = 0
+    copying: float = 0
+    wait: int = 0
+
+
+class Load(NamedTuple):
     """What a schedule adds to a tile's own work."""
 
-    access: float
-    """Instructions a tile, to reach its operands."""
-    memory: float
-    """Memory time beyond a copy's."""
-    registers: float = 0
-    """Held by a source of a rule that is not separable."""
-    stretch: float = 1
-    """Compute time over that of a full processor with no idle lane."""
-    overhead: float = 0
-    """Instructions in all, outside the tiles."""
+    read: float
+    """The pipe's time for one source."""
+    write: float
+    """The same for one target."""
+    addressing: float = 1.4
+    """Instructions for one operand of a source."""
+    memory: float = 1
+    """Main memory's time, over a copy's."""
+    block: BlockLoad | None = None
 
 
-def _ways(stencil: Stencil, dim: Dim, few: bool) -> Iterator[Cut]:
-    """The cuts worth a look on one pooled dimension."""
-    assert dim.reach
-    if unrolls(dim):
-        counts = _FEW_COUNTS if few else _COUNTS if dim.targets <= _SHORT else _LONG_COUNTS
-        cells = Cut("unrolled").tiles(dim)
-        if dim.length > 16 and not stencil.rule.separable:
-            cells = min(cells, 8)  # or the assembler runs out of predicates
-        yield from (Cut("unrolled", count) for count in counts if count <= cells)
-    if slides(stencil, dim) and dim.overlap > 12:
-        most = min(dim.length // dim.reach.step, dim.targets)
-        yield from (Cut("sliding", count, unroll=4) for count in _SLIDING_COUNTS if count <= most)
-    if not unrolls(dim) or (dim.length > 9 and dim.overlap < 4):
-        innermost = not any(other.reach for other in stencil.dims[stencil.dims.index(dim) + 1 :])
-        yield Cut(unroll=(8 if dim.length >= 32 else 4) if innermost and dim.length >= 4 else 1)
-        if shares_loop(dim):
-            yield from (Cut(count=count) for count in (4, 7) if count <= dim.targets)
-
-
-def candidates(stencil: Stencil, lanes: int) -> Iterator[tuple[Cuts, Tally]]:
-    reaching = [dim for dim in stencil.dims if dim.reach]
-    options = [[Cut()] for _ in stencil.dims[:-1]] + [[Cut(lanes=lanes)]]
-    plainest = tuple(ways[0] for ways in options)
-    for number, dim in enumerate(stencil.dims):
-        if (
-            dim.reach
-            and options[number][0].lanes == 1
-            and (outer := len(reaching) - reaching.index(dim)) <= 3
-        ):
-            options[number] = list(_ways(stencil, dim, few=outer > 2))
-    if len(stencil.dims) > 1 and not all(map(unrolls, reaching)):
-        # Several planes at once share a loop's index arithmetic.
-        options[0] += [Cut(count=count) for count in (4, 8) if count <= stencil.dims[0].targets]
-    short = [
-        (c, n) for c in itertools.product(*options) if (n := tally(stencil, c)).code <= _MAX_CODE
-    ]
-    yield from short or [(plainest, tally(stencil, plainest))]
-
-
-def share(stencil: Stencil, operand: Operand) -> float:
+def source_share(stencil: Stencil) -> float:
     """Of the stencil's traffic."""
-    return float(math.prod(stencil.shape(operand)) * operand.size / stencil.traffic)
-
-
-def ragged(stencil: Stencil, cuts: Cuts, box: Sequence[int], operand: Operand) -> float:
-    """Memory time lost where neighbouring threads write only a part of a sector together."""
-    run = operand.size
-    for dim, cut, count in reversed(list(zip(stencil.dims, cuts, box, strict=True))):
-        if cut.width(dim) > cut.lanes:
-            break
-        run *= min(count * cut.lanes, dim.targets)
-        if count < cut.tiles(dim):
-            break
-    return 3.2 * (_SECTOR - math.gcd(run, _SECTOR)) / max(run, _SECTOR) * share(stencil, operand)
+    sizes = [math.prod(stencil.shape(operand)) * operand.size for operand in stencil.sources]
+    return float(sum(sizes) / stencil.traffic)
 
 
 def state_registers(stencil: Stencil, lanes: int) -> int:
     return sum(max(type.size * lanes // 4, 1) for type in stencil.rule.state)
 
 
-def registers(stencil: Stencil, cuts: Cuts, counted: Tally, each_source: float) -> float:
-    lanes = cuts[-1].lanes
-    held = not stencil.rule.separable and not counted.turns
-    return (
-        32
-        + 1.4 * counted.live * state_registers(stencil, lanes)
-        + held * each_source * counted.reads * lanes
+def warp_addresses(
+    stencil: Stencil, cuts: Cuts, box: Sequence[int], operand: Operand, pitches: Sequence[int]
+) -> list[int]:
+    """Where the threads of a box's first warp find an operand."""
+    addresses = [0]
+    for dim, cut, count, pitch in reversed([*zip(stencil.dims, cuts, box, pitches, strict=True)]):
+        step = span(dim, cut, operand)[2] if divides(dim, cut) else None
+        cell = (step or dim.extent(operand) / cut.tiles(dim)) / (cut.count * cut.lanes)
+        tiles = range(min(count, ceil_div(WARP, len(addresses))))
+        addresses = [at + int(cut.first_cell(n) * cell) * pitch for n in tiles for at in addresses]
+    return addresses[:WARP]
+
+
+def _padding(dim: Dim, cut: Cut) -> float:
+    """The share of a tile's sources that may be padding, and so are masked."""
+    reach = dim.reach
+    real = not reach or (isinstance(reach, Taps) and reach.pooled.all_real)
+    if real or cut.walk == "looped" or cut.tiles(dim) == 1:
+        return 0
+    first, last, step = cut.reach(dim)
+    beyond = (cut.tiles(dim) - 1) * step + last + 1 - dim.sources
+    return min((max(-first, 0) + max(beyond, 0)) / (last - first + 1), 1)
+
+
+def _instructions(stencil: Stencil, cuts: Cuts, counted: Tally, load: Load) -> float:
+    """Of one tile."""
+    rule, lanes = stencil.rule, cuts[-1].lanes
+    width = state_registers(stencil, lanes)
+    padding = [_padding(stencil.dims[n], cuts[n]) for n in stencil.reaching]
+    if not rule.separable:
+        read, step = 0.7 + 2 * (1 - math.prod(1 - n for n in padding)), 1.5 if lanes == 1 else 1.9
+    else:
+        packs = bool(rule.numbering) and len(rule.state) == 1
+        read, step = (
+            0.7 + 3.6 * packs + 2 * sum(padding[-1:]),
+            0.75 if len(rule.state) == 1 else 1.1,
+        )
+    total = 23 + 25 * counted.turns + 4.6 * len(stencil.at_target) * counted.targets
+    total += 40 * sum(cuts[n].walk == "looped" for n in stencil.reaching)
+    total += (load.addressing * len(stencil.sources) + read * width) * counted.reads
+    return (total + step * width * counted.steps) * (1 + 1e-4 * counted.code * width)
+
+
+def estimate(stencil: Stencil, chip: Chip, cuts: Cuts, counted: Tally, load: Load) -> float:
+    tile = _instructions(stencil, cuts, counted, load)
+    pipe = load.read * counted.reads + load.write * counted.targets
+    block = load.block or BlockLoad(ceil_div(math.prod(tiles(stencil, cuts)), WARP), WARP, WARP)
+    registers = min(32 + 1.1 * counted.live * state_registers(stencil, cuts[-1].lanes), 255)
+    resident = min(
+        chip.shared_bytes // (block.room + 1024) or 1,
+        min(2048, 65536 / registers) / block.threads,
+        32,
+        ceil_div(block.blocks, chip.processors),
     )
-
-
-def estimate(stencil: Stencil, chip: Chip, cuts: Cuts, counted: Tally, demand: Demand) -> float:
-    rule, width = stencil.rule, state_registers(stencil, cuts[-1].lanes)
-    step = 2.0 if rule.numbering or not rule.separable else 0.6
-    finish = 7.5 * len(stencil.at_target) + 2.7 * width * rule.needs_windows
-    tile = 34 + 41 * counted.turns + step * width * counted.steps + finish * counted.targets
-    tile += 4 * width * counted.reads * (not rule.separable)
-    threads = math.prod(tiles(stencil, cuts))
-    instructions = (tile + demand.access) * threads + demand.overhead
-    spills = max(registers(stencil, cuts, counted, demand.registers) / 255, 1) ** 0.6
-    slowdown = demand.stretch * spills * (1 + 2e-4 * counted.code * width)
-    compute = 0.097 * instructions / stencil.traffic * slowdown
-    unfilled = max(256 * chip.processors / threads, 1) ** 0.5
-    return float(((1 + demand.memory) ** 2.7 + compute**2.7) ** (1 / 2.7) * unfilled)
+    serial = tile * ceil_div(block.tiles, block.threads) + block.copying / block.threads
+    busy = ceil_div(block.tiles, WARP) * WARP
+    blocks = max(block.blocks, chip.processors)  # the others idle meanwhile
+    limits = [
+        busy * tile + block.copying,
+        busy * pipe,
+        (block.wait + 3 * serial) * _LANES_A_CYCLE / resident,
+    ]
+    times = [load.memory, *(n * blocks * _BYTES_AN_INSTRUCTION / stencil.traffic for n in limits)]
+    total: float = sum(time**_SOFTNESS for time in times) ** (1 / _SOFTNESS)
+    total *= 1 + 0.12 * (3 * block.room / chip.shared_bytes) ** 3  # few blocks take turns
+    return total * (_USUAL if is_usual(stencil, cuts) else 1)

@@ -98,4 +98,5 @@ def gpu_at(number: int) -> Gpu:
         )
     )
     name = f"cuda:{number} ({driver.device_name(number)})"
-    return Gpu(number, name, target_for(10 * major + minor), Chip(processors, shared_bytes))
+    chip = Chip(processors, shared_bytes, small_traffic=processors << 17)
+    return Gpu(number, name, target_for(10 * major + minor), chip)

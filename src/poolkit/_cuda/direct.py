@@ -4,15 +4,19 @@ import functools
 import math
 from dataclasses import dataclass
 
+from poolkit._codegen.geometry import Taps
 from poolkit._codegen.parameters import Sizes
+from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.tile import Cut, Memory, Tile, unravel
 from poolkit._codegen.tiling import Tally, shares_loop, tiles
 from poolkit._codegen.values import Number, Value, ceil_div
+from poolkit._problem.axis import Windows
 
 from . import costs
-from .block import Block
+from .block import LINE, SECTOR, Block
 from .kernel import Chip, GpuKernel, aligned_lanes, counted_grid
+from .menu import Cuts, candidates
 
 _THREADS = 128
 
@@ -48,7 +52,7 @@ class Direct(PerThread):
     cuts: tuple[Cut, ...]
 
     @staticmethod
-    def of(stencil: Stencil, cuts: costs.Cuts) -> "Direct":
+    def of(stencil: Stencil, cuts: Cuts) -> "Direct":
         return Direct(stencil, counted_grid(tiles(stencil, cuts)), cuts)
 
     def work(self, frame: Frame, at: list[Value], number: Value) -> None:
@@ -57,7 +61,7 @@ class Direct(PerThread):
         Tile(Memory(frame, self.stencil, self.cuts[-1].lanes), walks).run()
 
 
-def _rereads(stencil: Stencil, cuts: costs.Cuts) -> float:
+def _rereads(stencil: Stencil, cuts: Cuts) -> float:
     """Sources that neighbouring blocks both load, as a share of the traffic."""
     ratio, neighbours = 1.0, 1
     for dim, cut in zip(stencil.dims[::-1], cuts[::-1], strict=True):
@@ -65,22 +69,38 @@ def _rereads(stencil: Stencil, cuts: costs.Cuts) -> float:
             halo = cut.reads(dim) * dim.targets / (cut.width(dim) * dim.sources) - 1
             ratio *= 1 + max(halo, 0) / min(max(_THREADS / neighbours, 1), cut.tiles(dim))
         neighbours *= cut.tiles(dim)
-    return (ratio - 1) * sum(costs.share(stencil, operand) for operand in stencil.sources)
+    return (ratio - 1) * costs.source_share(stencil)
 
 
-def _estimate(stencil: Stencil, chip: Chip, cuts: costs.Cuts, counted: Tally) -> float:
-    dim, cut = stencil.dims[-1], cuts[-1]
-    step = cut.width(dim) * dim.sources / dim.targets
-    # A warp's access takes a cycle for each 128 bytes that it spans, and far more once those
-    # lie too far apart for the cache to keep until the next tap.
-    spans = [max(step * operand.size / 4, 1) for operand in stencil.sources]
-    read = sum(10 + 1.1 * span + 8 * max(span - 4, 0) for span in spans)
-    write = sum(17 * max(cut.width(dim) * operand.size / 4, 1) for operand in stencil.at_target)
-    memory = sum(costs.ragged(stencil, cuts, tiles(stencil, cuts), o) for o in stencil.at_target)
-    memory += 0.13 * _rereads(stencil, cuts)
-    memory += 1.1e-4 * counted.code * costs.state_registers(stencil, cut.lanes)
-    demand = costs.Demand(read * counted.reads + write * counted.targets, memory, registers=0.9)
-    return costs.estimate(stencil, chip, cuts, counted, demand)
+def _unread(stencil: Stencil) -> float:
+    """Sources that lie between windows, in whole sectors, as a share of the traffic."""
+    read = 1.0
+    for dim in stencil.dims:
+        axis = dim.reach.axis if isinstance(dim.reach, Taps) else None
+        if isinstance(axis, Windows) and abs(dim.strides[0]) >= 2 * SECTOR:
+            read *= min(axis.window / axis.stride, axis.spacing / axis.dilation)
+    return (1 - read) * costs.source_share(stencil)
+
+
+def _estimate(stencil: Stencil, chip: Chip, cuts: Cuts, counted: Tally) -> float:
+    grid = tiles(stencil, cuts)
+
+    def touched(operand: Operand, unit: int) -> int:
+        addresses = costs.warp_addresses(
+            stencil, cuts, grid, operand, stencil.strides(operand.name)
+        )
+        return len({at // unit for at in addresses})
+
+    # Long straight code has few warps in flight to hide its loads.
+    straight = 1.7e-4 * counted.code * costs.state_registers(stencil, cuts[-1].lanes)
+    load = costs.Load(
+        1.3 * sum(touched(operand, LINE) for operand in stencil.sources),
+        5.5 * sum(touched(operand, SECTOR) for operand in stencil.at_target),
+        addressing=6.0,
+        memory=1 - _unread(stencil) + 0.14 * _rereads(stencil, cuts) + straight,
+        block=costs.BlockLoad(ceil_div(math.prod(grid), _THREADS), _THREADS, _THREADS),
+    )
+    return costs.estimate(stencil, chip, cuts, counted, load)
 
 
 def _lanes(stencil: Stencil) -> int:
@@ -92,19 +112,19 @@ def _lanes(stencil: Stencil) -> int:
 
 
 @functools.lru_cache(maxsize=4)
-def _cheapest(stencil: Stencil, chip: Chip, lanes: int) -> tuple[float, costs.Cuts]:
+def _cheapest(stencil: Stencil, chip: Chip, lanes: int) -> tuple[float, Cuts]:
     if not stencil.rule.state:
         return 1.0, (*[Cut()] * (len(stencil.dims) - 1), Cut(lanes=lanes))
     size = stencil.operands[0].size
     options = [
         (_estimate(stencil, chip, cuts, counted), cuts)
         for width in [n for n in (lanes, lanes // 2, lanes // 4) if n * size >= 4] or [lanes]
-        for cuts, counted in costs.candidates(stencil, width)
+        for cuts, counted in candidates(stencil, chip, width)
     ]
     return min(options, key=lambda option: option[0])
 
 
-def cheapest(stencil: Stencil, chip: Chip) -> tuple[float, costs.Cuts]:
+def cheapest(stencil: Stencil, chip: Chip) -> tuple[float, Cuts]:
     """Of all direct tiles, with vectors where the innermost dimension allows them."""
     return _cheapest(stencil, chip, _lanes(stencil))
 

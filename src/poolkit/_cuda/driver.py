@@ -108,25 +108,14 @@ def launcher(
     """The kernel's one parameter is all its words, by value."""
     driver, context = bindings(), int(_context(gpu))
     get_current, start, as_stream = driver.cuCtxGetCurrent, driver.cuLaunchKernel, driver.CUstream
+    shape = function, blocks, 1, 1, threads, 1, 1, shared
 
     def launch(frame: bytes, stream: int) -> None:
         if int(get_current()[1]) != context:
             with current(gpu):
                 return launch(frame, stream)
         words = ctypes.c_char_p(arguments + frame)
-        (status,) = start(
-            function,
-            blocks,
-            1,
-            1,
-            threads,
-            1,
-            1,
-            shared,
-            as_stream(stream),
-            ctypes.addressof(words),
-            0,
-        )
+        (status,) = start(*shape, as_stream(stream), ctypes.addressof(words), 0)
         if status:
             raise DriverError(f"cuLaunchKernel failed with {status.name}")
         return None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from poolkit._codegen.parameters import Count, instantiate
+from poolkit._codegen.parameters import Count, Fixed, instantiate
 from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.values import Number
@@ -13,10 +13,11 @@ from .block import CHUNK, Block
 
 
 class Chip(NamedTuple):
-    """What schedules know of a GPU."""
+    """What schedules know of a GPU. A pass with less than `small_traffic` waits on its launch."""
 
     processors: int
     shared_bytes: int
+    small_traffic: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,11 @@ class GpuKernel:
 def counted_grid(grid: Sequence[int]) -> tuple[int, ...]:
     """A grid whose first extent is never compiled in."""
     return Count(grid[0]), *grid[1:]
+
+
+def marked(extents: Sequence[int]) -> tuple[int, ...]:
+    """With inner extents of 1 compiled in, which spares dividing by them."""
+    return extents[0], *[Fixed(1) if extent == 1 else extent for extent in extents[1:]]
 
 
 def aligned_lanes(stencil: Stencil, operands: Sequence[Operand], repeats: bool = False) -> int:

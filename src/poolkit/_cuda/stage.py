@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from poolkit._codegen.memory import Pointer
-from poolkit._codegen.parameters import Fixed, Sizes
+from poolkit._codegen.parameters import Bytes, Fixed, Sizes
 from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.tile import unravel
@@ -19,6 +19,7 @@ from poolkit._codegen.values import I32, Number, Value, all_of, ceil_div, maximu
 from poolkit._problem.axis import Size
 
 from .block import CHUNK, LINE, Block
+from .kernel import marked
 
 _LONG_RUN = 1024
 
@@ -36,8 +37,8 @@ class Side(NamedTuple):
 class Stage:
     """Dimensions from `split` on form a run; the rest count the runs.
 
-    The box's corner is at `offset` plus its address modulo `period`; modulo 16 that is `shift`,
-    if known.
+    The box's corner is at `offset` plus its address modulo `period`, which is `shift` plus the
+    `unknown` bits of that address.
     A run lies in at most `chunks` of them, and all are whole if it is `even`.
     """
 
@@ -45,9 +46,10 @@ class Stage:
     split: int
     extents: Sizes
     pitches: Sizes
-    offset: Size
+    offset: Bytes
     period: int
-    shift: int | None
+    shift: Bytes
+    unknown: Bytes
     even: bool
     chunks: Size
 
@@ -68,6 +70,8 @@ class Stage:
         ends = sides[split].first, sides[split].extent, stencil.shape(operand)[split]
         steps = [*strides[:split], *[end * strides[split] for end in ends]]
         even = steady and all(step % CHUNK == 0 for step in steps)
+        shift = sum(side.first * stride for side, stride in pairs) % CHUNK if steady else 0
+        unknown = period - (CHUNK if steady else 1)
         # A source's chunks are fetched whole, so no two of its runs may share one.
         size = run + (CHUNK - 1) * (operand.is_source and not even)
         for number in reversed(range(split)):
@@ -76,11 +80,12 @@ class Stage:
         return Stage(
             operand.name,
             split,
-            tuple(Fixed(1) if side.extent == 1 else side.extent for side in sides),
+            marked([side.extent for side in sides]),
             (*pitches[:-1], Fixed(pitches[-1])),
-            ceil_div(offset, period) * period or Fixed(0),
+            ceil_div(offset, period) * period,
             period,
-            sum(side.first * stride for side, stride in pairs) % CHUNK if steady else None,
+            Fixed(shift) if even else shift,
+            Fixed(unknown) if even else unknown,
             even,
             ceil_div(run + period - (CHUNK if even else 1), CHUNK),
         )
@@ -104,10 +109,10 @@ class Staging:
         self._operand = stencil.operands[stencil.number(stage.name)]
         self._shape, self._strides = stencil.shape(self._operand), stencil.strides(stage.name)
         self._far = frame.locate(stencil, stage.name, corner)
-        bits = stage.period - (1 if stage.shift is None else CHUNK)
-        self._shift = stage.shift or 0
-        if bits:
-            self._shift += (self._far.address.to(I32) & bits).within(0, bits)
+        shift, unknown = (block.index(n).to(I32) for n in (stage.shift, stage.unknown))
+        self._shift = shift.within(0, CHUNK - 1)
+        if unknown.name or unknown.offset:
+            self._shift += (self._far.address.to(I32) & unknown).within(0, unknown.within(0, LINE))
         self._near = replace(block.shared + stage.offset + self._shift, align=self._operand.size)
 
     def locate(self, at: Sequence[Number]) -> Pointer:

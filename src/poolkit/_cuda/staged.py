@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.parameters import Sizes
 from poolkit._codegen.rules.base import Operand
-from poolkit._codegen.stencil import Dim, Frame, Stencil
+from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.tile import Cut, Memory, Tile, unravel
-from poolkit._codegen.tiling import tiles
+from poolkit._codegen.tiling import span, tiles
 from poolkit._codegen.values import Number, Value, all_of
 from poolkit._codegen.walks import Point
 from poolkit._problem.axis import Size
@@ -111,7 +111,3 @@ class Staged(GpuKernel):
 def unclamped(stencil: Stencil) -> int:
     """The innermost pooled dimension. Reading past its ends keeps a tile's offsets constant."""
     return stencil.reaching[-1]
-
-
-def span(dim: Dim, cut: Cut, operand: Operand) -> tuple[int, int, int]:
-    return cut.reach(dim) if operand.is_source else (0, cut.width(dim) - 1, cut.width(dim))

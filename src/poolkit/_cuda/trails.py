@@ -11,18 +11,16 @@ from poolkit._codegen.walks import Point
 from poolkit._problem.axis import Windows
 
 from . import boxes
-from .block import Block
+from .block import WARP, Block
 from .direct import PerThread
 from .kernel import Chip, GpuKernel, counted_grid
 from .staged import Staged
 
-_WARP = 32
-
 # Measured on an H200. Below this overlap, comparing every winner in a tile is as quick.
-_MIN_OVERLAP = 16
+_MIN_OVERLAP = 12
 # A staged segment's length, and the longest span that gets it.
-_SEGMENTS = ((23, 40), (31, 64), (47, 128), (95, 256))
-_ENOUGH_THREADS = 128
+_SEGMENTS = ((31, 64), (47, 128), (95, 256))
+_ENOUGH_THREADS = 96
 _MOST_STRIDE = 4
 
 
@@ -40,10 +38,10 @@ class Trails(PerThread):
 
             def clear(number: Value) -> None:
                 line = [Point(n, n) for n in unravel(number, self.grid)]
-                self.trail.clear(Memory(frame, self.stencil), line, thread % _WARP, _WARP)
+                self.trail.clear(Memory(frame, self.stencil), line, thread % WARP, WARP)
 
-            first = block.number(self.blocks) * self.threads + thread // _WARP * _WARP
-            block.loop(first, minimum(first + _WARP, math.prod(self.grid)), clear)
+            first = block.number(self.blocks) * self.threads + thread // WARP * WARP
+            block.loop(first, minimum(first + WARP, math.prod(self.grid)), clear)
 
         if self._is_innermost:
             block.phase(self.threads, clear_together)
@@ -78,7 +76,7 @@ def _staged(stencil: Stencil, number: int, chip: Chip) -> Staged | None:
         return None
     # Neighbouring threads' segments start in different banks if their length is odd.
     length = next(n for n, most in _SEGMENTS if span <= most)
-    count = ceil_div(length, dim.reach.cell)
+    count = ceil_div(min(length, dim.targets | 1), dim.reach.cell)
     cuts = tuple(Cut("unrolled", count) if other is dim else Cut() for other in stencil.dims)
     fitting = [k for k in boxes.growing(StagedTrails(stencil, cuts), chip) if boxes.fits(k, chip)]
     full = [kernel for kernel in fitting if math.prod(kernel.box) >= _ENOUGH_THREADS]

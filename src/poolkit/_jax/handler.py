@@ -3,9 +3,7 @@
 # mypy: allow-untyped-calls
 
 import ctypes
-import functools
 import hashlib
-import operator
 from typing import Any
 
 import jax
@@ -15,7 +13,7 @@ from poolkit._arrays import device_at
 from poolkit._arrays.base import Array
 from poolkit._plan import Plan
 from poolkit._problem.jobs import Job
-from poolkit._problem.layout import dense_strides
+from poolkit._problem.layout import alignment, dense_strides
 from poolkit._problem.recent import Recent
 
 from . import abi, gate
@@ -64,8 +62,7 @@ def _handle(frame: Any) -> None:
     *buffers, scratch = abi.buffers(frame)
     addresses = [buffer.data for buffer in buffers]
     gpu, stream = (None, 0) if name.startswith(b"cpu") else (abi.gpu(frame), abi.stream(frame))
-    bits = functools.reduce(operator.or_, addresses, device_at(gpu).align | scratch.data)
-    plan = _plan(name, gpu, bits & -bits)
+    plan = _plan(name, gpu, alignment([*addresses, scratch.data], device_at(gpu).align))
     if plan.scratch > scratch.dims[0]:
         raise RuntimeError(
             f"the program has {scratch.dims[0]} bytes of scratch, but needs {plan.scratch} on "

@@ -12,8 +12,8 @@ from poolkit._codegen.rules.routes import Delivery, Pick, Route, Ties
 from poolkit._codegen.rules.sums import SumGradient
 from poolkit._codegen.tiling import MAX_UNROLLED
 from poolkit._problem.axis import Windows
-from poolkit._problem.jobs import Backward, Forward, Select, winner_specs
-from poolkit._problem.layout import dense
+from poolkit._problem.jobs import Backward, Forward, Select, winner_specs, winner_stages
+from poolkit._problem.layout import dense, innermost
 from poolkit._problem.problem import Problem
 
 from . import reductions
@@ -96,8 +96,8 @@ def _backward(job: Backward, program: Program, buffers: Buffers) -> None:
 def _in_order(program: Program, dy: Buffer) -> Buffer:
     """A copy of a `dy` that is broadcast or lies in another order, which would defeat vectors."""
     shape, strides, dtype = dy.layout
-    inner = [dim for dim in program.order if shape[dim] > 1][-1:]
-    if not inner or strides[inner[0]] == dtype.size:
+    inner = innermost(shape, program.order)
+    if inner is None or strides[inner] == dtype.size:
         return dy
     copy = program.temporary(shape, dtype)
     program.map(Copy(dtype), shape, x=dy, y=copy)
@@ -106,7 +106,7 @@ def _in_order(program: Program, dy: Buffer) -> Buffer:
 
 def _route(job: Backward, program: Program, buffers: Buffers) -> None:
     problem = job.problem
-    stages = (problem,) if job.window_indices else problem.stages()
+    stages = winner_stages(problem, job.window_indices)
     specs = winner_specs(problem, job.window_indices)
     if "x" in buffers:
         winners = [program.temporary(spec.shape, spec.dtype) for spec in specs]
@@ -152,7 +152,7 @@ def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) ->
 @lower.register
 def _select(job: Select, program: Program, buffers: Buffers) -> None:
     x, problem = buffers["x"], job.problem
-    stages = (problem,) if job.window_indices else problem.stages()
+    stages = winner_stages(problem, job.window_indices)
     for stage, spec in zip(stages, winner_specs(problem, job.window_indices), strict=True):
         y = buffers["y"] if stage is stages[-1] else program.temporary(spec.shape, stage.dtype)
         program.forward(Pick(stage.dtype, spec.dtype), stage, x=x, y=y, winners=buffers[spec.name])

@@ -22,6 +22,11 @@ HOT_CALLS = 100
 _specialised: Recent[object, set[str]] = Recent(4096)
 
 
+def forget_shapes() -> None:
+    """Let each layer's next shapes count as its first."""
+    _specialised.clear()
+
+
 def _launcher(kernel: Kernel, device: Device, allowed: int) -> Launch:
     """Specialised, unless the layer already has `allowed` such kernels."""
     layer = device.name, kernel.stencil.layer

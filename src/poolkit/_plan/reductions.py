@@ -11,6 +11,7 @@ from poolkit._codegen.rules.packed import PackedExtremum, packs
 from poolkit._codegen.rules.sums import LongSum, Sum
 from poolkit._codegen.values import F32, F64, I16, I32, I64, Type
 from poolkit._problem.dtypes import FLOAT32, FLOAT64, DType
+from poolkit._problem.layout import innermost
 from poolkit._problem.problem import Divisor, Problem
 
 from .program import Program
@@ -47,8 +48,8 @@ def extremum(
     compared = problem.dtype
     if magnitude and not compared.is_float:
         compared = float_dtype(arithmetic(compared))
-    inner = [dim for dim in program.order if problem.shape[dim] > 1][-1:] or problem.dims
-    paired = inner[0] not in problem.dims and problem.shape[inner[0]] % 2 == 0
+    inner = innermost(problem.shape, program.order)
+    paired = inner is not None and inner not in problem.dims and problem.shape[inner] % 2 == 0
     largest, target = reduction.kind != "min", program.device.target
     if winners and within == "window" and target.half_extremes and packs(problem):
         halves = HalfOrder(compared, largest, skip_nan=False)

@@ -23,12 +23,11 @@ def _unpool_backward(job: UnpoolBackward, program: Program, buffers: Buffers) ->
     unpool, indices = job.unpool, buffers["indices"]
     values, dx = _indexed(unpool, "dx", buffers["dx"])
     operands = {"indices": indices, "dx": dx, "taken": buffers["dy"]}
-    owners, counted = None, unpool.dims[:0]
+    owners = None
     if not job.every_source:
         owners, operands["owners"] = _indexed(unpool, "owners", _owners(unpool, program, indices))
-        counted = unpool.dims
     rule = Take(unpool.index_dtype, values, owners)
-    program.map(rule, unpool.shape, counted, **operands)
+    program.map(rule, unpool.shape, unpool.dims if owners else (), **operands)
 
 
 def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:

@@ -1,12 +1,11 @@
 """Arguments as people write them -> clean values, or an error with the name, value and rule."""
 
+import contextlib
 import math
 import numbers
 import operator
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypeVar
-
-import numpy
 
 from .axis import LARGEST
 
@@ -19,12 +18,19 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
+def _plain(value: Any) -> Any:
+    """A scalar or 0-d array of any framework as Python's own number, unless it is being traced."""
+    with contextlib.suppress(TypeError, AttributeError):
+        return value.item() if value.ndim == 0 else value
+    return value
+
+
 def integer(value: Any, name: str, least: int = 1, whole: Any = None) -> int:
     """`whole` is the argument to show, when `value` is only an entry of it."""
     if type(value) is int and least <= value <= LARGEST:
         return value  # as is a size that torch.compile traces
     shown = value if whole is None else whole
-    is_bool = isinstance(value, bool | numpy.bool_)
+    is_bool = isinstance(_plain(value), bool)
     if is_bool or is_sequence(value) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {shown!r}, but takes integers only")
     try:
@@ -55,19 +61,17 @@ def per_axis(value: Any, count: int, name: str) -> tuple[Any, ...]:
 
 
 def real(value: Any, name: str) -> float:
-    is_number = isinstance(value, numbers.Real) or (
-        getattr(value, "ndim", None) == 0 and numpy.asarray(value).dtype.kind in "iufV"
-    )
-    if isinstance(value, bool) or not is_number:
+    plain = _plain(value)
+    if isinstance(plain, bool) or not isinstance(plain, numbers.Real):
         raise TypeError(f"{name} is {value!r}, but must be a real number")
     try:
-        return float(value)
+        return float(plain)
     except OverflowError:
-        return math.inf if value > 0 else -math.inf
+        return -math.inf if plain < 0 else math.inf
 
 
 def flag(value: Any, name: str) -> bool:
-    if not isinstance(value, int | numpy.bool_ | numpy.integer) or value not in (0, 1):
+    if not isinstance(_plain(value), int) or value not in (0, 1):
         raise TypeError(f"{name} is {value!r}, but must be True or False")
     return bool(value)
 
@@ -105,7 +109,7 @@ def pooled_dims(axes: Any, sizes: Any, name: str, shape: tuple[int, ...]) -> tup
     rank = len(shape)
     if axes is not None:
         if not all(-rank <= axis < rank for axis in axes):
-            raise ValueError(f"axes is {axes}, but x of shape {shape} has only {rank} axes")
+            raise ValueError(f"axes is {axes}, but an array of shape {shape} has only {rank} axes")
         dims = tuple([axis % rank for axis in axes])
         if len(set(dims)) != len(dims):
             raise ValueError(f"axes is {axes}, but must not name an axis twice")
@@ -117,5 +121,5 @@ def pooled_dims(axes: Any, sizes: Any, name: str, shape: tuple[int, ...]) -> tup
         )
     count = len(sizes) if isinstance(sizes, tuple) else max(rank, 1)
     if count > rank:
-        raise ValueError(f"{name} is {sizes}, but x of shape {shape} has only {rank} axes")
+        raise ValueError(f"{name} is {sizes}, but an array of shape {shape} has only {rank} axes")
     return tuple(range(rank - count, rank))

@@ -1,5 +1,6 @@
 """The windows along one pooled axis, with every framework's rounding already resolved."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -36,6 +37,11 @@ class Windows:
     def overlap(self) -> int:
         """About how many windows cover one input element."""
         return -(-self.window // self.stride)
+
+    @property
+    def spacing(self) -> int:
+        """Only outputs a multiple of this apart have taps in common."""
+        return self.dilation // math.gcd(self.stride, self.dilation)
 
     @property
     def extent(self) -> int:

@@ -69,10 +69,12 @@ DTYPES = {row.name: row for row in list(globals().values()) if isinstance(row, D
 
 def as_dtype(value: Any, argument: str) -> DType:
     """The row for a NumPy, JAX, CuPy or PyTorch dtype, a scalar type or a name."""
-    name = str(value).lower().removeprefix("torch.")
+    name = str(value).strip().lower().removeprefix("torch.")
     if name not in DTYPES:
         try:
-            name = numpy.dtype(value).name
+            name = numpy.dtype(
+                name if isinstance(value, str) and name.isalpha() and len(name) > 1 else value
+            ).name
         except (TypeError, ValueError):
             name = str(value)
     if name not in DTYPES:

@@ -49,6 +49,11 @@ class Indices:
     dtype: DType = INT64
 
 
+def winner_stages(problem: Problem, window_indices: DType | None) -> tuple[Problem, ...]:
+    """A caller's own indices are one array, however the windows overlap."""
+    return (problem,) if window_indices else problem.stages()
+
+
 def winner_specs(problem: Problem, window_indices: DType | None = None) -> tuple[Spec, ...]:
     if window_indices:
         return (Spec("indices", problem.out_shape, window_indices),)

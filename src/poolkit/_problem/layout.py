@@ -1,6 +1,6 @@
 """Where an array's elements lie. Strides are in bytes throughout."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -49,6 +49,11 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
     return tuple(next(ranked) if dim in telling else dim for dim in range(len(shape)))
 
 
+def innermost(shape: Sequence[int], order: Order) -> int | None:
+    """The last dimension in `order` that has more than one element."""
+    return next((dim for dim in reversed(order) if shape[dim] > 1), None)
+
+
 def dense_strides(shape: Sequence[int], order: Sequence[int], itemsize: int) -> tuple[int, ...]:
     strides = [0] * len(shape)
     for dim in reversed(order):
@@ -59,6 +64,13 @@ def dense_strides(shape: Sequence[int], order: Sequence[int], itemsize: int) -> 
 
 def dense(shape: tuple[int, ...], order: Sequence[int], dtype: DType) -> Layout:
     return Layout(shape, dense_strides(shape, order, dtype.size), dtype)
+
+
+def alignment(addresses: Iterable[int], most: int) -> int:
+    """The largest power of two, up to `most`, that divides them all."""
+    for address in addresses:
+        most |= address
+    return most & -most
 
 
 def share_memory(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:

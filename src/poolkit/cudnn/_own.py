@@ -10,7 +10,7 @@ from poolkit._arrays.numpy import ADAPTER as NUMPY
 from poolkit._cuda.driver import DriverError
 from poolkit._plan import Plan
 from poolkit._problem.dtypes import UINT8
-from poolkit._problem.layout import dense
+from poolkit._problem.layout import alignment, dense
 
 from . import _gpu
 from ._engine import Engine, Launch, Request
@@ -38,8 +38,8 @@ class _Plans:
 
     def launch(self, given: list[int], stream: int, alpha: float, beta: float) -> None:
         addresses, adapter, gpu = self._pick(given), self._adapter, self._gpu
-        bits = functools.reduce(operator.or_, addresses, self._align)
-        plan, allocate = self._plans.get(bits & -bits) or self._plan(bits & -bits)
+        align = alignment(addresses, self._align)
+        plan, allocate = self._plans.get(align) or self._plan(align)
         try:
             if not plan.scratch:
                 plan.run(addresses, 0, stream, alpha, beta)

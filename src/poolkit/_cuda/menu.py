@@ -1,0 +1,71 @@
+"""The tiles that are worth a look."""
+
+import itertools
+from collections.abc import Iterator
+
+from poolkit._codegen.stencil import Dim, Stencil
+from poolkit._codegen.tile import Cut
+from poolkit._codegen.tiling import Tally, shares_loop, slides, tally, unrolled, unrolls
+
+from .kernel import Chip
+
+Cuts = tuple[Cut, ...]
+
+_COUNTS = (1, 2, 3, 4, 5, 7, 8, 10, 14, 16)
+_FEW_COUNTS = (1, 2, 4)
+_LONG_COUNTS = (1, 2, 4, 7, 14)
+_SLIDING_COUNTS = (8, 15, 31)
+
+# Counts that divide a dimension matter only where it is short.
+_SHORT = 128
+
+# About a second and a half to compile.
+_MAX_CODE = 2400
+
+
+def _usual_count(stencil: Stencil, dim: Dim) -> int:
+    """Neighbouring threads lie along the innermost dimension, and tiles across it."""
+    if dim is stencil.dims[stencil.reaching[-1]]:
+        return 1 if dim.overlap <= 3 else 7
+    return 4 if dim is stencil.dims[stencil.reaching[-2]] else 1
+
+
+def is_usual(stencil: Stencil, cuts: Cuts) -> bool:
+    """Whether it is the tile that all sizes of a layer get unless another is clearly better."""
+    pairs = zip(stencil.dims, cuts, strict=True)
+    return all(c.count == _usual_count(stencil, dim) for dim, c in pairs if c.walk == "unrolled")
+
+
+def _ways(stencil: Stencil, dim: Dim, counts: tuple[int, ...]) -> Iterator[Cut]:
+    """The cuts of one pooled dimension."""
+    assert dim.reach
+    if unrolls(dim):
+        cells = Cut("unrolled").tiles(dim)
+        yield from (unrolled(dim, n) for n in [n for n in counts if n <= cells] or [1])
+    if slides(stencil, dim) and dim.overlap > 12:
+        most = min(dim.length // dim.reach.step, dim.targets)
+        yield from (Cut("sliding", count, unroll=4) for count in _SLIDING_COUNTS if count <= most)
+    if not unrolls(dim) or (dim.length > 9 and dim.overlap < 4):
+        innermost = dim is stencil.dims[stencil.reaching[-1]]
+        yield Cut(unroll=(8 if dim.length >= 32 else 4) if innermost and dim.length >= 4 else 1)
+        if shares_loop(dim):
+            yield from (Cut(count=count) for count in (4, 7) if count <= dim.targets)
+
+
+def candidates(stencil: Stencil, chip: Chip, lanes: int) -> list[tuple[Cuts, Tally]]:
+    """Only the last three pooled dimensions get tiles, and a small pass only the usual one."""
+    options = [[Cut()] for _ in stencil.dims[:-1]] + [[Cut(lanes=lanes)]]
+    plainest = tuple(ways[0] for ways in options)
+    for depth, number in enumerate(stencil.reaching[::-1][:3]):
+        dim = stencil.dims[number]
+        counts = _FEW_COUNTS if depth == 2 else _COUNTS if dim.targets <= _SHORT else _LONG_COUNTS
+        if options[number][0].lanes == 1:
+            small = stencil.traffic < chip.small_traffic
+            usual = (_usual_count(stencil, dim),)
+            options[number] = list(_ways(stencil, dim, usual if small else counts))
+    if len(stencil.dims) > 1 and not all(unrolls(stencil.dims[n]) for n in stencil.reaching):
+        # Several planes at once share a loop's index arithmetic.
+        options[0] += [Cut(count=count) for count in (4, 8) if count <= stencil.dims[0].targets]
+    tallied = [(cuts, tally(stencil, cuts)) for cuts in itertools.product(*options)]
+    short = [(cuts, counted) for cuts, counted in tallied if counted.code <= _MAX_CODE]
+    return short or [(plainest, tally(stencil, plainest))]
