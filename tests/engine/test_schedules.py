@@ -68,7 +68,7 @@ def every_schedule():
 def test_schedule(device, schedule):
     family = FAMILIES.get(schedule)
     family = "huge" if family == "long" and device != "cpu" else family
-    kind = "max" if schedule == "trails" else None
+    kind = "max" if schedule in ("trails", "scatters") else None
     device, bench = device_and_bench(device)
     device, ran = forced(device, schedule), 0
     for seed in itertools.islice(itertools.count(1000 * len(schedule)), 100 * CASES):

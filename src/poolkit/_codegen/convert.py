@@ -4,7 +4,7 @@
 library that neither our loader nor a GPU has.
 """
 
-from poolkit._problem.dtypes import BFLOAT16, DType
+from poolkit._problem.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 
 from .values import (
     F32,
@@ -33,6 +33,10 @@ def storage(dtype: DType) -> Type:
 def arithmetic(dtype: DType) -> Type:
     """The float type in which to compute with elements of `dtype`."""
     return F32 if dtype.bits <= (32 if dtype.is_float else 16) else F64
+
+
+def float_dtype(type: Type) -> DType:
+    return FLOAT32 if type == F32 else FLOAT64
 
 
 def half_name(dtype: DType) -> str:

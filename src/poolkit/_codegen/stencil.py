@@ -105,6 +105,11 @@ class Stencil:
         return math.prod(dim.length for dim in self.dims)
 
     @property
+    def overlap(self) -> int:
+        """About how many windows share an input."""
+        return math.prod(dim.overlap for dim in self.dims)
+
+    @property
     def targets(self) -> int:
         return math.prod(dim.targets for dim in self.dims)
 
@@ -205,6 +210,11 @@ class Frame:
     @property
     def beta(self) -> Value:
         return self._word(self._first + 1).bitcast(F64)
+
+    def over(self, slots: Sequence[Pointer]) -> "Frame":
+        """The same alpha and beta, with other addresses."""
+        scalars = [self._word(self._first + n) for n in range(2)]
+        return Frame(self.builder, [*scalars, *(slot.address for slot in slots)].__getitem__, 0)
 
     def pointer(self, place: Place, align: int, constant: bool = False) -> Pointer:
         address = self._word(self._first + 2 + place.slot)

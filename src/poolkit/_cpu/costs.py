@@ -9,6 +9,7 @@ from poolkit._codegen.tile import Cut
 from poolkit._codegen.tiling import tally, unrolled, unrolls
 
 _COUNTS = (1, 2, 3, 4, 6, 8)
+_WHOLE_LINES = (12, 16, 20, 24, 32)
 _MAX_CODE = 360
 
 # On longer dimensions a last partial tile hardly matters, and all sizes get the same tile.
@@ -43,11 +44,21 @@ def _most_cells(stencil: Stencil, number: int) -> int:
     return max(2 ** (dim.overlap - 1) // dim.reach.cell, 1)
 
 
+def is_short_line(stencil: Stencil) -> bool:
+    """Whether one tile can take all of the only pooled dimension, and so have no borders."""
+    if len(stencil.reaching) != 1:
+        return False
+    dim = stencil.dims[stencil.reaching[0]]
+    return unrolls(dim) and dim.overlap > 3 and dim.targets <= _WHOLE_LINES[-1]
+
+
 def _ways(stencil: Stencil, number: int, grows: bool) -> Iterator[Cut]:
     if unrolls(stencil.dims[number]):
         cells = Cut("unrolled").tiles(stencil.dims[number])
         most = min(_most_cells(stencil, number), cells) if grows else 1
         yield from (unrolled(stencil.dims[number], count) for count in _COUNTS if count <= most)
+        if is_short_line(stencil) and cells > _COUNTS[-1]:
+            yield Cut("unrolled", next(count for count in _WHOLE_LINES if count >= cells))
     yield Cut()
 
 
@@ -69,7 +80,8 @@ def cheapest(
         counted = tally(stencil, cuts)
         work = 10 + 20 * counted.turns + 2 * counted.reads + step * counted.steps
         for cut, dim in zip(cuts, stencil.dims, strict=True):
-            work *= cut.tiles(dim) * cut.width(dim) / dim.targets if dim.targets < _SHORT else 1
+            if dim.targets < _SHORT and cut.tiles(dim) > 1:
+                work *= cut.tiles(dim) * cut.width(dim) / dim.targets
         spills = max(counted.live * size / target.registers, 1) ** 0.5
         excess = max(counted.code * rule.bulk * size**0.5 / _MAX_CODE, 1) ** 4
         return float((work / counted.targets + 4) * spills * excess + counted.code / 200)

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from poolkit._codegen.device import Launch, Schedule
 from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
 
-from . import doubling, loader, rows, scans, threads, tiled, trails, workers
+from . import fusing, loader, passes, scatters, threads, workers
 from .kernel import CpuKernel
 from .targets import runnable
 
@@ -23,21 +22,7 @@ def _schedule(fit: Callable[[Stencil, Target], CpuKernel | str]) -> Schedule:
     return Schedule(fit.__name__, on_cpu)
 
 
-SCHEDULES = tuple(
-    map(
-        _schedule,
-        (
-            doubling.doubling,
-            scans.scans,
-            trails.trails,
-            tiled.taps,
-            rows.rows,
-            tiled.channels,
-            tiled.covers,
-            tiled.general,
-        ),
-    )
-)
+SCHEDULES = tuple(map(_schedule, (fusing.slabs, scatters.scatters, *passes.FITS)))
 
 # Ctrl-C is heard between slices of about a tenth of a second.
 _SLICE_EFFORT = 1 << 31
@@ -57,8 +42,8 @@ class Cpu:
         return f"cpu ({self.target.name})"
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
-        overlaps = [dim.overlap for dim in stencil.dims]
-        return math.prod(overlaps) > 49 or max(overlaps) > 12
+        crowded = stencil.overlap > 49 or max(dim.overlap for dim in stencil.dims) > 12
+        return crowded and isinstance(fusing.slabs(stencil, self.target), str)
 
     def parts(self, stencil: Stencil) -> int:
         """The same for any number of threads, since it sets the order of a sum."""

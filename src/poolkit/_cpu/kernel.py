@@ -42,6 +42,11 @@ class CpuKernel:
         """What each call of the kernel does once, before its units."""
         return Memory(frame, self.stencil)
 
+    def run(self, frame: Frame) -> None:
+        """The whole grid on this thread, as a leg of another kernel."""
+        index = frame.builder.index
+        self.emit(self.prepare(frame), [(index(0), index(n)) for n in self.grid], index(0))
+
     @property
     def thread_bytes(self) -> Number:
         """The workspace of each thread."""
@@ -113,7 +118,7 @@ class CpuKernel:
 
 
 def nest(
-    builder: Builder, ranges: Sequence[tuple[Value, Value]], body: Callable[[list[Value]], None]
+    builder: Builder, ranges: Sequence[tuple[Number, Number]], body: Callable[[list[Value]], None]
 ) -> None:
     """`body` for each point of a box."""
 

@@ -81,6 +81,8 @@ def scans(stencil: Stencil, target: Target) -> CpuKernel | str:
     scan = Scan.of(stencil, _MIN_OVERLAP if vectors else MAX_UNROLLED)
     if isinstance(scan, str):
         return scan
+    if vectors and costs.is_short_line(stencil):
+        return "one tile takes a whole line"
     if not vectors:
         return Scans(stencil, scan, Cut())
     lanes = min(costs.native_lanes(stencil, target), power_of_two_up_to(inner.targets))

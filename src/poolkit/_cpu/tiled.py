@@ -90,22 +90,28 @@ class Tiled(CpuKernel):
 
 @dataclass(frozen=True)
 class AlongTaps(CpuKernel):
+    """So many `planes` share a window's loops."""
+
     lanes: int
+    planes: int
+
+    @property
+    def _cuts(self) -> list[Cut]:
+        return [Cut(count=self.planes), *[Cut()] * (len(self.stencil.dims) - 1)]
 
     @property
     def grid(self) -> list[Number]:
-        return [dim.targets for dim in self.stencil.dims]
+        return tiles(self.stencil, self._cuts)
 
     def emit(self, memory: Memory, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         frame, stencil, rule = memory.frame, self.stencil, self.stencil.rule
 
         def window(at: list[Value]) -> None:
-            walks = [
-                Cut().start(frame, dim, n) for dim, n in zip(stencil.dims, at[:-1], strict=False)
-            ]
+            steps = zip(self._cuts, stencil.dims, at[:-1], strict=False)
+            walks = [cut.start(frame, dim, number) for cut, dim, number in steps]
             walks.append(Shared(frame.builder, stencil.dims[-1], at[-1], self.lanes, unroll=1))
-            ((target, state),) = Tile(Memory(frame, stencil, self.lanes), walks).states()
-            memory.store(target, rule.finish(merge_lanes(rule, state), Site(memory, target)))
+            for target, state in Tile(Memory(frame, stencil, self.lanes), walks).states():
+                memory.store(target, rule.finish(merge_lanes(rule, state), Site(memory, target)))
 
         nest(frame.builder, ranges, window)
 
@@ -119,8 +125,12 @@ def taps(stencil: Stencil, target: Target) -> CpuKernel | str:
         return "there are enough short windows to fill the lanes"
     lanes = costs.native_lanes(stencil, target)
     # Several registers at once hide the latency of a long chain of steps.
-    lanes *= 4 if dim.length >= 32 * lanes else 1
-    return AlongTaps(stencil, min(lanes, power_of_two_up_to(min(dim.length, dim.sources))))
+    if dim.length >= 32 * lanes:
+        return AlongTaps(stencil, 4 * lanes, planes=1)
+    lanes = min(lanes, power_of_two_up_to(min(dim.length, dim.sources)))
+    return AlongTaps(
+        stencil, lanes, min(copies(stencil, target, lanes, stencil.dims[0].targets), 4)
+    )
 
 
 def copies(stencil: Stencil, target: Target, lanes: int, available: int) -> int:
@@ -141,7 +151,7 @@ def channels(stencil: Stencil, target: Target) -> CpuKernel | str:
     count = copies(stencil, target, lanes, inner.targets // lanes) if loops else 1
     given = {len(stencil.dims) - 1: Cut(count=count, lanes=lanes)}
     # With more overlap a pass waits on arithmetic, and prefetches only add to that.
-    waits_on_memory = math.prod(dim.overlap for dim in stencil.dims) <= 4
+    waits_on_memory = stencil.overlap <= 4
     ahead = _AHEAD // stencil.operands[0].size * waits_on_memory
     return Tiled(stencil, costs.cheapest(stencil, target, lanes, given), ahead)
 

@@ -1,7 +1,6 @@
 """A GPU as a device."""
 
 import functools
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -60,9 +59,8 @@ class Gpu:
     align = CHUNK
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
-        overlaps = [dim.overlap for dim in stencil.dims]
         limit = 169 if len(stencil.rule.state) == 1 else 81
-        return math.prod(overlaps) > limit or max(overlaps) > 32
+        return stencil.overlap > limit or max(dim.overlap for dim in stencil.dims) > 32
 
     def parts(self, stencil: Stencil) -> int:
         if max(dim.overlap for dim in stencil.dims) > 3:

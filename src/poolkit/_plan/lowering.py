@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import replace
 
-from poolkit._codegen.convert import arithmetic
+from poolkit._codegen.convert import arithmetic, float_dtype
 from poolkit._codegen.rules.base import Output
 from poolkit._codegen.rules.elementwise import Copy
 from poolkit._codegen.rules.norms import Norm, NormGradient
@@ -84,7 +84,7 @@ def _backward(job: Backward, program: Program, buffers: Buffers) -> None:
         _route(job, program, buffers)
     elif problem.reduction.kind == "lp":
         powers, skip_nan = reductions.powers(problem), reductions.skips_nan(problem)
-        norms = program.temporary(problem.out_shape, reductions.float_dtype(powers.type))
+        norms = program.temporary(problem.out_shape, float_dtype(powers.type))
         norm = Norm(problem.dtype, powers, Output("norms", norms.layout.dtype), skip_nan)
         program.forward(norm, problem, norms=norms, **buffers)
         gradient = NormGradient(problem.dtype, powers, dx, skip_nan)
@@ -113,7 +113,7 @@ def _route(job: Backward, program: Program, buffers: Buffers) -> None:
         _find_winners(program, problem, buffers["x"], winners, None, buffers["dy"])
     else:
         winners = [buffers[spec.name] for spec in specs]
-    dy, unrounded = buffers["dy"], reductions.float_dtype(arithmetic(problem.dtype))
+    dy, unrounded = buffers["dy"], float_dtype(arithmetic(problem.dtype))
     delivery = Delivery(
         unrounded, Output("dx", problem.dtype, job.blend), problem.reduction.kind == "lp"
     )
@@ -141,7 +141,7 @@ def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) ->
     divisor, skip_nan = reductions.divisor_of(problem), reductions.skips_nan(problem)
     rule = SumGradient(problem.result, total, dx, divisor, skip_nan)
     if skip_nan and divisor is not None:
-        dtype = reductions.float_dtype(total)
+        dtype = float_dtype(total)
         buffers = buffers | {"divisors": program.temporary(problem.out_shape, dtype)}
         counter = reductions.summation(problem, Output("divisors", dtype), gives_divisor=True)
         program.forward(counter, problem, **buffers)

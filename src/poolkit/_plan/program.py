@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from poolkit._codegen.device import Device
 from poolkit._codegen.geometry import Covers, Pooled, Reach, Taps
+from poolkit._codegen.legs import Scratch
 from poolkit._codegen.parameters import Fixed
 from poolkit._codegen.rules.base import Rule
 from poolkit._codegen.stencil import SCRATCH, Dim, Place, Stencil
@@ -14,7 +15,7 @@ from poolkit._problem.dtypes import DType
 from poolkit._problem.layout import Layout, Order, dense
 from poolkit._problem.problem import Problem
 
-from .relays import Scratch, in_legs
+from .relays import in_legs
 from .slices import sliced
 from .step import Step
 

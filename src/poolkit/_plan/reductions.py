@@ -2,7 +2,7 @@
 
 import math
 
-from poolkit._codegen.convert import arithmetic
+from poolkit._codegen.convert import arithmetic, float_dtype
 from poolkit._codegen.rules.base import Output, Rule
 from poolkit._codegen.rules.extremum import Extremum, Winners
 from poolkit._codegen.rules.norms import Norm, Powers
@@ -10,7 +10,6 @@ from poolkit._codegen.rules.orders import HalfOrder, order_for
 from poolkit._codegen.rules.packed import PackedExtremum, packs
 from poolkit._codegen.rules.sums import LongSum, Sum
 from poolkit._codegen.values import F32, F64, I16, I32, I64, Type
-from poolkit._problem.dtypes import FLOAT32, FLOAT64, DType
 from poolkit._problem.layout import innermost
 from poolkit._problem.problem import Divisor, Problem
 
@@ -30,10 +29,6 @@ def reducer(problem: Problem, output: Output, program: Program) -> Rule:
 
 def skips_nan(problem: Problem) -> bool:
     return problem.reduction.skip_nan and problem.dtype.is_float
-
-
-def float_dtype(type: Type) -> DType:
-    return FLOAT32 if type == F32 else FLOAT64
 
 
 def extremum(

@@ -1,0 +1,106 @@
+"""The schedule for small planes under much overlap: axis by axis, within slabs.
+
+With channels first, narrow rows would leave lanes empty and be mostly border. So a vector's worth
+of planes is first turned to lie channels last.
+"""
+
+import math
+from dataclasses import replace
+
+from poolkit._codegen.legs import Scratch, by_axis
+from poolkit._codegen.stencil import SCRATCH, Dim, Place, Stencil
+from poolkit._codegen.target import Target
+from poolkit._codegen.tiling import power_of_two_up_to
+from poolkit._problem.layout import dense_strides
+
+from . import costs
+from .kernel import LINE, CpuKernel
+from .passes import one_pass
+from .slabs import Leg, Slabs, cannot_overlap, plane_of, slab_of
+from .tiled import Tiled
+from .turns import PIECE, Turn
+
+# Measured on Zen 3, whose level 2 cache has twice this room.
+_ROOM = 256 << 10
+_CHANNELS = 64
+_MIN_OVERLAP = 16
+_TURNING_OVERLAP = 12
+_MANY_TAPS = 48
+_NARROW_VECTORS = 4
+
+
+def _legs(slab: Stencil, target: Target, scratch: Scratch) -> list[CpuKernel]:
+    legs = by_axis(slab, scratch) if len(slab.reaching) > 1 else [slab]
+    return [one_pass(leg, target) for leg in legs]
+
+
+def _is_crowded(stencil: Stencil, overlap: int) -> bool:
+    """Strided windows of many taps need less overlap, as they outgrow the registers."""
+    return stencil.overlap >= (9 if stencil.volume >= _MANY_TAPS else overlap)
+
+
+def _is_worth_turning(stencil: Stencil, lanes: int) -> bool:
+    row, plane = stencil.dims[-1], len(stencil.dims) - 1
+    return (
+        bool(row.reach and row.reach.periodic)
+        and _is_crowded(stencil, _TURNING_OVERLAP)
+        and max(row.sources, row.targets) <= _NARROW_VECTORS * lanes
+        and stencil.dims[0].targets >= lanes
+        and not stencil.gap(stencil.operands, depth=plane)
+        and all(math.prod(stencil.shape(o)[1:]) >= PIECE // o.size for o in stencil.operands)
+    )
+
+
+def _turned(stencil: Stencil, target: Target, lanes: int) -> Slabs:
+    slab, scratch = slab_of(stencil, lanes, None), Scratch()
+    turns, strides = [], []
+    for operand, place, pitch in zip(slab.operands, slab.places, slab.dims[0].strides, strict=True):
+        shape = [*slab.shape(operand)[1:], lanes]
+        vectors = Place(SCRATCH, scratch.take(math.prod(shape) * operand.size))
+        length, bits = math.prod(shape[:-1]), operand.type.bits
+        turns.append(Turn(place, vectors, pitch, length, bits, lanes, not operand.is_written))
+        strides.append(dense_strides(shape, range(len(shape)), operand.size))
+    dims = [*slab.dims[1:], Dim(lanes, lanes, ())]
+    dims = [replace(d, strides=s) for d, s in zip(dims, zip(*strides, strict=True), strict=True)]
+    inner = replace(slab, dims=tuple(dims), places=tuple(turn.vectors for turn in turns))
+    legs: list[Leg] = [
+        *[turn for turn in turns if turn.inwards],
+        *_legs(inner.tidied(), target, scratch),
+        *[turn for turn in turns if not turn.inwards],
+    ]
+    return Slabs.of(stencil, lanes, None, legs, scratch.size)
+
+
+def _strided(leg: CpuKernel, channels: int) -> CpuKernel:
+    """Pixels that lie far apart evict each other, so it takes whole lines, and prefetches."""
+    if not isinstance(leg, Tiled):
+        return leg
+    *outer, cut = leg.cuts
+    state = leg.stencil.rule.state
+    count = LINE // (cut.lanes * state[0].size) if len(state) == 1 and cut.lanes > 1 else 1
+    return replace(leg, cuts=(*outer, replace(cut, count=max(count, cut.count))), ahead=channels)
+
+
+def slabs(stencil: Stencil, target: Target) -> CpuKernel | str:
+    if not stencil.reaching or not (stencil.rule.separable or len(stencil.reaching) == 1):
+        return "it takes windows that can go one axis at a time"
+    if reason := cannot_overlap(stencil):
+        return reason
+    lanes, inner = costs.native_lanes(stencil, target), stencil.dims[-1]
+    state = sum(type.size for type in stencil.rule.state)
+    fitting = _ROOM // (plane_of(stencil) * state)
+    turned = lanes * plane_of(stencil) * (state + sum(o.size for o in stencil.operands))
+    if turned <= 2 * _ROOM and _is_worth_turning(stencil, lanes):
+        return _turned(stencil, target, lanes)
+    if len(stencil.reaching) < 2 or not _is_crowded(stencil, _MIN_OVERLAP):
+        return "few windows overlap"
+    if fitting < (1 if inner.reach else min(_CHANNELS // 2, inner.targets)):
+        return "a plane does not fit in the cache"
+    channels = None
+    if not inner.reach and inner.targets > min(fitting, 2 * _CHANNELS):
+        channels = min(power_of_two_up_to(fitting), _CHANNELS)
+    scratch = Scratch()
+    legs = _legs(slab_of(stencil, 1, channels).tidied(), target, scratch)
+    if channels:
+        legs = [_strided(leg, channels) for leg in legs]
+    return Slabs.of(stencil, 1, channels, legs, scratch.size)
