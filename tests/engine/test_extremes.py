@@ -185,3 +185,13 @@ def test_every_16_bit_pattern_against_its_likes(where, kind, dtype):
             wide = x.astype("float32")
         assert_same(y[0].astype("float32"), getattr(wide, kind)(axis=0), exact=True)
         assert (winners[0] == getattr(wide, f"arg{kind}")(axis=0)).all()
+
+
+@pytest.mark.parametrize("window", [(3, 3), (5, 5), (41,)])
+def test_winners_that_were_tampered_with_write_nothing_outside(device, window):
+    x = numpy.zeros((3, 12, 50), "float32")
+    problem = problem_of(Pool("max", window, 1, "same"), x)
+    winners = numpy.random.default_rng(0).integers(0, 256, x.shape, "uint8")
+    bench = Bench(Case(0, problem, (0, 1, 2), "dense"), device)
+    (dx,) = bench.run(Backward(problem), numpy.ones_like(x), winners)
+    assert 0 < dx.sum() <= x.size

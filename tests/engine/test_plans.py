@@ -3,6 +3,8 @@
 import itertools
 import math
 import os
+import random
+from dataclasses import replace
 
 import pytest
 from support import cases
@@ -10,9 +12,12 @@ from support.checks import Bench
 from support.twin import twin
 
 import poolkit
+from poolkit._codegen.parameters import abstract
+from poolkit._cpu import fusing
 from poolkit._cpu.device import host
+from poolkit._cuda.kernel import Chip
 from poolkit._plan import Plan, program
-from poolkit._problem.dtypes import FLOAT16, FLOAT32
+from poolkit._problem.dtypes import FLOAT16, FLOAT32, UINT8
 from poolkit._problem.jobs import Backward, Blend, Forward
 from poolkit._problem.layout import dense
 
@@ -61,6 +66,7 @@ def test_scratch_is_one_state_an_element(
 @pytest.mark.parametrize("device", [host, twin])
 def test_slices_give_the_whole_pass_results(device, monkeypatch):
     monkeypatch.setattr(program, "SMALL_SCRATCH", 0)
+    monkeypatch.setattr(fusing, "_ROOM", 0)
     drawn = (cases.draw(seed, family="long") for seed in range(3000))
     small = (case for case in drawn if math.prod(case.problem.out_shape[2:]) < 1500)
     chosen = (case for case in small if is_sliced(case, device()))
@@ -84,9 +90,9 @@ def is_sliced(case, device):
         (poolkit.Pool("lp", (101, 101), 1, "same", p=math.inf), Blend.PLAIN),
     ],
 )
-def test_a_long_max_gradient_follows_trails(device, pool, blend):
+def test_a_long_max_gradient_does_not_test_each_tap(device, pool, blend):
     job = Backward(pool._forward((900, 900), FLOAT32).problem, blend=blend)
-    assert [step.schedule for step in plan_of(job, device()).steps].count("trails") == 2
+    assert sum(s.schedule in ("trails", "scatters") for s in plan_of(job, device()).steps) == 2
 
 
 @pytest.mark.parametrize("kind", ["max", "avg"])
@@ -94,3 +100,24 @@ def test_one_large_plane_is_shared_out(kind):
     pool = poolkit.Pool(kind, output_size=1)
     assert plan(pool, (4096, 4096), host()).steps[0].kernel.units >= 64
     assert plan(pool, (4096, 4096), twin()).steps[0].kernel.blocks >= 4
+
+
+@pytest.mark.parametrize("pool", [poolkit.Pool("max", (3, 3), 2, 1), poolkit.Pool("avg", (2, 2))])
+@pytest.mark.parametrize("planes", [3, 64])
+def test_a_stream_of_sizes_shares_a_few_gpu_kernels(pool, planes):
+    rng, card = random.Random(0), replace(twin(), chip=Chip(132, 227 << 10, 132 << 17))
+    shapes = [(planes, rng.randint(40, 800), rng.randint(40, 800)) for _ in range(50)]
+    kernels = [plan(pool, shape, card).steps[0].kernel for shape in shapes]
+    assert len({repr(abstract(kernel, specialise=False)[0]) for kernel in kernels}) <= 12
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, UINT8])
+@pytest.mark.parametrize("kind", ["max", "sum"])
+def test_small_windows_take_at_most_1_mb_a_thread(kind, dtype):
+    sizes = [(20, 20), (400, 24), (230, 230), (2000, 2000), (30, 30, 20)]
+    for size, window in itertools.product(sizes, (2, 3, 5)):
+        if window ** len(size) <= 27:
+            planned = plan(poolkit.Pool(kind, (window,) * len(size), 1), (64, *size), host(), dtype)
+            (step,) = planned.steps
+            assert planned.scratch == step.kernel.workspace
+            assert step.kernel.thread_bytes <= 1 << 20

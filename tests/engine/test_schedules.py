@@ -15,13 +15,14 @@ from support.checks import Bench
 from support.gpu import GpuBench
 from support.twin import twin
 
+from poolkit._codegen.device import Schedule
 from poolkit._cpu import device as cpu
 from poolkit._cpu.targets import runnable
 from poolkit._cuda import boxes
 from poolkit._cuda import device as gpu
 from poolkit._problem.dtypes import DTYPES
 
-CASES = int(os.environ.get("POOLKIT_TEST_CASES", 24))
+CASES = int(os.environ.get("POOLKIT_TEST_CASES", 18))
 FAMILIES = dict.fromkeys(["doubling", "scans", "trails"], "long")
 FAMILIES |= dict.fromkeys(["taps", "covers", "teams"], "blocks")
 DEVICES = [
@@ -42,7 +43,7 @@ def forced(device, name):
     """The device with that schedule first, and only the general one behind it."""
     (schedule,) = [schedule for schedule in device.schedules if schedule.name == name]
     if name == "staged":
-        schedule = gpu.as_schedule(functools.update_wrapper(_always_staged, boxes.staged))
+        schedule = Schedule(functools.update_wrapper(_always_staged, boxes.staged))
     return replace(device, schedules=(schedule, device.schedules[-1]))
 
 

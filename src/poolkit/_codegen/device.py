@@ -20,12 +20,18 @@ class Kernel(Protocol):
     def workspace(self) -> int:
         """The bytes of scratch that it needs within."""
 
+    def completed(self) -> "Kernel":
+        """With the choices that all of a device's schedules leave to it."""
+
 
 class Schedule(NamedTuple):
-    """`fit` gives a kernel for a stencil on a device, or the reason why it declines."""
+    """`fit` gives a kernel for a stencil on a device's `hardware`, or says why it declines."""
 
-    name: str
     fit: Callable[[Stencil, Any], Kernel | str]
+
+    @property
+    def name(self) -> str:
+        return self.fit.__name__
 
 
 class Device(Protocol):
@@ -36,6 +42,10 @@ class Device(Protocol):
 
     @property
     def target(self) -> Target: ...
+
+    @property
+    def hardware(self) -> object:
+        """What its schedules know of it."""
 
     @property
     def schedules(self) -> Sequence[Schedule]: ...

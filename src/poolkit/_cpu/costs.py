@@ -49,7 +49,9 @@ def is_short_line(stencil: Stencil) -> bool:
     if len(stencil.reaching) != 1:
         return False
     dim = stencil.dims[stencil.reaching[0]]
-    return unrolls(dim) and dim.overlap > 3 and dim.targets <= _WHOLE_LINES[-1]
+    # Out of the cache, that many streams at such a pitch would evict each other.
+    aliased = dim.strides[0] % 1024 == 0 and stencil.traffic > 1 << 20
+    return unrolls(dim) and dim.overlap > 3 and dim.targets <= _WHOLE_LINES[-1] and not aliased
 
 
 def _ways(stencil: Stencil, number: int, grows: bool) -> Iterator[Cut]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from poolkit._codegen.device import Launch, Schedule
@@ -13,16 +12,7 @@ from . import fusing, loader, passes, scatters, threads, workers
 from .kernel import CpuKernel
 from .targets import runnable
 
-
-def _schedule(fit: Callable[[Stencil, Target], CpuKernel | str]) -> Schedule:
-    def on_cpu(stencil: Stencil, cpu: "Cpu") -> CpuKernel | str:
-        kernel = fit(stencil, cpu.target)
-        return kernel if isinstance(kernel, str) else kernel.in_units()
-
-    return Schedule(fit.__name__, on_cpu)
-
-
-SCHEDULES = tuple(map(_schedule, (fusing.slabs, scatters.scatters, *passes.FITS)))
+SCHEDULES = tuple(map(Schedule, (fusing.slabs, scatters.scatters, *passes.FITS)))
 
 # Ctrl-C is heard between slices of about a tenth of a second.
 _SLICE_EFFORT = 1 << 31
@@ -40,6 +30,10 @@ class Cpu:
     @property
     def name(self) -> str:
         return f"cpu ({self.target.name})"
+
+    @property
+    def hardware(self) -> Target:
+        return self.target
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
         crowded = stencil.overlap > 49 or max(dim.overlap for dim in stencil.dims) > 12

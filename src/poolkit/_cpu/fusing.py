@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 from poolkit._codegen.legs import Scratch, by_axis
+from poolkit._codegen.parameters import Fixed
 from poolkit._codegen.stencil import SCRATCH, Dim, Place, Stencil
 from poolkit._codegen.target import Target
 from poolkit._codegen.tiling import power_of_two_up_to
@@ -60,7 +61,7 @@ def _turned(stencil: Stencil, target: Target, lanes: int) -> Slabs:
         length, bits = math.prod(shape[:-1]), operand.type.bits
         turns.append(Turn(place, vectors, pitch, length, bits, lanes, not operand.is_written))
         strides.append(dense_strides(shape, range(len(shape)), operand.size))
-    dims = [*slab.dims[1:], Dim(lanes, lanes, ())]
+    dims = [*slab.dims[1:], Dim(Fixed(lanes), Fixed(lanes), ())]
     dims = [replace(d, strides=s) for d, s in zip(dims, zip(*strides, strict=True), strict=True)]
     inner = replace(slab, dims=tuple(dims), places=tuple(turn.vectors for turn in turns))
     legs: list[Leg] = [

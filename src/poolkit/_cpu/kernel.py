@@ -78,7 +78,7 @@ class CpuKernel:
     def units(self) -> int:
         return math.prod(self._boxes)
 
-    def in_units(self) -> Self:
+    def completed(self) -> Self:
         """With units that take in whole inner dimensions until they are large enough."""
         grid, runs = self.grid, []
         wanted = max(_UNIT_BYTES * math.prod(grid) // self.stencil.traffic, 1)

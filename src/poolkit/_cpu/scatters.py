@@ -32,7 +32,7 @@ from .slabs import Slabs, cannot_overlap, plane_of, slab_of
 # Measured on Zen 3. Only a window's rows are in use at once, so a slab may outgrow the cache.
 _ROOM = 768 << 10
 _CHANNELS = 16
-_PLANES = 2
+_PLANES = 4
 _TAPS_A_LANE = 2.5
 
 _NOWHERE = 1 << 62
@@ -115,7 +115,11 @@ def scatters(stencil: Stencil, target: Target) -> CpuKernel | str:
         channels = min(power_of_two_up_to(fitting), _CHANNELS)
     if fitting < (1 if inner.reach else min(inner.targets, 8)):
         return "a plane does not fit in the cache"
-    planes = 1 if channels or fitting < 4 * _PLANES else min(_PLANES, stencil.dims[0].targets)
+    planes = (
+        1
+        if channels or fitting < 4 * _PLANES
+        else power_of_two_up_to(min(_PLANES, stencil.dims[0].targets))
+    )
     return _in_slabs(stencil, target, planes, channels)
 
 

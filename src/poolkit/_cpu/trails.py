@@ -36,9 +36,9 @@ class Trails(CpuKernel):
     def effort(self) -> int:
         return 32 * self.stencil.targets
 
-    def in_units(self) -> "Trails":
+    def completed(self) -> "Trails":
         """A last vector of lines lies over its neighbour, so no other thread may clear that."""
-        kernel = super().in_units()
+        kernel = super().completed()
         if self.stencil.dims[-1].targets % self.lanes == 0:
             return kernel
         return replace(kernel, runs=(*kernel.runs[:-1], self.grid[-1]))

@@ -15,18 +15,9 @@ from .block import CHUNK, Block
 from .kernel import Chip, GpuKernel
 from .targets import target_for
 
-
-def as_schedule(fit: Any) -> Schedule:
-    def on_gpu(stencil: Stencil, gpu: "Gpu") -> GpuKernel | str:
-        kernel: GpuKernel | str = fit(stencil, gpu.chip)
-        return kernel if isinstance(kernel, str) else kernel.widened()
-
-    return Schedule(fit.__name__, on_gpu)
-
-
 SCHEDULES = tuple(
     map(
-        as_schedule,
+        Schedule,
         (scans.scans, trails.trails, teams.teams, boxes.staged, direct.channels, direct.general),
     )
 )
@@ -57,6 +48,10 @@ class Gpu:
     schedules: tuple[Schedule, ...] = SCHEDULES
 
     align = CHUNK
+
+    @property
+    def hardware(self) -> Chip:
+        return self.chip
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
         limit = 169 if len(stencil.rule.state) == 1 else 81

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 from poolkit._codegen.parameters import Count, Fixed, instantiate
 from poolkit._codegen.rules.base import Operand
@@ -43,7 +43,7 @@ class GpuKernel:
     def emit(self, block: Block, frame: Frame) -> None:
         raise NotImplementedError
 
-    def widened(self) -> Any:
+    def completed(self) -> Self:
         """With 64-bit indices if its threads are too many for 32."""
         wide = self.stencil.wide or self.blocks * self.threads >= 1 << 30
         return replace(self, stencil=replace(self.stencil, wide=wide))

@@ -10,13 +10,13 @@ class Step:
     def __init__(self, stencil: Stencil, device: Device) -> None:
         self.declined: dict[str, str] = {}
         for schedule in device.schedules:
-            kernel = schedule.fit(stencil, device)
+            kernel = schedule.fit(stencil, device.hardware)
             if not isinstance(kernel, str):
                 break
             self.declined[schedule.name] = kernel
         assert not isinstance(kernel, str), kernel
         self.schedule: str = schedule.name
-        self.kernel: Kernel = kernel
+        self.kernel: Kernel = kernel.completed()
 
     def __str__(self) -> str:
         stencil = self.kernel.stencil
