@@ -11,13 +11,18 @@ from support.checks import Bench
 
 from poolkit._codegen import compiler
 from poolkit._codegen.parameters import abstract
+from poolkit._codegen.tile import Cut
 from poolkit._cpu.device import Cpu
 from poolkit._cpu.targets import TARGETS
 from poolkit._cuda.device import Gpu, ptx
+from poolkit._cuda.direct import Direct
 from poolkit._cuda.kernel import Chip
 from poolkit._cuda.targets import GENERATIONS, target_for
+from poolkit._plan import Plan
 from poolkit._problem.axis import padded_windows
-from poolkit._problem.dtypes import DTYPES, FLOAT32, UINT8
+from poolkit._problem.dtypes import BOOL, DTYPES, FLOAT32, UINT8
+from poolkit._problem.jobs import Forward, Indices
+from poolkit._problem.layout import dense
 from poolkit._problem.problem import Problem, Reduction
 
 
@@ -67,6 +72,16 @@ def test_neon_code_is_vectorised(order, dtype, channels):
     assembly = compiler.to_assembly(template.source("kernel", target), target)
     assert len(re.findall(r"(?:[fu]max|fcmg[et])\s+v", assembly)) >= 8
     assert not re.findall(r"fmax\s+s\d|\{ v\d+\.b \}\[", assembly)
+
+
+def test_selecting_among_bytes_does_not_abort_llvm():
+    axes = padded_windows(6, 3, 1, 2, 1, 1), padded_windows(9, 3, 3)
+    problem = Problem((2, 16, 6, 9), (2, 3), axes, Reduction("max"), BOOL, BOOL)
+    job, target = Forward(problem, Indices("window")), target_for(90)
+    strides = [dense(s.shape, (0, 2, 3, 1), s.dtype).strides for s in (*job.inputs, *job.outputs)]
+    (step,) = Plan(job, strides, Gpu(0, "any", target, Chip(1, 64 << 10)), 16).steps
+    kernel = Direct.of(step.kernel.stencil, (Cut(), *[Cut("unrolled")] * 2, Cut(lanes=4)))
+    assert "st.global" in ptx(abstract(kernel, specialise=False)[0], "kernel", target)
 
 
 def test_an_old_gpu_is_refused():

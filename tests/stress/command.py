@@ -124,6 +124,7 @@ def main(arguments=None):
         os.environ.setdefault("POOLKIT_CACHE_DIR", folder)
         # Each worker would otherwise start a thread for every core.
         os.environ.setdefault("OMP_NUM_THREADS", "2")
+        os.environ.setdefault("POOLKIT_TEST_PTX", "1")
         drivers = [threads.submit(run.drive_a_worker) for _ in range(options.jobs)]
         try:
             for driver in drivers:

@@ -6,10 +6,12 @@ threads meeting on a byte within one phase, one of them writing.
 
 import ctypes
 import functools
+import os
 from dataclasses import dataclass, replace
 
 import numpy
 
+from poolkit._codegen import cache
 from poolkit._codegen.builder import VOID, Builder
 from poolkit._codegen.convert import narrow, widen
 from poolkit._codegen.memory import SHARED, Pointer
@@ -17,8 +19,9 @@ from poolkit._codegen.values import I16, I64, U8, Value, compare, equal, is_nan,
 from poolkit._cpu import loader
 from poolkit._cpu.targets import runnable
 from poolkit._cuda.block import CHUNK, MAX_THREADS, Block
-from poolkit._cuda.device import Gpu
+from poolkit._cuda.device import Gpu, ptx
 from poolkit._cuda.kernel import Chip
+from poolkit._cuda.targets import target_for
 from poolkit._problem.dtypes import BFLOAT16, FLOAT16
 
 from .memory import guarded_bytes
@@ -133,6 +136,13 @@ class HostBlock(Block):
 @dataclass(frozen=True)
 class Twin(Gpu):
     def load(self, template):
+        if os.environ.get("POOLKIT_TEST_PTX"):  # LLVM's other backend has faults of its own
+            target = target_for(90 if self.target.half_extremes else 75)
+            what = "twin's PTX", template, target
+            cache.load(
+                what, "twin", lambda name: ptx(template, name, target).encode(), lambda *_: None
+            )
+
         def source(symbol):
             return template.source(symbol, HostBlock(self.target, template.stencil.wide))
 

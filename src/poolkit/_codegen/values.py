@@ -371,6 +371,10 @@ def select(mask: Number, a: Number, b: Number) -> Number:
     a, b = unify(a, b)
     lanes = max(mask.lanes, a.lanes)
     a, b = a.broadcast(lanes), b.broadcast(lanes)
+    if mask.lanes > 1 and a.type.bits == 8 and a.builder.target.is_gpu:
+        # LLVM's own splitting of these can end in a failed assertion.
+        each = [select(mask.lane(n), a.lane(n), b.lane(n)) for n in range(lanes)]
+        return shuffle(each, list(range(lanes)))
     template = "select {0.type} {0.name}, {1.type} {1.name}, {2.type} {2.name}"
     if a.bounds and b.bounds:
         bounds = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])

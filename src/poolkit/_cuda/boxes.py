@@ -1,6 +1,5 @@
 """The schedule for pooled or narrow innermost axes: chooses a staged kernel's tile and box."""
 
-import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -143,9 +142,8 @@ def _conflicts(
     def cycles(operand: Operand) -> int:
         if operand.name not in pitches:
             return 1
-        addresses = costs.warp_addresses(stencil, cuts, box, operand, pitches[operand.name])
-        banks = collections.Counter(word % WARP for word in {at // 4 for at in addresses})
-        return max(banks.values()) * ceil_div(operand.size, 4)
+        access = costs.access(stencil, cuts, box, operand, pitches[operand.name])
+        return access.conflicts * ceil_div(operand.size, 4)
 
     return 3.2 * sum(map(cycles, stencil.sources)), 3.6 * sum(map(cycles, stencil.at_target))
 
@@ -201,6 +199,6 @@ def staged(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | 
         return "a tile's sources do not fit in shared memory"
     cost, kernel = min(kernels, key=lambda option: option[0])
     rival, cuts = direct.cheapest(stencil, chip)
-    if contested and rival < cost * (_VECTORS if cuts[-1].lanes > 2 else 1):
+    if contested and rival < cost * (_VECTORS if cuts[-1].lanes > 1 else 1):
         return "tiles that read main memory directly look cheaper"
     return kernel

@@ -7,6 +7,8 @@ The weights, here and in the schedules' `Load`s, were fitted to 5,500 timed tile
 H200. Among those, the cheapest by this estimate was 2 to 5% slower than the fastest.
 """
 
+import collections
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +20,7 @@ from poolkit._codegen.tile import Cut
 from poolkit._codegen.tiling import Tally, divides, span, tiles
 from poolkit._codegen.values import ceil_div
 
-from .block import WARP
+from .block import LINE, SECTOR, WARP
 from .kernel import Chip
 from .menu import Cuts, is_usual
 
@@ -69,17 +71,38 @@ def state_registers(stencil: Stencil, lanes: int) -> int:
     return sum(max(type.size * lanes // 4, 1) for type in stencil.rule.state)
 
 
-def warp_addresses(
+class Access(NamedTuple):
+    """What one access of a warp meets: sectors, cache lines, and the most words of one bank."""
+
+    sectors: int
+    lines: int
+    conflicts: int
+
+
+def access(
     stencil: Stencil, cuts: Cuts, box: Sequence[int], operand: Operand, pitches: Sequence[int]
-) -> list[int]:
-    """Where the threads of a box's first warp find an operand."""
-    addresses = [0]
+) -> Access:
+    """Of a box's first warp to an operand."""
+    spread, threads = [], 1
     for dim, cut, count, pitch in reversed([*zip(stencil.dims, cuts, box, pitches, strict=True)]):
-        step = span(dim, cut, operand)[2] if divides(dim, cut) else None
-        cell = (step or dim.extent(operand) / cut.tiles(dim)) / (cut.count * cut.lanes)
-        tiles = range(min(count, ceil_div(WARP, len(addresses))))
-        addresses = [at + int(cut.first_cell(n) * cell) * pitch for n in tiles for at in addresses]
-    return addresses[:WARP]
+        if threads < WARP and count > 1:
+            regular = divides(dim, cut)
+            step = span(dim, cut, operand)[2] if regular else dim.extent(operand) / cut.tiles(dim)
+            spread.append((cut, min(count, ceil_div(WARP, threads)), step, pitch))
+            threads *= count
+    return _access(tuple(spread))
+
+
+@functools.lru_cache(maxsize=1024)
+def _access(spread: tuple[tuple[Cut, int, float, int], ...]) -> Access:
+    addresses = [0]
+    for cut, count, step, pitch in spread:
+        cell = step / (cut.count * cut.lanes)
+        offsets = [int(cut.first_cell(tile) * cell) * pitch for tile in range(count)]
+        addresses = [at + offset for offset in offsets for at in addresses][:WARP]
+    sectors, lines, words = ({at // unit for at in addresses} for unit in (SECTOR, LINE, 4))
+    banks = collections.Counter(word % WARP for word in words)
+    return Access(len(sectors), len(lines), max(banks.values()))
 
 
 def _padding(dim: Dim, cut: Cut) -> float:
@@ -116,7 +139,8 @@ def estimate(stencil: Stencil, chip: Chip, cuts: Cuts, counted: Tally, load: Loa
     tile = _instructions(stencil, cuts, counted, load)
     pipe = load.read * counted.reads + load.write * counted.targets
     block = load.block or BlockLoad(ceil_div(math.prod(tiles(stencil, cuts)), WARP), WARP, WARP)
-    registers = min(32 + 1.1 * counted.live * state_registers(stencil, cuts[-1].lanes), 255)
+    wanted = 32 + 1.1 * counted.live * state_registers(stencil, cuts[-1].lanes)
+    registers = min(wanted, 255)
     resident = min(
         chip.shared_bytes // (block.room + 1024) or 1,
         min(2048, 65536 / registers) / block.threads,
@@ -133,5 +157,6 @@ def estimate(stencil: Stencil, chip: Chip, cuts: Cuts, counted: Tally, load: Loa
     ]
     times = [load.memory, *(n * blocks * _BYTES_AN_INSTRUCTION / stencil.traffic for n in limits)]
     total: float = sum(time**_SOFTNESS for time in times) ** (1 / _SOFTNESS)
+    total *= (wanted / registers) ** 2  # the rest spill
     total *= 1 + 0.12 * (3 * block.room / chip.shared_bytes) ** 3  # few blocks take turns
     return total * (_USUAL if is_usual(stencil, cuts) else 1)

@@ -14,7 +14,7 @@ from poolkit._codegen.values import Number, Value, ceil_div
 from poolkit._problem.axis import Windows
 
 from . import costs
-from .block import LINE, SECTOR, Block
+from .block import SECTOR, WARP, Block
 from .kernel import Chip, GpuKernel, aligned_lanes, counted_grid
 from .menu import Cuts, candidates
 
@@ -82,25 +82,33 @@ def _unread(stencil: Stencil) -> float:
     return (1 - read) * costs.source_share(stencil)
 
 
+def _wasted(stencil: Stencil, lanes: int, operand: Operand, access: costs.Access) -> float:
+    """The bytes in an access's sectors that are not the warp's own, for each that is."""
+    useful, row = (n * operand.size for n in (WARP * lanes, stencil.shape(operand)[-1]))
+    straddled = (SECTOR - math.gcd(row, SECTOR)) / min(row, useful) if row > SECTOR else 0
+    return min(max(access.sectors * SECTOR / useful - 1, straddled), 3)
+
+
 def _estimate(stencil: Stencil, chip: Chip, cuts: Cuts, counted: Tally) -> float:
-    grid = tiles(stencil, cuts)
-
-    def touched(operand: Operand, unit: int) -> int:
-        addresses = costs.warp_addresses(
-            stencil, cuts, grid, operand, stencil.strides(operand.name)
-        )
-        return len({at // unit for at in addresses})
-
-    # Long straight code has few warps in flight to hide its loads.
-    straight = 1.7e-4 * counted.code * costs.state_registers(stencil, cuts[-1].lanes)
+    lanes, share, grid = cuts[-1].lanes, costs.source_share(stencil), tiles(stencil, cuts)
+    reads, writes = (
+        [costs.access(stencil, cuts, grid, o, stencil.strides(o.name)) for o in operands]
+        for operands in (stencil.sources, stencil.at_target)
+    )
+    memory = 1 - _unread(stencil) + 0.22 * _rereads(stencil, cuts)
+    memory += 0.4 * share * _wasted(stencil, lanes, stencil.sources[0], reads[0])
+    memory += (1 - share) * _wasted(stencil, lanes, stencil.at_target[0], writes[0])
+    # Long straight code leaves few warps to hide its loads, and so do narrow loads.
+    memory += 1.7e-4 * counted.code * costs.state_registers(stencil, lanes)
+    narrow = 1.15 if lanes * stencil.operands[0].size < 8 else 1
     load = costs.Load(
-        1.3 * sum(touched(operand, LINE) for operand in stencil.sources),
-        5.5 * sum(touched(operand, SECTOR) for operand in stencil.at_target),
+        1.3 * sum(access.lines for access in reads),
+        5.5 * sum(access.sectors for access in writes),
         addressing=6.0,
-        memory=1 - _unread(stencil) + 0.14 * _rereads(stencil, cuts) + straight,
+        memory=memory,
         block=costs.BlockLoad(ceil_div(math.prod(grid), _THREADS), _THREADS, _THREADS),
     )
-    return costs.estimate(stencil, chip, cuts, counted, load)
+    return costs.estimate(stencil, chip, cuts, counted, load) * narrow
 
 
 def _lanes(stencil: Stencil) -> int:

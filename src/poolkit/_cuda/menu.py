@@ -27,7 +27,7 @@ def _usual_count(stencil: Stencil, dim: Dim) -> int:
     """Neighbouring threads lie along the innermost dimension, and tiles across it."""
     if dim is stencil.dims[stencil.reaching[-1]]:
         return 1 if dim.overlap <= 3 else 7
-    return 4 if dim is stencil.dims[stencil.reaching[-2]] else 1
+    return 4 if len(stencil.reaching) == 2 else 2
 
 
 def is_usual(stencil: Stencil, cuts: Cuts) -> bool:
