@@ -67,13 +67,14 @@ def every_schedule():
 
 @pytest.mark.parametrize(("device", "schedule"), list(every_schedule()))
 def test_schedule(device, schedule):
-    family = FAMILIES.get(schedule)
-    family = "huge" if family == "long" and device != "cpu" else family
+    families = [FAMILIES.get(schedule)]
+    if families == ["long"] and device != "cpu":
+        families = ["huge", "long"]
     kind = "max" if schedule in ("trails", "scatters") else None
     device, bench = device_and_bench(device)
     device, ran = forced(device, schedule), 0
     for seed in itertools.islice(itertools.count(1000 * len(schedule)), 100 * CASES):
-        case = cases.draw(seed, kind, family=family)
+        case = cases.draw(seed, kind, family=families[ran % len(families)])
         quick = math.prod(case.problem.out_shape[2:]) < 1500  # for the reference
         if quick and schedule in bench(case, device).schedules():
             ran += schedule in check(bench, case, device)
