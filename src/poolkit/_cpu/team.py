@@ -1,7 +1,8 @@
 """The native code that shares a kernel's units among threads.
 
-Threads claim chunks of units from one counter, so the caller starts at once and a helper that
-wakes late only takes less. Helpers never touch the interpreter.
+Each thread has a share of the units, the same in every call, so that it finds them in its own
+cache. It claims them a chunk at a time and then turns to the others' shares, so a helper that wakes
+late only takes less. Helpers never touch the interpreter.
 """
 
 import ctypes
@@ -13,7 +14,9 @@ from poolkit._codegen.memory import Pointer
 from poolkit._codegen.values import I32, I64, MASK, Value, compare, equal, minimum
 
 from . import loader
+from .kernel import LINE
 from .targets import runnable
+from .threads import MAX_THREADS
 
 # About 0.2 ms on Zen 3: back-to-back calls find helpers awake, and other pools lose little.
 _SPINS = 8192
@@ -22,11 +25,18 @@ _IDLE, _OFFERED, _WORKING, _ASLEEP = range(4)
 
 
 class Work(ctypes.Structure):
-    """`seats` points to the addresses of `helpers` seats; `joined` numbers the threads."""
+    """Units `first` to `end`, in a `share` for each of so many `threads`.
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in ("kernel", "frame", "next", "end", "chunk", "joined", "seats", "helpers")
+    `seats` points to the addresses of `helpers` seats. Under OpenMP there are none, and `whoami` is
+    its function that numbers the threads.
+    """
+
+    _fields_ = (
+        ("kernel", ctypes.c_int64),
+        ("frame", ctypes.c_char_p),
+        *((name, ctypes.c_int64) for name in ("first", "end", "share", "chunk", "threads")),
+        *((name, ctypes.c_int64) for name in ("whoami", "seats", "helpers")),
+        ("claimed", ctypes.c_char * (LINE * MAX_THREADS)),
     )
 
 
@@ -34,8 +44,9 @@ class Seat(ctypes.Structure):
     """One helper. It sleeps by `acquire(lock)`, and is woken by `release(lock)`."""
 
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("state", "work", "lock", "acquire", "release")),
-        ("own_cache_lines", ctypes.c_char * 88),
+        *((name, ctypes.c_int64) for name in ("state", "work", "thread")),
+        *((name, ctypes.c_int64) for name in ("lock", "acquire", "release")),
+        ("own_cache_lines", ctypes.c_char * 80),
     )
 
 
@@ -70,20 +81,31 @@ def _relax(builder: Builder) -> None:
     builder.effect(VOID, f"call void @llvm.{name}({argument})")
 
 
-def _drain(work: Pointer) -> None:
+def _drain(work: Pointer, thread: Value) -> None:
     builder = work.base.builder
-    kernel, frame, end, chunk = (
-        _word(work, f) for f in (Work.kernel, Work.frame, Work.end, Work.chunk)
-    )
-    thread = (work + Work.joined.offset).atomic("add", builder.index(1))
+    fields = Work.kernel, Work.frame, Work.first, Work.end, Work.share, Work.chunk, Work.threads
+    kernel, frame, first, end, share, chunk, threads = (_word(work, field) for field in fields)
 
-    def claim() -> Value:
-        first = (work + Work.next.offset).atomic("add", chunk)
-        with builder.when(first < end):
-            _call(kernel, frame, first, minimum(first + chunk, end), thread)
-        return first + chunk < end
+    def take_share(turn: Value) -> None:
+        owner = (thread + turn) % threads
+        start, claimed = first + owner * share, (work + Work.claimed.offset).step(owner, LINE)
+        stop = minimum(start + share, end)
 
-    builder.repeat(claim)
+        def claim() -> Value:
+            at = start + claimed.atomic("add", chunk)
+            with builder.when(at < stop):
+                _call(kernel, frame, at, minimum(at + chunk, stop), thread)
+            return at + chunk < stop
+
+        builder.repeat(claim)
+
+    builder.loop(0, threads, take_share)
+
+
+def _join(work: Pointer) -> None:
+    """As one of OpenMP's threads."""
+    whoami = Pointer.at(_word(work, Work.whoami)).base
+    _drain(work, whoami.builder.effect(I32, "call i32 {0.name}()", whoami).to(I64))
 
 
 def _lead(work: Pointer) -> None:
@@ -108,7 +130,7 @@ def _lead(work: Pointer) -> None:
         builder.repeat(working)
 
     builder.loop(0, helpers, offer)
-    _drain(work)
+    _drain(work, builder.index(0))
     builder.loop(0, helpers, settle)
 
 
@@ -127,7 +149,7 @@ def _help(seat: Pointer) -> None:
         with builder.when(_move(seat, _IDLE, _ASLEEP)):
             _call(_word(seat, Seat.acquire), _word(seat, Seat.lock), builder.constant(I32, 1))
         with builder.when(_move(seat, _OFFERED, _WORKING)):
-            _drain(Pointer.at(_word(seat, Seat.work)))
+            _drain(Pointer.at(_word(seat, Seat.work)), _word(seat, Seat.thread))
             seat.atomic("xchg", builder.index(_IDLE))
         return builder.constant(MASK, 1)
 
@@ -136,12 +158,12 @@ def _help(seat: Pointer) -> None:
 
 @functools.cache
 def entry(role: str) -> int:
-    """The address of "lead", which takes a `Work`, or of "help", which takes a `Seat`."""
+    """The address of "lead" or "join", which take a `Work`, or of "help", which takes a `Seat`."""
     target = runnable()[-1]
 
     def source(symbol: str) -> str:
         builder = Builder(target)
-        {"lead": _lead, "help": _help}[role](Pointer.named(builder, "%record"))
+        {"lead": _lead, "join": _join, "help": _help}[role](Pointer.named(builder, "%record"))
         return builder.module(f"void @{symbol}(ptr %record)")
 
     return loader.load(role, target, source)

@@ -40,6 +40,7 @@ class _Pool:
                 1, ctypes.sizeof(team.Seat)
             )
             seat = team.Seat.from_address(address)
+            seat.thread = self._started + 1
             seat.lock = _python_function("PyThread_allocate_lock", pointer)()
             seat.acquire = _address(ctypes.pythonapi.PyThread_acquire_lock)
             seat.release = _address(ctypes.pythonapi.PyThread_release_lock)
@@ -63,23 +64,24 @@ def _lead() -> Any:
 
 
 @functools.cache
-def _openmp(extension: str) -> Any:
-    """`GOMP_parallel` of the runtime that PyTorch's extension module is linked to, if any."""
-    parallel = getattr(ctypes.CDLL(extension), "GOMP_parallel", None)
-    if parallel:
-        parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-    return parallel
+def _openmp(extension: str) -> tuple[Any, int | None] | None:
+    """How to start and to number the workers of the runtime that PyTorch is linked to, if any."""
+    library = ctypes.CDLL(extension)
+    if not hasattr(library, "GOMP_parallel"):
+        return None
+    library.GOMP_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    return library.GOMP_parallel, _address(library.omp_get_thread_num)
 
 
 def run(kernel: int, frame: bytes, first: int, end: int, most: int) -> None:
     """Units `first` to `end` of a kernel, on at most `most` threads."""
     count, pool, torch = min(most, get_num_threads()), _pool, sys.modules.get("torch._C")
-    chunk = -(-(end - first) // (count * _CHUNKS_A_THREAD))
-    work = team.Work(kernel, ctypes.cast(frame, ctypes.c_void_p).value, first, end, chunk)  # type: ignore[arg-type]
+    share = -(-(end - first) // count)
+    work = team.Work(kernel, frame, first, end, share, -(-share // _CHUNKS_A_THREAD), count)
     # OpenMP's workers do not survive a fork, and it would wait for them for ever.
-    parallel = count > 1 and torch and not threads.forked and _openmp(torch.__file__)
-    if parallel:
-        parallel(team.entry("lead"), ctypes.byref(work), count, 0)
+    if openmp := count > 1 and torch and not threads.forked and _openmp(torch.__file__):
+        parallel, work.whoami = openmp
+        parallel(team.entry("join"), ctypes.byref(work), count, 0)
     elif count == 1 or pool.busy.locked():
         _lead()(ctypes.byref(work))
     else:
