@@ -8,6 +8,7 @@ from ._arrays.base import Array
 from ._problem.dtypes import UINT8
 from ._problem.jobs import Job, Spec
 from ._problem.layout import Layout, Order, alignment, dense, share_memory
+from ._problem.lock import GENERATING
 from ._problem.recent import Recent
 
 if TYPE_CHECKING:
@@ -62,7 +63,8 @@ class Call:
 
     def plan(self, align: int) -> tuple["Plan", Any]:
         """The plan for addresses of that alignment, and the allocator of its scratch."""
-        from ._plan import Plan  # not before, so that importing poolkit is quick
+        with GENERATING:  # imported only now, so that importing poolkit is quick
+            from ._plan import Plan
 
         plan = Plan(self.job, [layout.strides for layout in self.layouts], self.device, align)
         scratch = dense((plan.scratch,), (0,), UINT8)

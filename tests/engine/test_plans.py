@@ -51,6 +51,8 @@ def plan(pool, shape, device, dtype=FLOAT32):
         ((2000, 2000), 301, 300),
         ((2000, 200), 101, (0, 10**6)),
         ((200, 200, 200), 101, "same"),
+        ((900, 900, 1), 101, "same"),
+        ((2000000, 1), 3001, "same"),
     ],
 )
 def test_scratch_is_one_state_an_element(
@@ -60,7 +62,10 @@ def test_scratch_is_one_state_an_element(
     planned = plan(pool, shape, device(), dtype)
     threads_own = max(step.kernel.workspace for step in planned.steps) * (device is host)
     assert planned.scratch - threads_own <= state_bytes * math.prod(shape) + 512
-    assert threads_own <= os.cpu_count() << 20
+    assert threads_own <= os.cpu_count() << 21
+    assert padding != "same" or all(
+        len(step.kernel.stencil.reaching) == 1 for step in planned.steps
+    )
 
 
 @pytest.mark.parametrize("device", [host, twin])

@@ -49,6 +49,35 @@ def test_a_child_forked_while_other_threads_compile_and_pool(tmp_path):
     assert run(tmp_path, code, POOLKIT_CACHE_DIR=tmp_path) == "000"
 
 
+def test_a_child_forked_while_another_thread_loads_the_generator(tmp_path):
+    code = """
+    import os, sys, threading, warnings
+
+    warnings.simplefilter("ignore", DeprecationWarning)
+    threading.Thread(target=check, args=(3,)).start()
+    while "poolkit._cpu.device" not in sys.modules:
+        pass
+    if os.fork() == 0:
+        check(3)
+        os._exit(0)
+    print(os.wait()[1])
+    """
+    assert run(tmp_path, code) == "0"
+
+
+def test_a_thread_with_a_small_stack(tmp_path):
+    code = """
+    import threading
+
+    pool = poolkit.Pool("max", (3,) * 4, 1, "same", dilation=(120, 120, 120, 240))
+    x = numpy.ones((40, 1, 1, 2), "float32")
+    pool(x)
+    threading.stack_size(128 << 10)
+    threading.Thread(target=lambda: print(pool(x).sum())).start()
+    """
+    assert run(tmp_path, code) == "80.0"
+
+
 def test_a_data_loaders_forked_and_spawned_workers(tmp_path):
     code = """
     import torch, warnings

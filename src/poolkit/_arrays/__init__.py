@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import Any
 
+from poolkit._problem.lock import GENERATING
+
 from .base import Adapter, device_at
 
 __all__ = ["Adapter", "adapter_for", "device_at", "is_traced"]
@@ -39,7 +41,8 @@ def adapter_for(array: Any) -> Adapter:
         for framework, class_name, module in _FRAMEWORKS:
             if isinstance(array, getattr(sys.modules.get(framework), class_name, ())):
                 home = module
-        adapter = _by_type[type(array)] = importlib.import_module(home).ADAPTER
+        with GENERATING:
+            adapter = _by_type[type(array)] = importlib.import_module(home).ADAPTER
     return adapter
 
 

@@ -48,6 +48,7 @@ class Builder:
         self.reciprocals: dict[str | None, tuple[Value, Value]] = {}
         """For arguments that are divided by, by name: a multiplier and a shift."""
         self._scopes = [_Scope("entry", hoists=False)]
+        self._stack_top = self._stack_size = 0
         self._numbers = itertools.count()
         self._declarations: dict[str, None] = {}
 
@@ -55,7 +56,10 @@ class Builder:
         """The finished text; `signature` is what follows `define`."""
         head = [f'target triple = "{self.target.triple}"', *self._declarations]
         start = f"define {signature} nounwind {attributes} {{\nentry:"
-        return "\n".join([*head, start, *self._scopes[0].lines, "ret void", "}", "!0 = !{}", ""])
+        stack = [f"%stack = alloca [{self._stack_size} x i8], align 64"] * bool(self._stack_size)
+        return "\n".join(
+            [*head, start, *stack, *self._scopes[0].lines, "ret void", "}", "!0 = !{}", ""]
+        )
 
     # Expressions
 
@@ -241,11 +245,19 @@ class Builder:
 
     # Memory. A pointer is a `Pointer`; these are the hooks that a device may override.
 
-    def reserve(self, size: int) -> str:
-        """The name of `size` bytes of stack."""
-        name = f"%v{next(self._numbers)}"
-        self._scopes[0].lines.insert(0, f"{name} = alloca [{size} x i8], align 64")
-        return name
+    def reserve(self, size: int) -> int:
+        """The offset in `%stack` of so many bytes."""
+        offset = self._stack_top
+        self._stack_top += ceil_div(size, 64) * 64
+        self._stack_size = max(self._stack_size, self._stack_top)
+        return offset
+
+    @contextlib.contextmanager
+    def borrowing_stack(self) -> Iterator[None]:
+        """What is reserved within is free again afterwards."""
+        top = self._stack_top
+        yield
+        self._stack_top = top
 
     def access(self, address: Value, space: int, size: int, align: int, writes: bool) -> None:
         """Called before every load and store, for a builder that checks them."""

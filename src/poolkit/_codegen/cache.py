@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -13,6 +12,8 @@ from typing import Any, TypeVar
 import llvmlite
 import platformdirs
 
+from poolkit._problem.lock import GENERATING
+
 MAX_ENTRIES = 4096
 MAX_BYTES = 256 << 20
 _STOCKTAKING = 32
@@ -20,15 +21,6 @@ _STOCKTAKING = 32
 Code = TypeVar("Code")
 
 _loaded: dict[tuple[Hashable, str], Any] = {}
-
-# LLVM is not re-entrant, and a child must not inherit it in mid-compile.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire,
-        after_in_parent=_lock.release,
-        after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
-    )
 
 
 def _fingerprint(root: Path) -> bytes:
@@ -53,7 +45,7 @@ def load(
 ) -> Code:
     """`link(symbol, build(symbol))`, once for each `owner` and `repr(what)`."""
     symbol = "poolkit_" + hashlib.sha256(_GENERATOR + repr(what).encode()).hexdigest()[:40]
-    with _lock:
+    with GENERATING:
         if (owner, symbol) not in _loaded:
             _loaded[owner, symbol] = link(symbol, _fetch(symbol, build))
         code: Code = _loaded[owner, symbol]

@@ -19,7 +19,7 @@ _NONE = Fixed(0)
 class Pooled:
     """A pooled axis, its place among them, and what a kernel may assume whatever its sizes.
 
-    No window's first `inside` taps lie past the input's end.
+    No window's first `early_taps` lie past the input's end.
     In a slice of a pass, `skipped` outputs come before the first target.
     """
 
@@ -27,17 +27,17 @@ class Pooled:
     rank: int
     all_real: bool
     none_empty: bool
-    inside: int
+    early_taps: int
     skipped: Size = _NONE
 
     @staticmethod
     def of(axis: Axis, rank: int) -> "Pooled":
-        inside = 0
+        early_taps = 0
         if isinstance(axis, Windows):
             # Rounded to the padding, so that all sizes agree.
             beyond = 0 if axis.all_real else max(axis.beyond, axis.after)
-            inside = ceil_div(max(axis.span - beyond, 0), axis.dilation)
-        return Pooled(axis, rank, axis.all_real, axis.none_empty, inside)
+            early_taps = ceil_div(max(axis.span - beyond, 0), axis.dilation)
+        return Pooled(axis, rank, axis.all_real, axis.none_empty, early_taps)
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ class Pointer:
 
     @staticmethod
     def on_stack(builder: Builder, size: int) -> Pointer:
-        return Pointer.named(builder, builder.reserve(size))
+        return Pointer.named(builder, "%stack") + builder.reserve(size)
 
     @property
     def space(self) -> int:

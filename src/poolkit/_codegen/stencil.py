@@ -24,7 +24,7 @@ SCRATCH, WORKSPACE, FIRST_ARRAY = range(3)
 
 _AT_START = Fixed(0)
 # Whole axes join into one loop of additions only up to this many.
-_LONG_RUN = 256
+_JOINED_RUN = 256
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class Stencil:
             skipped = [d for d in self.dims if d.pooled and d.pooled.rank in between]
             # Where lanes do not share it, one long run of additions would lose accuracy.
             alone = inner.strides[0] != self.operands[0].size and not self.rule.idempotent
-            drifts = alone and sources > _LONG_RUN
+            drifts = alone and sources > _JOINED_RUN
             if outer.pooled.rank < inner.pooled.rank and not skipped and not drifts:
                 pooled = Pooled.of(Bins(sources * targets, Fixed(1)), outer.pooled.rank)
                 reach = Taps(pooled) if isinstance(inner.reach, Taps) else Covers(pooled)

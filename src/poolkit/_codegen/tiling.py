@@ -20,7 +20,8 @@ _MOST_SPACING = 8
 class Tally(NamedTuple):
     """In vectors: a tile's targets, sources read, steps of the rule, and states alive at once.
 
-    `code` counts reads and steps as they are written out, and `turns` the turns of its loops.
+    `code` counts reads and steps as they are written out, `loads` those reads alone,
+    and `turns` the turns of its loops.
     """
 
     targets: int
@@ -28,6 +29,7 @@ class Tally(NamedTuple):
     steps: int
     live: int
     code: int
+    loads: int
     turns: float
 
 
@@ -76,6 +78,7 @@ class _Along(NamedTuple):
     pairs: int
     folds: int
     shown: int
+    shown_pairs: int
     shown_folds: int
     held: int
     turns: float
@@ -83,7 +86,7 @@ class _Along(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _real(reach: Reach, sources: int, targets: int) -> tuple[int, int]:
-    """The reads and (source, target) pairs of a lone tile, which is written without its padding."""
+    """The reads and (source, target) pairs of a lone tile, whose own kernel omits its padding."""
     read = [
         source
         for cell, phase in (divmod(target, reach.cell) for target in range(targets))
@@ -93,19 +96,25 @@ def _real(reach: Reach, sources: int, targets: int) -> tuple[int, int]:
     return max(len(set(read)), 1), len(read)
 
 
+def _folds(targets: int, reads: int, pairs: int, length: int) -> int:
+    """Each window on its own, or prefixes and suffixes around shared pivots."""
+    return max(min(pairs - targets, 2 * reads + targets - length), 0)
+
+
 def _along(dim: Dim, cut: Cut) -> _Along:
     targets, length, reads = cut.width(dim) // cut.lanes, dim.length, cut.reads(dim)
     if cut.walk == "looped" and dim.reach:
         pairs, shown = targets * length, cut.unroll + (cut.unroll > 1)
-        return _Along(targets, reads, pairs, pairs, shown, targets * shown, targets, 1 / cut.unroll)
+        steps = targets * shown
+        return _Along(targets, reads, pairs, pairs, shown, steps, steps, targets, 1 / cut.unroll)
     pairs = cut.count * dim.reach.axis.window if dim.reach else targets
+    shown = 2 * (reads - length) + cut.unroll if cut.walk == "sliding" else reads
+    shown_folds, shown_pairs = min(_folds(targets, reads, pairs, length), 3 * shown), pairs
     if dim.reach and cut.walk == "unrolled" and cut.tiles(dim) == 1:
         targets, reads, pairs = dim.targets, *_real(dim.reach, dim.sources, dim.targets)
-    # Each window on its own, or prefixes and suffixes around shared pivots.
-    folds = max(min(pairs - targets, 2 * reads + targets - length), 0)
-    shown = 2 * (reads - length) + cut.unroll if cut.walk == "sliding" else reads
     held = min(length, targets + 1) if cut.walk == "unrolled" else targets
-    return _Along(targets, reads, pairs, folds, shown, min(folds, 3 * shown), held, 0)
+    folds = _folds(targets, reads, pairs, length)
+    return _Along(targets, reads, pairs, folds, shown, shown_pairs, shown_folds, held, 0)
 
 
 def tally(stencil: Stencil, cuts: Sequence[Cut]) -> Tally:
@@ -118,12 +127,13 @@ def tally(stencil: Stencil, cuts: Sequence[Cut]) -> Tally:
         folds = folds * along.reads + along.folds * targets
         shown_folds = shown_folds * along.shown + along.shown_folds * targets
         pairs *= along.pairs
-        shown_pairs *= along.shown_folds if turns else along.pairs
+        shown_pairs *= along.shown_folds if turns else along.shown_pairs
         live += along.held * targets
         targets, reads, shown = targets * along.targets, reads * along.reads, shown * along.shown
     if stencil.rule.separable:
-        return Tally(targets, reads, folds, live, shown_folds + shown + targets, turns)
-    return Tally(targets, reads, pairs, targets, max(shown_pairs, targets) + shown + targets, turns)
+        return Tally(targets, reads, folds, live, shown_folds + shown + targets, shown, turns)
+    code = max(shown_pairs, targets) + shown + targets
+    return Tally(targets, reads, pairs, targets, code, shown, turns)
 
 
 def tiles(stencil: Stencil, cuts: Sequence[Cut]) -> list[int]:

@@ -217,7 +217,7 @@ class _Periodic(Walk):
         reach = self._reach
         if not isinstance(reach, Taps):
             return False
-        late = reach.offsets[reach.pooled.inside :]
+        late = reach.offsets[reach.pooled.early_taps :]
         return not any(offset - cell * reach.step in late for cell in self._cells)
 
     def _read(self, partial: Partial, algebra: Algebra, offset: Number) -> States:

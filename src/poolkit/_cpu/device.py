@@ -14,8 +14,8 @@ from .targets import runnable
 
 SCHEDULES = tuple(map(Schedule, (fusing.slabs, scatters.scatters, *passes.FITS)))
 
-# Ctrl-C is heard between slices of about a tenth of a second.
-_SLICE_EFFORT = 1 << 31
+# Ctrl-C is heard between bursts of about a tenth of a second.
+_BURST_EFFORT = 1 << 31
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
 
@@ -51,9 +51,9 @@ class Cpu:
     def launcher(self, code: int, kernel: CpuKernel, arguments: bytes) -> Launch:
         units, function = kernel.units, _Function(code)
         most = kernel.most_threads
-        if most < 2 and kernel.effort < _SLICE_EFFORT:
+        if most < 2 and kernel.effort < _BURST_EFFORT:
             return lambda frame, _: function(arguments + frame, 0, units, 0)
-        step = max(units * _SLICE_EFFORT // kernel.effort, threads.MAX_THREADS)
+        step = max(units * _BURST_EFFORT // kernel.effort, threads.MAX_THREADS)
 
         def launch(frame: bytes, _: int) -> None:
             for first in range(0, units, step):

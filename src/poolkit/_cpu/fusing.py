@@ -26,6 +26,7 @@ _ROOM = 256 << 10
 _CHANNELS = 64
 _MIN_OVERLAP = 16
 _TURNING_OVERLAP = 12
+_STRIDED_OVERLAP = 9
 _MANY_TAPS = 48
 _NARROW_VECTORS = 4
 
@@ -35,16 +36,16 @@ def _legs(slab: Stencil, target: Target, scratch: Scratch) -> list[CpuKernel]:
     return [one_pass(leg, target) for leg in legs]
 
 
-def _is_crowded(stencil: Stencil, overlap: int) -> bool:
+def _overlaps_by(stencil: Stencil, overlap: int) -> bool:
     """Strided windows of many taps need less overlap, as they outgrow the registers."""
-    return stencil.overlap >= (9 if stencil.volume >= _MANY_TAPS else overlap)
+    return stencil.overlap >= (_STRIDED_OVERLAP if stencil.volume >= _MANY_TAPS else overlap)
 
 
 def _is_worth_turning(stencil: Stencil, lanes: int) -> bool:
     row, plane = stencil.dims[-1], len(stencil.dims) - 1
     return (
         bool(row.reach and row.reach.periodic)
-        and _is_crowded(stencil, _TURNING_OVERLAP)
+        and _overlaps_by(stencil, _TURNING_OVERLAP)
         and max(row.sources, row.targets) <= _NARROW_VECTORS * lanes
         and stencil.dims[0].targets >= lanes
         and not stencil.gap(stencil.operands, depth=plane)
@@ -93,7 +94,7 @@ def slabs(stencil: Stencil, target: Target) -> CpuKernel | str:
     turned = lanes * plane_of(stencil) * (state + sum(o.size for o in stencil.operands))
     if turned <= 2 * _ROOM and _is_worth_turning(stencil, lanes):
         return _turned(stencil, target, lanes)
-    if len(stencil.reaching) < 2 or not _is_crowded(stencil, _MIN_OVERLAP):
+    if len(stencil.reaching) < 2 or not _overlaps_by(stencil, _MIN_OVERLAP):
         return "few windows overlap"
     if fitting < (1 if inner.reach else min(_CHANNELS // 2, inner.targets)):
         return "a plane does not fit in the cache"

@@ -58,7 +58,8 @@ class Slabs(CpuKernel):
             arrays = [frame.locate(self.stencil, o.name, corner) for o in self.stencil.operands]
             inner = frame.over([scratch, scratch + self.scratch, *arrays])
             for leg in self.legs:
-                leg.run(inner)
+                with frame.builder.borrowing_stack():
+                    leg.run(inner)
 
         nest(frame.builder, ranges, slab)
 

@@ -57,7 +57,7 @@ def _staged_operands(draft: Staged) -> list[Operand]:
         operand
         for operand in stencil.operands
         if operand.role == "result"
-        and (draft.scatters or operand.size < 4 or _is_ragged(stencil, cuts, operand))
+        and (draft.stages_results or operand.size < 4 or _is_ragged(stencil, cuts, operand))
     ]
     return [*stencil.sources, *results]
 

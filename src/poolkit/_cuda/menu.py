@@ -19,8 +19,9 @@ _SLIDING_COUNTS = (8, 15, 31)
 # Counts that divide a dimension matter only where it is short.
 _SHORT = 128
 
-# About a second and a half to compile.
+# Either takes about a second and a half to compile. Loads at 64-bit indices count fourfold.
 _MAX_CODE = 2400
+_MAX_LOADS = 512
 
 
 def _usual_count(stencil: Stencil, dim: Dim) -> int:
@@ -52,6 +53,11 @@ def _ways(stencil: Stencil, dim: Dim, counts: tuple[int, ...]) -> Iterator[Cut]:
             yield from (Cut(count=count) for count in (4, 7) if count <= dim.targets)
 
 
+def _compiles_soon(stencil: Stencil, counted: Tally) -> bool:
+    loads = counted.loads * len(stencil.sources) * (4 if stencil.wide else 1)
+    return counted.code <= _MAX_CODE and loads <= _MAX_LOADS
+
+
 def candidates(stencil: Stencil, chip: Chip, lanes: int) -> list[tuple[Cuts, Tally]]:
     """Only the last three pooled dimensions get tiles, and a small pass only the usual one."""
     options = [[Cut()] for _ in stencil.dims[:-1]] + [[Cut(lanes=lanes)]]
@@ -67,5 +73,5 @@ def candidates(stencil: Stencil, chip: Chip, lanes: int) -> list[tuple[Cuts, Tal
         # Several planes at once share a loop's index arithmetic.
         options[0] += [Cut(count=count) for count in (4, 8) if count <= stencil.dims[0].targets]
     tallied = [(cuts, tally(stencil, cuts)) for cuts in itertools.product(*options)]
-    short = [(cuts, counted) for cuts, counted in tallied if counted.code <= _MAX_CODE]
+    short = [(cuts, counted) for cuts, counted in tallied if _compiles_soon(stencil, counted)]
     return short or [(plainest, tally(stencil, plainest))]

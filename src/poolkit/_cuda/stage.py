@@ -21,7 +21,7 @@ from poolkit._problem.axis import Size
 from .block import CHUNK, LINE, Block
 from .kernel import marked
 
-_LONG_RUN = 1024
+_LINED_RUN = 1024
 
 
 class Side(NamedTuple):
@@ -39,7 +39,7 @@ class Stage:
 
     The box's corner is at `offset` plus its address modulo `period`, which is `shift` plus the
     `unknown` bits of that address.
-    A run lies in at most `chunks` of them, and all are whole if it is `even`.
+    A run lies in at most so many `chunks`, and all are whole if it is `even`.
     """
 
     name: str
@@ -63,7 +63,7 @@ class Stage:
         ):
             split -= 1
         pitches, run = list(strides), sides[split].extent * strides[split]
-        pairs, period = list(zip(sides, strides, strict=True)), LINE if run >= _LONG_RUN else CHUNK
+        pairs, period = list(zip(sides, strides, strict=True)), LINE if run >= _LINED_RUN else CHUNK
         steady = stencil.align >= CHUNK and all(
             s.whole or s.step * n % CHUNK == 0 for s, n in pairs
         )

@@ -42,7 +42,7 @@ class Staged(GpuKernel):
     team: Size = 0
     room: Size = 0
 
-    scatters = False
+    stages_results = False
     """Threads write their results in no order, so those are always staged."""
 
     @property

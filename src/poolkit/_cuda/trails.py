@@ -58,7 +58,7 @@ class Trails(PerThread):
 class StagedTrails(Staged):
     """A tile is a segment."""
 
-    scatters = True
+    stages_results = True
 
     def work(self, memory: Memory, at: list[Value]) -> None:
         (number,), line = self.stencil.reaching, [Point(n, n) for n in at]

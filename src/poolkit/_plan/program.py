@@ -16,7 +16,7 @@ from poolkit._problem.layout import Layout, Order, dense
 from poolkit._problem.problem import Problem
 
 from .relays import in_legs
-from .slices import sliced
+from .slices import slicings
 from .step import Step
 
 # Even bins up to this length become regular windows, which unroll. Longer ones stay bins, so
@@ -25,18 +25,12 @@ _SHORT_BIN = 8
 
 # A forward pass may always have this much scratch, and else one state for each input element.
 SMALL_SCRATCH = 1 << 20
-_SLICES = (2, 3, 4, 8, 16, 64)
+_MOSTLY_PADDING = 16
 
 
 class Buffer(NamedTuple):
     place: Place
     layout: Layout
-
-
-class _Passes(NamedTuple):
-    steps: list[Step]
-    end: int
-    """Of the scratch that they use."""
 
 
 class Program:
@@ -66,43 +60,46 @@ class Program:
             dim: (None, Pooled.of(Windows(shape[dim], shape[dim], 1), rank))
             for rank, dim in enumerate(counted)
         }
-        self._add(self._in_legs([self._stencil(rule, shape, shape, axes, buffers)]))
+        self._add(self._stencil(rule, shape, shape, axes, buffers))
 
     def forward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's inputs to its outputs."""
         axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}
         stencil = self._stencil(rule, problem.shape, problem.out_shape, axes, buffers)
         states = math.prod(problem.shape) * sum(type.size for type in rule.state)
-        self._add(self._within(max(states + Scratch.SLACK, SMALL_SCRATCH), stencil))
+        self._add(stencil, max(states + Scratch.SLACK, SMALL_SCRATCH))
 
     def backward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's outputs to its inputs."""
         axes = {dim: (_back(entry, rule), entry) for dim, entry in _pooled(problem, rule).items()}
-        stencil = self._stencil(rule, problem.out_shape, problem.shape, axes, buffers)
-        self._add(self._in_legs([stencil]))
+        self._add(self._stencil(rule, problem.out_shape, problem.shape, axes, buffers))
 
-    def _add(self, passes: _Passes) -> None:
-        self.steps += passes.steps
-        self.scratch = max(self.scratch, passes.end)
-
-    def _in_legs(self, stencils: list[Stencil]) -> _Passes:
-        """Each stencil's legs use the scratch past the temporaries, and leave it to the next."""
-        steps, end = [], self._temporaries.size
-        for stencil in stencils:
-            scratch = Scratch(self._temporaries.size)
-            steps += [Step(leg, self.device) for leg in in_legs(stencil, self.device, scratch)]
-            end = max(end, scratch.size)
-        return _Passes(steps, end)
-
-    def _within(self, allowed: int, stencil: Stencil) -> _Passes:
-        """In the fewest slices that need only so much scratch, or else one tap at a time."""
-        for count in (1, *_SLICES):
-            steps, end = self._in_legs(sliced(stencil, count))
-            # A CPU's workspace is a few rows a thread, however large the problem.
+    def _add(self, stencil: Stencil, allowed: float = math.inf) -> None:
+        """In the fewest slices whose legs need only so much scratch."""
+        for slices in slicings(stencil):
+            legs, size = self._in_legs(slices)
+            if size > allowed:
+                continue
+            steps = [Step(leg, self.device) for leg in legs]
+            # A CPU's workspace is for each thread, and does not grow with the problem.
             spare = [step.kernel.workspace for step in steps if self.device.target.is_gpu]
-            if end - self._temporaries.size + max(spare, default=0) <= allowed:
-                return _Passes(steps, end)
-        return _Passes([Step(stencil, self.device)], 0)
+            if size + max(spare, default=0) <= allowed:
+                break
+        else:
+            # One pass needs none, and is quick enough if few of its taps are real.
+            sparse = stencil.targets > _MOSTLY_PADDING * math.prod(d.sources for d in stencil.dims)
+            legs, size = ([stencil], 0) if sparse else self._in_legs([stencil])
+            steps = [Step(leg, self.device) for leg in legs]
+        self.steps += steps
+        self.scratch = max(self.scratch, self._temporaries.size + size)
+
+    def _in_legs(self, slices: list[Stencil]) -> tuple[list[Stencil], int]:
+        """Their legs, and the scratch past the temporaries that each uses in turn."""
+        legs, start, size = [], self._temporaries.size, 0
+        for stencil in slices:
+            legs += in_legs(stencil, self.device, scratch := Scratch(start))
+            size = max(size, scratch.size - start)
+        return legs, size
 
     def _stencil(
         self,

@@ -1,46 +1,59 @@
 """Cuts a forward pass into slices of its outputs, which take turns with one smaller scratch."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from poolkit._codegen.geometry import Pooled, Taps
 from poolkit._codegen.stencil import Dim, Place, Stencil
+from poolkit._codegen.tile import fold_order
 from poolkit._codegen.values import ceil_div, clamp
 from poolkit._problem.axis import Windows
 
 # Slices that are a multiple of this long start where vectors are aligned.
 _GRAIN = 16
+_COUNTS = (2, 3, 4, 8, 16, 64)
 
 
-def sliced(stencil: Stencil, count: int) -> list[Stencil]:
-    """About `count` slices along the axis that goes first, so that no work is done twice."""
-    if count == 1:
-        return [stencil]
-    ranks = {n: dim.pooled.rank for n, dim in enumerate(stencil.dims) if dim.pooled}
-    number = max(ranks, key=ranks.__getitem__)
-    dim = stencil.dims[number]
-    if not (dim.reach and dim.reach.periodic):
-        return [stencil]
-    length = ceil_div(dim.targets, count)
-    length = ceil_div(length, _GRAIN) * _GRAIN if length > 4 * _GRAIN else length
-    return [
-        _slice(stencil, number, first, min(length, dim.targets - first))
-        for first in range(0, dim.targets, length)
-    ]
+def slicings(stencil: Stencil) -> Iterator[list[Stencil]]:
+    """The pass whole, and then in ever more slices.
+
+    Along an unpooled dimension or the axis that goes first, no work is done twice.
+    """
+    yield [stencil]
+    first, *later = fold_order(stencil)[: len(stencil.reaching)][::-1]
+    unpooled = [n for n, dim in enumerate(stencil.dims) if not dim.reach and not dim.pooled][:1]
+    for number in [*unpooled, first, *later]:
+        dim = stencil.dims[number]
+        for count in _COUNTS if not dim.reach or dim.reach.periodic else ():
+            length = ceil_div(dim.targets, count)
+            length = ceil_div(length, _GRAIN) * _GRAIN if length > 4 * _GRAIN else length
+            if count <= dim.targets:
+                starts = range(0, dim.targets, length)
+                yield [_slice(stencil, number, at, min(length, dim.targets - at)) for at in starts]
 
 
-def _slice(stencil: Stencil, number: int, first: int, count: int) -> Stencil:
-    """Its reach sees only the sources that it needs, while the rule still counts in the whole."""
-    dims = list(stencil.dims)
-    pooled, strides = dims[number].pooled, dims[number].strides
-    assert pooled and isinstance(pooled.axis, Windows)
+def _cropped(dim: Dim, first: int, count: int) -> tuple[Dim, int]:
+    """So many targets of it, and their first source.
+
+    Its reach sees only the sources that it needs, while the rule still counts in the whole.
+    """
+    pooled = dim.pooled
+    if not pooled:
+        return Dim(count, count, dim.strides), first
     axis = pooled.axis
+    assert isinstance(axis, Windows)
     start = first * axis.stride - axis.before
     low = clamp(start, 0, axis.size - 1)
     high = clamp(start + (count - 1) * axis.stride + axis.span, low + 1, axis.size)
-    seen = replace(axis, size=high - low, out=count, before=low - start)
+    seen = Pooled.of(replace(axis, size=high - low, out=count, before=low - start), pooled.rank)
     counted = replace(pooled, skipped=first) if first else pooled
-    dims[number] = Dim(seen.size, count, strides, Taps(Pooled.of(seen, pooled.rank)), counted)
+    return Dim(high - low, count, dim.strides, Taps(seen), counted), low
+
+
+def _slice(stencil: Stencil, number: int, first: int, count: int) -> Stencil:
+    dims, strides = list(stencil.dims), stencil.dims[number].strides
+    dims[number], low = _cropped(dims[number], first, count)
     moves = [
         stride * (low if operand.is_source else first)
         for operand, stride in zip(stencil.operands, strides, strict=True)
