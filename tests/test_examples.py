@@ -4,7 +4,9 @@ import importlib.util
 import sys
 from pathlib import Path
 
-import dask
+import pytest
+
+dask = pytest.importorskip("dask")
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -65,6 +65,30 @@ def test_a_child_forked_while_another_thread_loads_the_generator(tmp_path):
     assert run(tmp_path, code) == "0"
 
 
+def test_kernels_load_among_huge_mappings(tmp_path):
+    """As CUDA makes. A kernel must stay within 2 GiB of its constants."""
+    code = """
+    import functools, mmap
+    from poolkit._codegen.builder import Builder
+    from poolkit._codegen.memory import Pointer
+    from poolkit._cpu import loader, targets
+
+    def source(count, symbol):
+        builder = Builder(target, wide=False)
+        for n in range(count):
+            (Pointer.named(builder, "%to") + 32 * n).store(builder.vector(range(n, n + 8)))
+        return builder.module(f"void @{symbol}(ptr %to)")
+
+    target, kept = targets.runnable()[0], []
+    for n in range(120):
+        sizes = [3 << 30, *[4096] * (n * 7 % 40)]
+        kept += [mmap.mmap(-1, size, mmap.MAP_PRIVATE, 0) for size in sizes]
+        loader.load(("constants", n), target, functools.partial(source, 1 + n % 3 * n * 4))
+    print("loaded")
+    """
+    assert run(tmp_path, code) == "loaded"
+
+
 def test_a_thread_with_a_small_stack(tmp_path):
     code = """
     import threading

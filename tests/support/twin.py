@@ -27,9 +27,12 @@ from poolkit._problem.dtypes import BFLOAT16, FLOAT16
 from .memory import guarded_bytes
 
 # The words of a launch's record. A stamp is a phase's number times `_MANY + 1` plus a thread's.
-_FAULTS, _SHARED, _SIZE, _SHADOW, _PHASE, _THREAD, _CHECK, _BLOCK = range(0, 64, 8)
+_FAULTS, _SHARED, _SIZE, _SHADOW, _PHASE, _THREAD, _CHECK, _BLOCK, _FENCE = range(0, 72, 8)
 _MANY = 1023
-_FAULT_NAMES = ("a misaligned access", "an access outside shared memory", "a race")
+_FAULT_NAMES = ("a misaligned access", "an access outside shared memory", "a race", "a read past x")
+
+fence = ctypes.c_int64()
+"""The end of the first input. No guard page would stop an aligned chunk from crossing it."""
 
 
 def _checker(symbol):
@@ -59,6 +62,7 @@ def _checker(symbol):
         )
 
     fault(0, address & align - 1 > 0)
+    fault(3, (address < word(_FENCE)) & (address + size > word(_FENCE)))
     with builder.when(shared > 0):
         first = address - word(_SHARED)
         builder.choose(
@@ -105,9 +109,8 @@ class HostBlock(Block):
 
         self.loop(0, threads, run)
 
-    def fetch(self, to, source, size):
-        bytes = source.load(U8.times(CHUNK))
-        to.store(select(self.vector(range(CHUNK)) < size, bytes, 0))
+    def fetch(self, to, source):
+        to.store(source.load(U8.times(CHUNK)))
 
     def access(self, address, space, size, align, writes):
         check = Pointer.at(self._constant_word("%record", _CHECK)).base
@@ -151,12 +154,13 @@ class Twin(Gpu):
     def launcher(self, code, kernel, arguments):
         assert 0 < kernel.threads <= MAX_THREADS and kernel.shared_bytes <= self.chip.shared_bytes
         function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(code)
-        check = loader.load("twin's checker", runnable()[0], _checker)
+        check = loader.load(("twin's checker", _FAULT_NAMES), runnable()[0], _checker)
 
         def launch(frame, stream):
             size = kernel.shared_bytes
             shared, shadow = guarded_bytes(size, align=CHUNK), numpy.zeros((size, 2), "int64")
-            record = numpy.array([0, shared.ctypes.data, size, shadow.ctypes.data, 0, 0, check, 0])
+            words = [0, shared.ctypes.data, size, shadow.ctypes.data, 0, 0, check, 0, fence.value]
+            record = numpy.array(words)
             for block in range(kernel.blocks):
                 shared[:], record[_BLOCK // 8] = 0xFF - block % 2 * 0x80, block
                 function(arguments + frame, record.ctypes.data)

@@ -17,7 +17,7 @@ from .geometry import Covers, Pooled, Reach, Taps
 from .memory import GENERIC, GLOBAL, Pointer
 from .parameters import Bytes, Count, Fixed, Strides
 from .rules.base import Operand, Rule
-from .values import F64, Number, Value
+from .values import F64, I64, Number, Value, maximum, minimum
 
 # A launch's slots: what passes hand to each other, what one kernel needs within, and the arrays.
 SCRATCH, WORKSPACE, FIRST_ARRAY = range(3)
@@ -220,6 +220,17 @@ class Frame:
         address = self._word(self._first + 2 + place.slot)
         space = GLOBAL if self.builder.target.is_gpu else GENERIC
         return Pointer.at(address, space, align, constant) + place.offset
+
+    def bounds(self, stencil: Stencil, operand: Operand) -> tuple[Value, Value]:
+        """The address of an operand's first byte, and the one past its last."""
+        first = self.locate(stencil, operand.name, []).address
+        end = first + operand.size
+        for extent, stride in zip(
+            stencil.shape(operand), stencil.strides(operand.name), strict=True
+        ):
+            reach = self.builder.index(extent - 1).to(I64) * stride
+            first, end = first + minimum(reach, 0), end + maximum(reach, 0)
+        return first, end
 
     def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
         """An operand's element. Schedules use `lanes` only where such vectors are aligned."""

@@ -15,9 +15,9 @@ from .targets import runnable
 
 @functools.cache
 def _engine() -> Any:
-    engine = llvm.create_mcjit_compiler(
-        llvm.parse_assembly(""), compiler.new_machine(runnable()[0])
-    )
+    # LLVM's own memory manager may put a kernel's constants out of its reach, and then aborts.
+    machine = compiler.new_machine(runnable()[0])
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
     # Never collected: other threads may be inside its code while the interpreter exits.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine

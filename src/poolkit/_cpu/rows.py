@@ -16,7 +16,7 @@ from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.target import Target
 from poolkit._codegen.tile import Cut, Tile
 from poolkit._codegen.tiling import tally, tiles, unrolls
-from poolkit._codegen.values import I64, Number, Value, ceil_div, maximum, minimum, select
+from poolkit._codegen.values import I64, Number, Value, ceil_div, minimum, select
 from poolkit._codegen.walks import Point, Same, Unrolled, Walk
 
 from . import costs
@@ -33,13 +33,7 @@ class _Ends:
     """Copies of an operand's first and last `size` bytes, with room on both sides."""
 
     def __init__(self, frame: Frame, stencil: Stencil, operand: Operand, size: int) -> None:
-        builder, origin = frame.builder, frame.locate(stencil, operand.name, [])
-        self._first, self._end = origin.address, origin.address + operand.size
-        for extent, stride in zip(
-            stencil.shape(operand), stencil.strides(operand.name), strict=True
-        ):
-            reach = builder.index(extent - 1).to(I64) * stride
-            self._first, self._end = self._first + minimum(reach, 0), self._end + maximum(reach, 0)
+        builder, (self._first, self._end) = frame.builder, frame.bounds(stencil, operand)
         count = minimum(self._end - self._first, size)
         head, tail = (Pointer.on_stack(builder, 5 * size) + 2 * size for _ in range(2))
         head.copy_from(Pointer.at(self._first), count)

@@ -58,17 +58,13 @@ class Block(Builder):
             self._call("cp.async.wait.all")
             self._copying = False
 
-    def fetch(self, to: Pointer, source: Pointer, size: Number) -> None:
-        """Copy an aligned chunk's first `size` bytes into shared memory, by the phase's end.
-
-        Allocations start on a chunk, so what lies before an array in its first is still its own.
-        """
-        if self.target.name == "sm_75":  # it reads the rest too, which lies on the same page
+    def fetch(self, to: Pointer, source: Pointer) -> None:
+        """Copy an aligned chunk into shared memory, by the end of the phase."""
+        if self.target.name == "sm_75":
             to.store(source.load(U8.times(CHUNK)))
-            return
-        part = [size.to(I32)] if isinstance(size, Value) else []
-        self._call("cp.async.cg.shared.global.16" + ".s" * len(part), to.value, source.value, *part)
-        self._copying = True
+        else:
+            self._call("cp.async.cg.shared.global.16", to.value, source.value)
+            self._copying = True
 
     def _call(self, name: str, *arguments: Value) -> None:
         self.declare(f"declare void @llvm.nvvm.{name}({', '.join(str(a.type) for a in arguments)})")

@@ -108,6 +108,7 @@ class Staging:
         self._stage, self._block, self._corner = stage, block, corner
         self._operand = stencil.operands[stencil.number(stage.name)]
         self._shape, self._strides = stencil.shape(self._operand), stencil.strides(stage.name)
+        self._end = frame.bounds(stencil, self._operand)[1]
         self._far = frame.locate(stencil, stage.name, corner)
         shift, unknown = (block.index(n).to(I32) for n in (stage.shift, stage.unknown))
         self._shift = shift.within(0, CHUNK - 1)
@@ -135,7 +136,7 @@ class Staging:
             near, far = (replace(pointer + at, align=CHUNK) for pointer in (near, far))
             if self._operand.is_source:
                 with block.when(real & (lined_up or at + CHUNK > begin) & (at < end)):
-                    block.fetch(near, far, CHUNK if stage.even else minimum(end - at, CHUNK))
+                    self._fetch(near, far, end - at)
             else:
                 with block.when(real & (lined_up or at >= begin) & (at + CHUNK <= end)):
                     far.store(near.load(I32.times(4)))
@@ -153,6 +154,19 @@ class Staging:
         block.loop(thread, stage.runs * stage.chunks, chunk, threads)
         if not (stage.even or self._operand.is_source):
             block.loop(thread, stage.runs * (2 * CHUNK // size), element, threads)
+
+    def _fetch(self, near: Pointer, far: Pointer, wanted: Value) -> None:
+        """A whole chunk, unless that would pass the array's end. Allocations start on one."""
+        block, size = self._block, self._operand.size
+
+        def one(at: Value) -> None:
+            to, source = (replace(pointer + at, align=size) for pointer in (near, far))
+            to.store(source.load(self._operand.type))
+
+        whole = self._stage.even or far.address + CHUNK <= self._end
+        block.choose(
+            whole, lambda: block.fetch(near, far), lambda: block.loop(0, wanted, one, size)
+        )
 
     def _piece(
         self, number: Value, pieces: Number
