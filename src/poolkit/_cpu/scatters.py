@@ -111,7 +111,7 @@ def scatters(stencil: Stencil, target: Target) -> CpuKernel | str:
         return reason
     fitting = _ROOM // (plane_of(stencil) * rule.total.size)
     channels = None if inner.reach else inner.targets
-    if channels and channels > min(fitting, _CHANNELS):
+    if channels and channels > min(fitting, 2 * _CHANNELS):
         channels = min(power_of_two_up_to(fitting), _CHANNELS)
     if fitting < (1 if inner.reach else min(inner.targets, 8)):
         return "a plane does not fit in the cache"
