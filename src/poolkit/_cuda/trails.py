@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from poolkit._codegen.stencil import Frame, Stencil
 from poolkit._codegen.tile import Cut, Memory, unravel
+from poolkit._codegen.tiling import MAX_UNROLLED
 from poolkit._codegen.trail import Trail
 from poolkit._codegen.values import Value, ceil_div, minimum
 from poolkit._codegen.walks import Point
@@ -68,7 +69,7 @@ class StagedTrails(Staged):
 
 
 def _staged(stencil: Stencil, number: int, chip: Chip) -> Staged | None:
-    """With the most threads that fit, among segments about as long as a window."""
+    """With segments about as long as a window, in the smallest box that has enough threads."""
     dim = stencil.dims[number]
     assert dim.reach and isinstance(dim.reach.axis, Windows)
     span = dim.reach.axis.span
@@ -87,6 +88,10 @@ def trails(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     trail = Trail.of(stencil, _MIN_OVERLAP, windows=4)
     if isinstance(trail, str):
         return trail
+    if staged := _staged(stencil, trail.number, chip):
+        return staged
+    if stencil.volume <= MAX_UNROLLED:
+        return "segments cannot be staged, and a tile beats walking main memory"
     grid = [dim.targets for dim in stencil.dims]
     grid[trail.number] = trail.segments(stencil)
-    return _staged(stencil, trail.number, chip) or Trails(stencil, counted_grid(grid), trail)
+    return Trails(stencil, counted_grid(grid), trail)
