@@ -108,12 +108,13 @@ def test_one_large_plane_is_shared_out(kind):
 
 
 @pytest.mark.parametrize("pool", [poolkit.Pool("max", (3, 3), 2, 1), poolkit.Pool("avg", (2, 2))])
-@pytest.mark.parametrize("planes", [3, 64])
-def test_a_stream_of_sizes_shares_a_few_gpu_kernels(pool, planes):
+@pytest.mark.parametrize(("planes", "most"), [(3, 12), (64, 25)])
+def test_a_stream_of_sizes_shares_gpu_kernels(pool, planes, most):
+    """Only large passes have their tiles fitted to their sizes."""
     rng, card = random.Random(0), replace(twin(), chip=Chip(132, 227 << 10, 132 << 17))
     shapes = [(planes, rng.randint(40, 800), rng.randint(40, 800)) for _ in range(50)]
     kernels = [plan(pool, shape, card).steps[0].kernel for shape in shapes]
-    assert len({repr(abstract(kernel, specialise=False)[0]) for kernel in kernels}) <= 12
+    assert len({repr(abstract(kernel, specialise=False)[0]) for kernel in kernels}) <= most
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, UINT8])

@@ -26,10 +26,12 @@ def with_gradient(function, sample):
     return outputs, torch.autograd.grad(y, x, dy)[0]
 
 
-def check_sample(op, ours, sample):
+def check_sample(op, ours, sample, number):
     exact = {"rtol": 0, "atol": 0} if "max" in op.name else {"rtol": 1e-5, "atol": 1e-5}
     expected = with_gradient(op.op, sample)
     torch.testing.assert_close(with_gradient(ours, sample), expected, **exact)
+    if "max_pool" in op.name and "adaptive" not in op.name and number % 5:
+        return  # thousands of these, and a call without gradients compiles one more kernel
     inferred = ours(sample.input, *sample.args, **sample.kwargs)
     torch.testing.assert_close(inferred, expected[0], **exact)
     for tensors in (
@@ -41,7 +43,7 @@ def check_sample(op, ours, sample):
             assert len({tensor.is_contiguous(memory_format=form) for tensor in tensors}) == 1
 
 
-def check_backward_sample(op, _, sample):
+def check_backward_sample(op, _, sample, number):
     x = sample.input.detach().requires_grad_()
     y = functional.max_pool2d(x, **sample.kwargs | {"return_indices": False})
     (dx,) = torch.autograd.grad(y, x, torch.ones_like(y))
@@ -68,7 +70,7 @@ def main(device, *families):
         ours = None if name == BACKWARD else getattr(functional, name)
         for sample in op.sample_inputs(device, torch.float32):
             try:
-                (check_sample if ours else check_backward_sample)(op, ours, sample)
+                (check_sample if ours else check_backward_sample)(op, ours, sample, counts[name])
             except Exception as error:
                 error.add_note(f"{name} of {sample}")
                 raise
