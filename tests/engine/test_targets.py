@@ -10,13 +10,14 @@ from support import cases
 from support.checks import Bench
 
 from poolkit._codegen import compiler
+from poolkit._codegen.cuts import Cut
 from poolkit._codegen.parameters import abstract
-from poolkit._codegen.tile import Cut
 from poolkit._cpu.device import Cpu
 from poolkit._cpu.targets import TARGETS
-from poolkit._cuda.device import Gpu, ptx
+from poolkit._cuda.device import Gpu
 from poolkit._cuda.direct import Direct
 from poolkit._cuda.kernel import Chip
+from poolkit._cuda.ptx import ptx
 from poolkit._cuda.targets import GENERATIONS, target_for
 from poolkit._plan import Plan
 from poolkit._problem.axis import padded_windows

@@ -19,8 +19,9 @@ from poolkit._codegen.values import I16, I64, U8, Value, compare, equal, is_nan,
 from poolkit._cpu import loader
 from poolkit._cpu.targets import runnable
 from poolkit._cuda.block import CHUNK, MAX_THREADS, Block
-from poolkit._cuda.device import Gpu, ptx
+from poolkit._cuda.device import Gpu
 from poolkit._cuda.kernel import Chip
+from poolkit._cuda.ptx import ptx
 from poolkit._cuda.targets import target_for
 from poolkit._problem.dtypes import BFLOAT16, FLOAT16
 

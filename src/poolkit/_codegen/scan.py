@@ -12,10 +12,10 @@ from poolkit._problem.axis import Windows
 from .builder import State
 from .geometry import Taps
 from .memory import Pointer
+from .sites import Memory, Point, Site, placed
 from .stencil import Stencil
-from .tile import Memory, Site, tap_weight
+from .tile import tap_weight
 from .values import Number, Value, ceil_div, clamp, maximum, minimum
-from .walks import Point, placed
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from poolkit._problem.axis import Windows
 
+from .cuts import Cut
 from .geometry import Covers, Reach, Taps
 from .rules.base import Operand
 from .stencil import Dim, Stencil
-from .tile import Cut, fold_order
+from .tile import fold_order
 
 # A longer period is not worth its straight-line code.
 MAX_UNROLLED = 32

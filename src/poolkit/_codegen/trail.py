@@ -15,10 +15,9 @@ from .builder import State
 from .geometry import Covers, Window
 from .memory import Pointer
 from .rules.routes import Route
+from .sites import Memory, Point, Site, placed
 from .stencil import Stencil
-from .tile import Memory, Site
 from .values import Number, Type, Value, any_lane, ceil_div, compare, minimum, select
-from .walks import Point, placed
 
 
 @dataclass(frozen=True)

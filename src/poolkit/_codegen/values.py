@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -436,3 +436,15 @@ def shuffle(vectors: list[Value], picks: list[int]) -> Value:
     template = f"shufflevector {{0.type}} {{0.name}}, {{1.type}} {{1.name}}, <{len(picks)} x i32> "
     type = vectors[0].type.times(len(picks))
     return vectors[0].builder.pure(type, f"{template}<{order}>", vectors[0], vectors[-1])
+
+
+def unravel(number: Value, extents: Sequence[Number]) -> list[Value]:
+    """The coordinates of item `number` of a grid, which must have that many items."""
+    coordinates = []
+    for extent in reversed(extents[1:]):
+        coordinates.append(number % extent)
+        number = number // extent
+    coordinates.append(number)
+    index = number.builder.index_type
+    pairs = zip(coordinates[::-1], extents, strict=True)
+    return [at.within(0, extent - 1).to(index) for at, extent in pairs]

@@ -9,6 +9,7 @@ from poolkit._problem.axis import Windows
 from .builder import Builder, State
 from .geometry import Reach, Taps
 from .rules.base import Rule
+from .sites import Point
 from .stencil import Dim
 from .values import Number, clamp, maximum, minimum
 
@@ -16,19 +17,6 @@ Slots = tuple[int, ...]
 """A target's place in its tile, along each of some dimensions."""
 
 States = dict[Slots, State]
-
-
-class Point(NamedTuple):
-    """A place on one dimension: where to load it, its lanes' coordinates, and whether it exists."""
-
-    position: Number
-    coordinate: Number
-    valid: Number = True
-
-
-def placed(line: list[Point], number: int, position: Number) -> list[Point]:
-    """The place at `position` on a line that runs along dimension `number`."""
-    return [*line[:number], Point(position, position), *line[number + 1 :]]
 
 
 class Algebra(NamedTuple):

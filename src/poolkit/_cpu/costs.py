@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
+from poolkit._codegen.cuts import Cut
 from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
-from poolkit._codegen.tile import Cut
-from poolkit._codegen.tiling import tally, unrolled, unrolls
+from poolkit._codegen.tiling import power_of_two_up_to, tally, unrolled, unrolls
 
 _COUNTS = (1, 2, 3, 4, 6, 8)
 _WHOLE_LINES = (12, 16, 20, 24, 32)
@@ -89,3 +89,9 @@ def cheapest(
         return float((work / counted.targets + 4) * spills * excess + counted.code / 200)
 
     return min(itertools.product(*options), key=cost)
+
+
+def copies(stencil: Stencil, target: Target, lanes: int, available: int) -> int:
+    """How many vectors one loop should carry, to share its overhead and hide latency."""
+    room = target.registers // 2 // registers(stencil, target, lanes)
+    return power_of_two_up_to(min(room, available, 8 // stencil.rule.bulk))

@@ -8,13 +8,14 @@ import functools
 from dataclasses import dataclass
 
 from poolkit._codegen.builder import State
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.geometry import Taps
 from poolkit._codegen.memory import Pointer
-from poolkit._codegen.stencil import Frame, Stencil
+from poolkit._codegen.sites import Point, Site
+from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
-from poolkit._codegen.tile import Site, tap_weight
+from poolkit._codegen.tile import tap_weight
 from poolkit._codegen.values import Number, Value, ceil_div, clamp, maximum, minimum
-from poolkit._codegen.walks import Point
 from poolkit._problem.axis import Size, Windows
 
 from . import costs

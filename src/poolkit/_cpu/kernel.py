@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from poolkit._codegen.builder import Builder
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.parameters import Sizes, instantiate
-from poolkit._codegen.stencil import WORKSPACE, Frame, Place, Stencil
+from poolkit._codegen.sites import Memory
+from poolkit._codegen.stencil import WORKSPACE, Place, Stencil
 from poolkit._codegen.target import Target
-from poolkit._codegen.tile import Memory, unravel
-from poolkit._codegen.values import I64, Number, Value, ceil_div, minimum
+from poolkit._codegen.values import I64, Number, Value, ceil_div, minimum, unravel
 
 # Enough work to hide finding a unit's place in the grid, and little enough to share out evenly.
 _UNIT_BYTES = 1 << 15

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from poolkit._codegen.builder import Builder, State
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.rules.base import Operand
-from poolkit._codegen.stencil import Dim, Frame, Stencil
-from poolkit._codegen.tile import Memory, Site
+from poolkit._codegen.sites import Memory, Point, Site
+from poolkit._codegen.stencil import Dim, Stencil
 from poolkit._codegen.values import Number, Value, all_of, shuffle
-from poolkit._codegen.walks import Point
 
 from .kernel import LINE
 

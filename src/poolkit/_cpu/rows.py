@@ -10,14 +10,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from poolkit._codegen.builder import State
+from poolkit._codegen.cuts import Cut
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.rules.base import Operand
-from poolkit._codegen.stencil import Frame, Stencil
+from poolkit._codegen.sites import Point
+from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
-from poolkit._codegen.tile import Cut, Tile
+from poolkit._codegen.tile import Tile
 from poolkit._codegen.tiling import tally, tiles, unrolls
 from poolkit._codegen.values import I64, Number, Value, ceil_div, minimum, select
-from poolkit._codegen.walks import Point, Same, Unrolled, Walk
+from poolkit._codegen.walks import Same, Unrolled, Walk
 
 from . import costs
 from .kernel import CpuKernel, nest

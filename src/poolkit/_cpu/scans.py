@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 
+from poolkit._codegen.cuts import Cut
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.scan import Scan
-from poolkit._codegen.stencil import Frame, Stencil
+from poolkit._codegen.sites import Memory, Point
+from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
-from poolkit._codegen.tile import Cut, Memory
 from poolkit._codegen.tiling import MAX_UNROLLED, power_of_two_up_to
 from poolkit._codegen.values import Number, Value, ceil_div
-from poolkit._codegen.walks import Point
 
 from . import costs
 from .kernel import LINE, CpuKernel, nest
-from .tiled import ShiftedMemory, copies
+from .shifted import ShiftedMemory
 
 _MIN_OVERLAP = 10
 
@@ -86,5 +87,5 @@ def scans(stencil: Stencil, target: Target) -> CpuKernel | str:
     if not vectors:
         return Scans(stencil, scan, Cut())
     lanes = min(costs.native_lanes(stencil, target), power_of_two_up_to(inner.targets))
-    count = copies(stencil, target, lanes, ceil_div(inner.targets, lanes))
+    count = costs.copies(stencil, target, lanes, ceil_div(inner.targets, lanes))
     return Scans(stencil, scan, Cut(count=count, lanes=lanes))

@@ -10,17 +10,18 @@ from dataclasses import dataclass, replace
 
 from poolkit._codegen.builder import Builder
 from poolkit._codegen.convert import float_dtype
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.geometry import Window
 from poolkit._codegen.legs import Scratch
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.parameters import Bytes, Strides
 from poolkit._codegen.rules.routes import Route
-from poolkit._codegen.stencil import SCRATCH, Dim, Frame, Place, Stencil
+from poolkit._codegen.sites import Memory, Point, Site
+from poolkit._codegen.stencil import SCRATCH, Dim, Place, Stencil
 from poolkit._codegen.target import Target
-from poolkit._codegen.tile import Memory, Site, fold_order, unravel
+from poolkit._codegen.tile import fold_order
 from poolkit._codegen.tiling import power_of_two_up_to
-from poolkit._codegen.values import I64, U64, Number, Value
-from poolkit._codegen.walks import Point
+from poolkit._codegen.values import I64, U64, Number, Value, unravel
 from poolkit._problem.axis import Windows
 from poolkit._problem.layout import dense_strides
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from poolkit._codegen.stencil import FIRST_ARRAY, Frame, Place, Stencil
-from poolkit._codegen.tile import Memory
+from poolkit._codegen.frame import Frame
+from poolkit._codegen.sites import Memory
+from poolkit._codegen.stencil import FIRST_ARRAY, Place, Stencil
 from poolkit._codegen.values import Number, Value, ceil_div, minimum
 from poolkit._problem.axis import Size
 

@@ -1,13 +1,14 @@
 """Schedules that move whole vectors along the innermost dimension, and the general one."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from poolkit._codegen.memory import Pointer
-from poolkit._codegen.stencil import Frame, Stencil
+from poolkit._codegen.cuts import Cut
+from poolkit._codegen.frame import Frame
+from poolkit._codegen.sites import Memory, Site
+from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
-from poolkit._codegen.tile import Cut, Memory, Site, Tile, merge_lanes
+from poolkit._codegen.tile import Tile, merge_lanes
 from poolkit._codegen.tiling import (
     long_run_declines,
     power_of_two_up_to,
@@ -16,51 +17,15 @@ from poolkit._codegen.tiling import (
     tiles,
     unrolls,
 )
-from poolkit._codegen.values import Number, Value, all_of
-from poolkit._codegen.walks import Point, Shared
+from poolkit._codegen.values import Number, Value
+from poolkit._codegen.walks import Shared
 
 from . import costs
 from .kernel import CpuKernel, nest
+from .shifted import ShiftedMemory
 
 # In bytes. On Zen 3, anything from 1 to 4 KiB saved a quarter on layers of 192 channels.
 _AHEAD = 2048
-
-
-class ShiftedMemory(Memory):
-    """A last vector lies over its neighbour. Where writing twice would show, it writes once.
-
-    Where the processor cannot foresee the accesses, each prefetches so many elements `ahead`.
-    """
-
-    def __init__(self, frame: Frame, stencil: Stencil, lanes: int, ahead: int = 0) -> None:
-        super().__init__(frame, stencil, lanes)
-        self._ahead = ahead
-
-    def locate(self, name: str, at: Sequence[Point], lanes: int) -> Pointer:
-        pointer, stencil = super().locate(name, at, lanes), self.stencil
-        if self._ahead and lanes > 1:
-            (pointer + self._ahead * stencil.operands[stencil.number(name)].size).prefetch()
-        return pointer
-
-    def store(self, at: Sequence[Point], results: dict[str, Value]) -> None:
-        stencil, builder, lanes = self.stencil, self.frame.builder, self.lanes
-        rereads = stencil.rule.in_place or any(o.role == "update" for o in stencil.operands)
-        if lanes == 1 or not rereads:
-            return super().store(at, results)
-
-        def only_new_lanes() -> None:
-            old = lanes - at[-1].position % lanes
-            with builder.when(all_of([point.valid for point in at])):
-                for name, value in results.items():
-                    spare = Pointer.on_stack(builder, value.type.times(lanes).size)
-                    spare.store(value.broadcast(lanes))
-                    size = value.type.bits // 8
-                    to = self.locate(name, at, lanes).step(old, size)
-                    to.copy_from(spare.step(old, size), (lanes - old) * size)
-
-        shifted = at[-1].position % lanes > 0
-        builder.choose(shifted, only_new_lanes, lambda: Memory.store(self, at, results))
-        return None
 
 
 @dataclass(frozen=True)
@@ -129,14 +94,8 @@ def taps(stencil: Stencil, target: Target) -> CpuKernel | str:
         return AlongTaps(stencil, 4 * lanes, planes=1)
     lanes = min(lanes, power_of_two_up_to(min(dim.length, dim.sources)))
     return AlongTaps(
-        stencil, lanes, min(copies(stencil, target, lanes, stencil.dims[0].targets), 4)
+        stencil, lanes, min(costs.copies(stencil, target, lanes, stencil.dims[0].targets), 4)
     )
-
-
-def copies(stencil: Stencil, target: Target, lanes: int, available: int) -> int:
-    """How many vectors one loop should carry, to share its overhead and hide latency."""
-    room = target.registers // 2 // costs.registers(stencil, target, lanes)
-    return power_of_two_up_to(min(room, available, 8 // stencil.rule.bulk))
 
 
 def channels(stencil: Stencil, target: Target) -> CpuKernel | str:
@@ -148,7 +107,7 @@ def channels(stencil: Stencil, target: Target) -> CpuKernel | str:
         return gap
     lanes = min(costs.native_lanes(stencil, target), power_of_two_up_to(inner.targets))
     loops = any(dim.reach and not unrolls(dim) for dim in stencil.dims)
-    count = copies(stencil, target, lanes, inner.targets // lanes) if loops else 1
+    count = costs.copies(stencil, target, lanes, inner.targets // lanes) if loops else 1
     given = {len(stencil.dims) - 1: Cut(count=count, lanes=lanes)}
     # With more overlap a pass waits on arithmetic, and prefetches only add to that.
     waits_on_memory = stencil.overlap <= 4
@@ -166,7 +125,7 @@ def covers(stencil: Stencil, target: Target) -> CpuKernel | str:
     lanes = min(costs.native_lanes(stencil, target), power_of_two_up_to(inner.targets))
     cuts = [Cut()] * (len(stencil.dims) - 1) + [Cut(lanes=lanes)]
     if not inner.is_whole:
-        cuts[0] = Cut(count=copies(stencil, target, lanes, stencil.dims[0].targets))
+        cuts[0] = Cut(count=costs.copies(stencil, target, lanes, stencil.dims[0].targets))
     return Tiled(stencil, tuple(cuts))
 
 

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from poolkit._codegen.stencil import Frame, Stencil
+from poolkit._codegen.cuts import Cut
+from poolkit._codegen.frame import Frame
+from poolkit._codegen.sites import Memory, Point
+from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
-from poolkit._codegen.tile import Cut, Memory
 from poolkit._codegen.tiling import power_of_two_up_to
 from poolkit._codegen.trail import Trail
 from poolkit._codegen.values import Number, Value, ceil_div
-from poolkit._codegen.walks import Point
 
 from .kernel import CpuKernel, nest
-from .tiled import ShiftedMemory
+from .shifted import ShiftedMemory
 
 # Below this many windows an input, comparing all their winners in vectors is quicker.
 _MIN_OVERLAP = 25

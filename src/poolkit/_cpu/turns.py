@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.parameters import Bytes
-from poolkit._codegen.stencil import Frame, Place
+from poolkit._codegen.stencil import Place
 from poolkit._codegen.values import Type, Value, minimum, shuffle
 from poolkit._problem.axis import Size
 

@@ -13,10 +13,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from poolkit._codegen.cuts import Cut
 from poolkit._codegen.geometry import Taps
 from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Dim, Stencil
-from poolkit._codegen.tile import Cut
 from poolkit._codegen.tiling import Tally, divides, span, tiles
 from poolkit._codegen.values import ceil_div
 

@@ -1,18 +1,18 @@
 """A GPU as a device."""
 
 import functools
-import re
 from dataclasses import dataclass
 from typing import Any
 
-from poolkit._codegen import cache, compiler
+from poolkit._codegen import cache
 from poolkit._codegen.device import Launch, Schedule
 from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
 
 from . import boxes, direct, driver, scans, teams, trails
-from .block import CHUNK, Block
+from .block import CHUNK
 from .kernel import Chip, GpuKernel
+from .ptx import ptx
 from .targets import target_for
 
 SCHEDULES = tuple(
@@ -21,22 +21,6 @@ SCHEDULES = tuple(
         (scans.scans, trails.trails, teams.teams, boxes.staged, direct.channels, direct.general),
     )
 )
-
-
-_STORE = re.compile(r"(st\.\w+\.b(8|16|32)\s+\[[^]]+\], )(%r(s|d|)\d+);")
-
-
-def ptx(template: GpuKernel, symbol: str, target: Target) -> str:
-    def through_move(store: re.Match[str]) -> str:
-        head, stored, register, bits = *store.group(1, 2, 3), {"s": 16, "": 32, "d": 64}[store[4]]
-        if int(stored) == bits:
-            return store[0]
-        return f"{{ .reg .b{bits} raw; mov.b{bits} raw, {register}; {head}raw; }}"
-
-    source = template.source(symbol, Block(target, template.stencil.wide))
-    # To store the low bytes of a float instruction's result, CUDA 13.0's assembler converts the
-    # float to an integer. It does not look through a move.
-    return _STORE.sub(through_move, compiler.to_assembly(source, target))
 
 
 @dataclass(frozen=True)

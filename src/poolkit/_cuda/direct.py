@@ -4,13 +4,16 @@ import functools
 import math
 from dataclasses import dataclass
 
+from poolkit._codegen.cuts import Cut
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.geometry import Taps
 from poolkit._codegen.parameters import Sizes
 from poolkit._codegen.rules.base import Operand
-from poolkit._codegen.stencil import Frame, Stencil
-from poolkit._codegen.tile import Cut, Memory, Tile, unravel
+from poolkit._codegen.sites import Memory
+from poolkit._codegen.stencil import Stencil
+from poolkit._codegen.tile import Tile
 from poolkit._codegen.tiling import Tally, shares_loop, tiles
-from poolkit._codegen.values import Number, Value, ceil_div
+from poolkit._codegen.values import Number, Value, ceil_div, unravel
 from poolkit._problem.axis import Windows
 
 from . import costs

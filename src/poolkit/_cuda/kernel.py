@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.parameters import Count, Fixed, instantiate
 from poolkit._codegen.rules.base import Operand
-from poolkit._codegen.stencil import Frame, Stencil
+from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.values import Number
 
 from .block import CHUNK, Block

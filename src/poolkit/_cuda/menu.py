@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
+from poolkit._codegen.cuts import Cut
 from poolkit._codegen.stencil import Dim, Stencil
-from poolkit._codegen.tile import Cut
 from poolkit._codegen.tiling import Tally, shares_loop, slides, tally, unrolled, unrolls
 
 from .kernel import Chip

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.scan import Scan
-from poolkit._codegen.stencil import WORKSPACE, Frame, Place, Stencil
-from poolkit._codegen.tile import Memory
+from poolkit._codegen.sites import Memory, Point
+from poolkit._codegen.stencil import WORKSPACE, Place, Stencil
 from poolkit._codegen.tiling import MAX_UNROLLED
 from poolkit._codegen.values import I64, Number, Value
-from poolkit._codegen.walks import Point
 
 from .block import CHUNK
 from .direct import PerThread

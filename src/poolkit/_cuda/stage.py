@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.parameters import Bytes, Fixed, Sizes
 from poolkit._codegen.rules.base import Operand
-from poolkit._codegen.stencil import Frame, Stencil
-from poolkit._codegen.tile import unravel
-from poolkit._codegen.values import I32, Number, Value, all_of, ceil_div, maximum, minimum
+from poolkit._codegen.stencil import Stencil
+from poolkit._codegen.values import I32, Number, Value, all_of, ceil_div, maximum, minimum, unravel
 from poolkit._problem.axis import Size
 
 from .block import CHUNK, LINE, Block

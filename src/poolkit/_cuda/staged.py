@@ -4,14 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from poolkit._codegen.cuts import Cut
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.memory import Pointer
 from poolkit._codegen.parameters import Sizes
 from poolkit._codegen.rules.base import Operand
-from poolkit._codegen.stencil import Frame, Stencil
-from poolkit._codegen.tile import Cut, Memory, Tile, unravel
+from poolkit._codegen.sites import Memory, Point
+from poolkit._codegen.stencil import Stencil
+from poolkit._codegen.tile import Tile
 from poolkit._codegen.tiling import span, tiles
-from poolkit._codegen.values import Number, Value, all_of
-from poolkit._codegen.walks import Point
+from poolkit._codegen.values import Number, Value, all_of, unravel
 from poolkit._problem.axis import Size
 
 from .block import Block

@@ -4,12 +4,15 @@ import math
 from dataclasses import dataclass, replace
 
 from poolkit._codegen.builder import State
+from poolkit._codegen.cuts import Cut
+from poolkit._codegen.frame import Frame
 from poolkit._codegen.memory import Pointer
-from poolkit._codegen.stencil import Frame, Stencil
-from poolkit._codegen.tile import Cut, Memory, Site, Tile, merge_lanes, unravel
+from poolkit._codegen.sites import Memory, Point, Site
+from poolkit._codegen.stencil import Stencil
+from poolkit._codegen.tile import Tile, merge_lanes
 from poolkit._codegen.tiling import long_run_declines, power_of_two_up_to
-from poolkit._codegen.values import Number, Value, ceil_div, minimum
-from poolkit._codegen.walks import Point, Shared
+from poolkit._codegen.values import Number, Value, ceil_div, minimum, unravel
+from poolkit._codegen.walks import Shared
 
 from .block import CHUNK, MAX_THREADS, Block
 from .kernel import Chip, GpuKernel, aligned_lanes

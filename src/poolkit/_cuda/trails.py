@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from poolkit._codegen.stencil import Frame, Stencil
-from poolkit._codegen.tile import Cut, Memory, unravel
+from poolkit._codegen.cuts import Cut
+from poolkit._codegen.frame import Frame
+from poolkit._codegen.sites import Memory, Point
+from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.tiling import MAX_UNROLLED
 from poolkit._codegen.trail import Trail
-from poolkit._codegen.values import Value, ceil_div, minimum
-from poolkit._codegen.walks import Point
+from poolkit._codegen.values import Value, ceil_div, minimum, unravel
 from poolkit._problem.axis import Windows
 
 from . import boxes
