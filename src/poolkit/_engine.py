@@ -1,10 +1,12 @@
 """Runs a job on a framework's arrays: checks them, allocates, and calls the plan."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ._arrays import Adapter, adapter_for, device_at
 from ._arrays.base import Array
+from ._problem.arguments import check_like
 from ._problem.dtypes import UINT8
 from ._problem.jobs import Job, Spec
 from ._problem.layout import Layout, Order, alignment, dense, share_memory
@@ -15,6 +17,29 @@ if TYPE_CHECKING:
     from ._plan import Plan
 
 _calls: Recent[Hashable, "Call"] = Recent(1024)
+
+
+@functools.cache
+def _planner() -> type["Plan"]:
+    """Imported only now, so that importing poolkit is quick."""
+    with GENERATING:
+        from ._plan import Plan
+    return Plan
+
+
+class Plans(dict[int, tuple["Plan", Callable[[], Array]]]):
+    """For each alignment of a job's addresses, its plan and the allocator of its scratch."""
+
+    def __init__(
+        self, job: Job, layouts: Sequence[Layout], adapter: Adapter, gpu: int | None
+    ) -> None:
+        self._job, self._strides = job, [layout.strides for layout in layouts]
+        self._adapter, self._gpu = adapter, gpu
+
+    def __missing__(self, align: int) -> tuple["Plan", Callable[[], Array]]:
+        plan = _planner()(self._job, self._strides, device_at(self._gpu), align)
+        scratch = dense((plan.scratch,), (0,), UINT8)
+        return self.setdefault(align, (plan, self._adapter.allocator(scratch, self._gpu)))
 
 
 class Call:
@@ -47,29 +72,13 @@ class Call:
                 )
         self.layouts += fresh
         self._allocators = [adapter.allocator(layout, self._gpu) for layout in fresh]
-        self._plans: dict[int, tuple[Plan, Any]] = {}
+        self.plans = Plans(job, self.layouts, adapter, self._gpu)
 
     def _checked(self, spec: Spec, array: Array, name: str) -> Layout:
-        first = self.job.inputs[0].name
-        layout, gpu = self._adapter.layout(array, name), self._adapter.gpu(array)
-        if gpu != self._gpu:
-            here, there = (f"cuda:{n}" if n is not None else "the CPU" for n in (gpu, self._gpu))
-            raise ValueError(f"{name} is on {here}, but must be on {there} as {first} is")
-        if layout.dtype is not spec.dtype:
-            raise TypeError(f"{name} has dtype {layout.dtype}, but must have dtype {spec.dtype}")
-        if layout.shape != spec.shape:
-            raise ValueError(f"{name} has shape {layout.shape}, but must have shape {spec.shape}")
+        layout = self._adapter.layout(array, name)
+        check_device(self._adapter.gpu(array), name, self._gpu, self.job.inputs[0].name)
+        check_like(name, layout.dtype, layout.shape, spec.dtype, spec.shape)
         return layout
-
-    def plan(self, align: int) -> tuple["Plan", Any]:
-        """The plan for addresses of that alignment, and the allocator of its scratch."""
-        with GENERATING:  # imported only now, so that importing poolkit is quick
-            from ._plan import Plan
-
-        plan = Plan(self.job, [layout.strides for layout in self.layouts], self.device, align)
-        scratch = dense((plan.scratch,), (0,), UINT8)
-        self._plans[align] = plan, self._adapter.allocator(scratch, self._gpu)
-        return self._plans[align]
 
     def __call__(
         self,
@@ -90,7 +99,7 @@ class Call:
         if gpu is not None:
             align = alignment(addresses, self.device.align)
             stream = adapter.stream(gpu) if stream is None else stream
-        plan, allocate_scratch = self._plans.get(align) or self.plan(align)
+        plan, allocate_scratch = self.plans[align]
         if plan.scratch:
             scratch = allocate_scratch()
             plan.run(addresses, adapter.address(scratch), stream or 0, alpha, beta)
@@ -102,7 +111,7 @@ class Call:
         specs = self.job.inputs
         out = self.layouts[len(specs)], addresses[len(specs)]
         for spec, layout, address in zip(specs, self.layouts, addresses, strict=False):
-            if (layout, address) == out and getattr(self.job, "in_place", False):
+            if (layout, address) == out and self.job.in_place:
                 continue
             if share_memory(layout, address, *out):
                 raise ValueError(f"out shares memory with {spec.name}, but must not overlap it")
@@ -114,6 +123,12 @@ def check_kind(adapter: Adapter, array: Any, name: str, like: str) -> None:
             f"{name} is a {type(array).__module__}.{type(array).__name__}, "
             f"but must be a {adapter.kind} as {like} is"
         )
+
+
+def check_device(gpu: int | None, name: str, wanted: int | None, like: str) -> None:
+    if gpu != wanted:
+        here, there = (f"cuda:{n}" if n is not None else "the CPU" for n in (gpu, wanted))
+        raise ValueError(f"{name} is on {here}, but must be on {there} as {like} is")
 
 
 def run(

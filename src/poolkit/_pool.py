@@ -123,8 +123,7 @@ class Pool:
 
         def backward(dy: Array, *, out: Array | None = None) -> Array:
             _engine.check_kind(adapter, dy, "dy", "x")
-            if adapter.gpu(dy) != gpu:
-                raise ValueError(f"dy is on {dy.device}, but must be on the same device as x")
+            _engine.check_device(adapter.gpu(dy), "dy", gpu, "x")
             gradient = Backward(job.problem)
             return _engine.run(gradient, dy, *residual, out=out, order=layout.order)[0]
 
@@ -152,7 +151,7 @@ class Pool:
         call = _engine.Call(self._forward(layout.shape, layout.dtype), [x])
         align = alignment([adapter.address(x)], call.device.align)
         head = f"{self!r} of {layout.dtype} {layout.shape} on {call.device.name}"
-        return f"{head}\n{call.plan(align)[0]}"
+        return f"{head}\n{call.plans[align][0]}"
 
     def _forward(self, shape: tuple[int, ...], dtype: DType, train: bool = False) -> Forward:
         problem = self._problem(shape, dtype)

@@ -8,7 +8,6 @@ from ._arrays import adapter_for
 from ._arrays.base import Array
 from ._options import Ints
 from ._problem import arguments
-from ._problem.dtypes import as_dtype
 from ._problem.unpool import Unpool, UnpoolBackward
 
 
@@ -87,15 +86,7 @@ def _job(y: Array, indices: Array, output_size: Any, axes: Any) -> Unpool:
     shape = tuple(y.shape)
     if tuple(indices.shape) != shape:
         raise ValueError(f"indices has shape {tuple(indices.shape)}, but must have y's, {shape}")
-    by_dim = _sizes_by_dim(shape, output_size, axes)
-    sizes = {dim: by_dim[dim] for dim in sorted(by_dim)}
-    job = Unpool(
-        shape,
-        tuple(sizes),
-        tuple(sizes.values()),
-        as_dtype(y.dtype, "y's dtype"),
-        as_dtype(indices.dtype, "indices' dtype"),
-    )
+    job = Unpool.of(y, indices, _sizes_by_dim(shape, output_size, axes))
     job.check()
     return job
 

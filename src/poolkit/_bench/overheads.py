@@ -155,7 +155,7 @@ def _shared_kernels(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iter
 def _pinned(job: Job, inputs: list[Array], row: Row, specialised: int) -> Call:
     plan.forget_shapes()
     call = _engine.Call(job, inputs, order=row.order)
-    call.plan(call.device.align)[0].compile(specialised * plan.HOT_SHAPES)
+    call.plans[call.device.align][0].compile(specialised * plan.HOT_SHAPES)
     call(inputs)
     return functools.partial(call, inputs)
 

@@ -1,6 +1,6 @@
 """What a plan asks of a device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .stencil import Stencil
@@ -20,6 +20,10 @@ class Kernel(Protocol):
     def workspace(self) -> int:
         """The bytes of scratch that it needs within."""
 
+    @property
+    def kept_states(self) -> int:
+        """The bytes of that which grow with the problem, and not with the number of threads."""
+
     def completed(self) -> "Kernel":
         """With the choices that all of a device's schedules leave to it."""
 
@@ -32,6 +36,19 @@ class Schedule(NamedTuple):
     @property
     def name(self) -> str:
         return self.fit.__name__
+
+
+def first_fit(
+    schedules: Iterable[Schedule], stencil: Stencil, hardware: object
+) -> tuple[str, Any, dict[str, str]]:
+    """The first that accepts, its kernel, and why those before it declined."""
+    declined: dict[str, str] = {}
+    for schedule in schedules:
+        kernel = schedule.fit(stencil, hardware)
+        if not isinstance(kernel, str):
+            return schedule.name, kernel, declined
+        declined[schedule.name] = kernel
+    raise AssertionError(declined)
 
 
 class Device(Protocol):

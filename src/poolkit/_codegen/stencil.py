@@ -5,7 +5,7 @@ Pooling, its gradient and elementwise maps are all stencils, so every schedule s
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from poolkit._problem.axis import Bins, Size, Windows
@@ -90,6 +90,10 @@ class Stencil:
 
     def shape(self, operand: Operand) -> list[Number]:
         return [dim.extent(operand) for dim in self.dims]
+
+    def grid(self, counts: Mapping[int, Number]) -> list[Number]:
+        """The targets along each dimension, but for those that have `counts` by their number."""
+        return [counts.get(number, dim.targets) for number, dim in enumerate(self.dims)]
 
     @property
     def reaching(self) -> list[int]:

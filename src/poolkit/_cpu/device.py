@@ -12,7 +12,7 @@ from . import fusing, loader, passes, scatters, threads, workers
 from .kernel import CpuKernel
 from .targets import runnable
 
-SCHEDULES = tuple(map(Schedule, (fusing.slabs, scatters.scatters, *passes.FITS)))
+SCHEDULES = Schedule(fusing.slabs), Schedule(scatters.scatters), *passes.SCHEDULES
 
 # Ctrl-C is heard between bursts of about a tenth of a second.
 _BURST_EFFORT = 1 << 31
@@ -37,7 +37,7 @@ class Cpu:
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
         crowded = stencil.overlap > 49 or max(dim.overlap for dim in stencil.dims) > 12
-        return crowded and isinstance(fusing.slabs(stencil, self.target), str)
+        return crowded and bool(fusing.declines(stencil, self.target))
 
     def parts(self, stencil: Stencil) -> int:
         """The same for any number of threads, since it sets the order of a sum."""

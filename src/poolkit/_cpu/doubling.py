@@ -74,7 +74,7 @@ class Doubling(CpuKernel):
 
     @property
     def thread_bytes(self) -> Number:
-        cell = self.row.channels * sum(type.size for type in self.stencil.rule.state)
+        cell = self.row.channels * self.stencil.rule.state_bytes
         return (self._buffer(self._pieces[0][1]) + 1) * self._buffer_cells * cell
 
     @property

@@ -43,11 +43,13 @@ def _overlaps_by(stencil: Stencil, overlap: int) -> bool:
 
 def _is_worth_turning(stencil: Stencil, lanes: int) -> bool:
     row, plane = stencil.dims[-1], len(stencil.dims) - 1
+    element = stencil.rule.state_bytes + sum(operand.size for operand in stencil.operands)
     return (
         bool(row.reach and row.reach.periodic)
         and _overlaps_by(stencil, _TURNING_OVERLAP)
         and max(row.sources, row.targets) <= _NARROW_VECTORS * lanes
         and stencil.dims[0].targets >= lanes
+        and lanes * plane_of(stencil) * element <= 2 * _ROOM
         and not stencil.gap(stencil.operands, depth=plane)
         and all(math.prod(stencil.shape(o)[1:]) >= PIECE // o.size for o in stencil.operands)
     )
@@ -83,21 +85,32 @@ def _strided(leg: CpuKernel, channels: int) -> CpuKernel:
     return replace(leg, cuts=(*outer, replace(cut, count=max(count, cut.count))), ahead=channels)
 
 
-def slabs(stencil: Stencil, target: Target) -> CpuKernel | str:
+def _fitting(stencil: Stencil) -> int:
+    """How many planes or channels of states the cache holds."""
+    return _ROOM // (plane_of(stencil) * stencil.rule.state_bytes)
+
+
+def declines(stencil: Stencil, target: Target) -> str | None:
     if not stencil.reaching or not (stencil.rule.separable or len(stencil.reaching) == 1):
         return "it takes windows that can go one axis at a time"
     if reason := cannot_overlap(stencil):
         return reason
-    lanes, inner = costs.native_lanes(stencil, target), stencil.dims[-1]
-    state = sum(type.size for type in stencil.rule.state)
-    fitting = _ROOM // (plane_of(stencil) * state)
-    turned = lanes * plane_of(stencil) * (state + sum(o.size for o in stencil.operands))
-    if turned <= 2 * _ROOM and _is_worth_turning(stencil, lanes):
-        return _turned(stencil, target, lanes)
+    if _is_worth_turning(stencil, costs.native_lanes(stencil, target)):
+        return None
     if len(stencil.reaching) < 2 or not _overlaps_by(stencil, _MIN_OVERLAP):
         return "few windows overlap"
-    if fitting < (1 if inner.reach else min(_CHANNELS // 2, inner.targets)):
+    inner = stencil.dims[-1]
+    if _fitting(stencil) < (1 if inner.reach else min(_CHANNELS // 2, inner.targets)):
         return "a plane does not fit in the cache"
+    return None
+
+
+def slabs(stencil: Stencil, target: Target) -> CpuKernel | str:
+    if reason := declines(stencil, target):
+        return reason
+    lanes, inner, fitting = costs.native_lanes(stencil, target), stencil.dims[-1], _fitting(stencil)
+    if _is_worth_turning(stencil, lanes):
+        return _turned(stencil, target, lanes)
     channels = None
     if not inner.reach and inner.targets > min(fitting, 2 * _CHANNELS):
         channels = min(power_of_two_up_to(fitting), _CHANNELS)

@@ -57,6 +57,10 @@ class CpuKernel:
     def workspace(self) -> int:
         return self.thread_bytes and self.thread_bytes * self.most_threads + LINE
 
+    @property
+    def kept_states(self) -> int:
+        return 0
+
     def own_workspace(self, frame: Frame, thread: Value) -> Pointer:
         first = frame.pointer(Place(WORKSPACE), 1).address + (LINE - 1) & -LINE
         return Pointer.at(first).step(thread, self.thread_bytes)

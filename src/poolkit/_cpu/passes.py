@@ -1,12 +1,13 @@
 """The schedules that make a single pass over memory, in the order in which they are asked."""
 
+from poolkit._codegen.device import Schedule, first_fit
 from poolkit._codegen.stencil import Stencil
 from poolkit._codegen.target import Target
 
 from . import doubling, rows, scans, tiled, trails
 from .kernel import CpuKernel
 
-FITS = (
+_FITS = (
     doubling.doubling,
     scans.scans,
     trails.trails,
@@ -16,8 +17,8 @@ FITS = (
     tiled.covers,
     tiled.general,
 )
+SCHEDULES = tuple(map(Schedule, _FITS))
 
 
 def one_pass(stencil: Stencil, target: Target) -> CpuKernel:
-    """The kernel of the first that accepts."""
-    return next(k for fit in FITS if isinstance(k := fit(stencil, target), CpuKernel))
+    return first_fit(SCHEDULES, stencil, target)[1]

@@ -32,10 +32,9 @@ class Scans(CpuKernel):
 
     @property
     def grid(self) -> list[Number]:
-        grid = [dim.targets for dim in self.stencil.dims[:-1]]
-        grid.append(self.strip.tiles(self.stencil.dims[-1]))
-        grid[self.scan.number] = self.scan.blocks(self.stencil)
-        return grid
+        stencil, last = self.stencil, len(self.stencil.dims) - 1
+        strips = self.strip.tiles(stencil.dims[last])
+        return stencil.grid({last: strips, self.scan.number: self.scan.blocks(stencil)})
 
     @property
     def _sizes(self) -> list[int]:

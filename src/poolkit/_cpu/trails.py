@@ -28,10 +28,9 @@ class Trails(CpuKernel):
 
     @property
     def grid(self) -> list[Number]:
-        grid = [dim.targets for dim in self.stencil.dims]
-        grid[-1] = ceil_div(grid[-1], self.lanes)
-        grid[self.trail.number] = self.trail.segments(self.stencil)
-        return grid
+        stencil, last = self.stencil, len(self.stencil.dims) - 1
+        strips = ceil_div(stencil.dims[last].targets, self.lanes)
+        return stencil.grid({last: strips, self.trail.number: self.trail.segments(stencil)})
 
     @property
     def effort(self) -> int:

@@ -41,6 +41,10 @@ class GpuKernel:
     def workspace(self) -> int:
         return 0
 
+    @property
+    def kept_states(self) -> int:
+        return self.workspace
+
     def emit(self, block: Block, frame: Frame) -> None:
         raise NotImplementedError
 

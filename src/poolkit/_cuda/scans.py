@@ -27,7 +27,7 @@ class Scans(PerThread):
     @property
     def workspace(self) -> int:
         states = math.prod(self.grid) * self.scan.held(self.stencil)
-        return int(states * sum(type.size for type in self.stencil.rule.state))
+        return int(states * self.stencil.rule.state_bytes)
 
     def work(self, frame: Frame, at: list[Value], number: Value) -> None:
         total = frame.builder.index(math.prod(self.grid)).to(I64)
@@ -51,6 +51,4 @@ def scans(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     scan = Scan.of(stencil, MAX_UNROLLED + 1 if dilated else MIN_OVERLAP)
     if isinstance(scan, str):
         return scan
-    grid = [dim.targets for dim in stencil.dims]
-    grid[scan.number] = scan.blocks(stencil)
-    return Scans(stencil, counted_grid(grid), scan)
+    return Scans(stencil, counted_grid(stencil.grid({scan.number: scan.blocks(stencil)})), scan)

@@ -45,7 +45,7 @@ class Staged(GpuKernel):
     room: Size = 0
 
     stages_results = False
-    """Threads write their results in no order, so those are always staged."""
+    """Whether results go through shared memory even where threads would write whole sectors."""
 
     @property
     def threads(self) -> Number:

@@ -58,7 +58,7 @@ class Trails(PerThread):
 
 @dataclass(frozen=True)
 class StagedTrails(Staged):
-    """A tile is a segment."""
+    """A tile is a segment, whose results are written in no order."""
 
     stages_results = True
 
@@ -93,6 +93,5 @@ def trails(stencil: Stencil, chip: Chip) -> GpuKernel | str:
         return staged
     if stencil.volume <= MAX_UNROLLED:
         return "segments cannot be staged, and a tile beats walking main memory"
-    grid = [dim.targets for dim in stencil.dims]
-    grid[trail.number] = trail.segments(stencil)
+    grid = stencil.grid({trail.number: trail.segments(stencil)})
     return Trails(stencil, counted_grid(grid), trail)

@@ -12,6 +12,7 @@ from poolkit import _engine
 from poolkit._arrays import Adapter
 from poolkit._arrays.base import Array
 from poolkit._pool import Pool
+from poolkit._problem.arguments import check_like
 from poolkit._problem.dtypes import INT32, DType, as_dtype
 from poolkit._problem.jobs import Forward, Indices
 from poolkit._problem.layout import Layout, dense
@@ -71,10 +72,7 @@ class JaxAdapter(Adapter):
         def backward(dy: Array, *, out: Array | None = None) -> Array:
             _refuse_out(out)
             _engine.check_kind(self, dy, "dy", "x")
-            if dy.dtype != spec.dtype.numpy:
-                raise TypeError(f"dy has dtype {dy.dtype}, but must have dtype {spec.dtype}")
-            if dy.shape != spec.shape:
-                raise ValueError(f"dy has shape {dy.shape}, but must have shape {spec.shape}")
+            check_like("dy", dy.dtype, dy.shape, spec.dtype.numpy, spec.shape)
             return pull_back(dy)[0]
 
         return (y, *indices) if has_indices else y, backward

@@ -15,7 +15,7 @@ from poolkit._problem.dtypes import DType
 from poolkit._problem.layout import Layout, Order, dense
 from poolkit._problem.problem import Problem
 
-from .relays import in_legs
+from .relays import Relays
 from .slices import slicings
 from .step import Step
 
@@ -66,7 +66,7 @@ class Program:
         """Add a pass from the problem's inputs to its outputs."""
         axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}
         stencil = self._stencil(rule, problem.shape, problem.out_shape, axes, buffers)
-        states = math.prod(problem.shape) * sum(type.size for type in rule.state)
+        states = math.prod(problem.shape) * rule.state_bytes
         self._add(stencil, max(states + Scratch.SLACK, SMALL_SCRATCH))
 
     def backward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
@@ -76,30 +76,16 @@ class Program:
 
     def _add(self, stencil: Stencil, allowed: float = math.inf) -> None:
         """In the fewest slices whose legs need only so much scratch."""
+        start, device = self._temporaries.size, self.device
         for slices in slicings(stencil):
-            legs, size = self._in_legs(slices)
-            if size > allowed:
-                continue
-            steps = [Step(leg, self.device) for leg in legs]
-            # A CPU's workspace is for each thread, and does not grow with the problem.
-            spare = [step.kernel.workspace for step in steps if self.device.target.is_gpu]
-            if size + max(spare, default=0) <= allowed:
+            if (relays := Relays.of(slices, device, start)).fits(allowed):
                 break
         else:
             # One pass needs none, and is quick enough if few of its taps are real.
             sparse = stencil.targets > _MOSTLY_PADDING * math.prod(d.sources for d in stencil.dims)
-            legs, size = ([stencil], 0) if sparse else self._in_legs([stencil])
-            steps = [Step(leg, self.device) for leg in legs]
-        self.steps += steps
-        self.scratch = max(self.scratch, self._temporaries.size + size)
-
-    def _in_legs(self, slices: list[Stencil]) -> tuple[list[Stencil], int]:
-        """Their legs, and the scratch past the temporaries that each uses in turn."""
-        legs, start, size = [], self._temporaries.size, 0
-        for stencil in slices:
-            legs += in_legs(stencil, self.device, scratch := Scratch(start))
-            size = max(size, scratch.size - start)
-        return legs, size
+            relays = Relays([stencil], device) if sparse else Relays.of([stencil], device, start)
+        self.steps += relays.steps
+        self.scratch = max(self.scratch, start + relays.scratch)
 
     def _stencil(
         self,

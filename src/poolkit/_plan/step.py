@@ -1,6 +1,6 @@
 """One pass of a plan."""
 
-from poolkit._codegen.device import Device, Kernel
+from poolkit._codegen.device import Device, Kernel, first_fit
 from poolkit._codegen.stencil import Stencil
 
 
@@ -8,14 +8,7 @@ class Step:
     """The first schedule that accepts a stencil, its kernel, and why those before declined."""
 
     def __init__(self, stencil: Stencil, device: Device) -> None:
-        self.declined: dict[str, str] = {}
-        for schedule in device.schedules:
-            kernel = schedule.fit(stencil, device.hardware)
-            if not isinstance(kernel, str):
-                break
-            self.declined[schedule.name] = kernel
-        assert not isinstance(kernel, str), kernel
-        self.schedule: str = schedule.name
+        self.schedule, kernel, self.declined = first_fit(device.schedules, stencil, device.hardware)
         self.kernel: Kernel = kernel.completed()
 
     def __str__(self) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .dtypes import DType
-from .jobs import Blend, Spec
+from .jobs import Blend, Job, Spec
 
 Kind = Literal["sigmoid", "relu", "tanh", "clipped_relu", "leaky_relu", "elu", "swish"]
 
@@ -30,7 +30,7 @@ class Activation:
 
 
 @dataclass(frozen=True)
-class _Elementwise:
+class _Elementwise(Job):
     activation: Activation
     shape: tuple[int, ...]
     dtype: DType

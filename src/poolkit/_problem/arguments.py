@@ -85,6 +85,16 @@ def choice(value: Any, name: str, choices: Sequence[Choice]) -> Choice:
     raise error(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
 
 
+def check_like(name: str, dtype: Any, shape: Any, wanted_dtype: Any, wanted_shape: Any) -> None:
+    """Refuse an array of another type or shape. The types are of any one framework."""
+    if dtype != wanted_dtype:
+        raise TypeError(f"{name} has dtype {dtype}, but must have dtype {wanted_dtype}")
+    if tuple(shape) != tuple(wanted_shape):
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}, but must have shape {tuple(wanted_shape)}"
+        )
+
+
 def padding(value: Any) -> str | int | tuple[tuple[int, int], ...]:
     """A named rule, one amount for every side, or a (before, after) pair an axis."""
     if isinstance(value, str):

@@ -71,10 +71,10 @@ def as_dtype(value: Any, argument: str) -> DType:
     """The row for a NumPy, JAX, CuPy or PyTorch dtype, a scalar type or a name."""
     name = str(value).strip().lower().removeprefix("torch.")
     if name not in DTYPES:
+        # A name may be in any letter case, but to NumPy the codes "b" and "B" differ.
+        is_name = isinstance(value, str) and name.isalpha() and len(name) > 1
         try:
-            name = numpy.dtype(
-                name if isinstance(value, str) and name.isalpha() and len(name) > 1 else value
-            ).name
+            name = numpy.dtype(name if is_name else value).name
         except (TypeError, ValueError):
             name = str(value)
     if name not in DTYPES:

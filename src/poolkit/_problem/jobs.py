@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from .dtypes import INT64, DType
 from .problem import Problem
@@ -14,17 +14,19 @@ class Spec(NamedTuple):
     dtype: DType
 
 
-class Job(Protocol):
-    """A frozen, hashable value. Its arrays all have one rank.
+class Job:
+    """A frozen dataclass. Its arrays all have one rank."""
 
-    If it has a true `in_place` attribute, its first output may be the very memory of an input.
-    """
-
-    @property
-    def inputs(self) -> tuple[Spec, ...]: ...
+    in_place = False
+    """Its first output may be the very memory of an input."""
 
     @property
-    def outputs(self) -> tuple[Spec, ...]: ...
+    def inputs(self) -> tuple[Spec, ...]:
+        raise NotImplementedError
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        raise NotImplementedError
 
 
 class Blend(enum.Enum):
@@ -64,7 +66,7 @@ def winner_specs(problem: Problem, window_indices: DType | None = None) -> tuple
 
 
 @dataclass(frozen=True)
-class Forward:
+class Forward(Job):
     """x -> y, then the indices if asked for, then if `train` any winners that it keeps."""
 
     problem: Problem
@@ -88,7 +90,7 @@ class Forward:
 
 
 @dataclass(frozen=True)
-class Backward:
+class Backward(Job):
     """dy and the problem's residual -> dx.
 
     A caller who kept no winners sets `from_input` and brings x in their place, or sets
@@ -116,7 +118,7 @@ class Backward:
 
 
 @dataclass(frozen=True)
-class Select:
+class Select(Job):
     """An array like x and the winners -> its elements at the winners, or 0 where there is none.
 
     This is a max's forward derivative, and the derivative of its backward pass.

@@ -1,16 +1,17 @@
 """Unpooling: values go back to the places that their indices name."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .dtypes import INT32, INT64, DType
-from .jobs import Spec
+from .dtypes import INT32, INT64, DType, as_dtype
+from .jobs import Job, Spec
 from .problem import MAX_RANK, MAX_VOLUME
 
 
 @dataclass(frozen=True)
-class Unpool:
+class Unpool(Job):
     """y and indices, both of `shape` -> x, whose dimensions `dims` (ascending) have `sizes`.
 
     Indices are flat over those dimensions of x, and any out of range is skipped. Where several
@@ -22,6 +23,18 @@ class Unpool:
     sizes: tuple[int, ...]
     dtype: DType
     index_dtype: DType
+
+    @staticmethod
+    def of(y: Any, indices: Any, sizes: Mapping[int, int]) -> "Unpool":
+        """For arrays of any framework, and the size of each pooled dimension."""
+        dims = tuple(sorted(sizes))
+        return Unpool(
+            tuple(y.shape),
+            dims,
+            tuple([sizes[dim] for dim in dims]),
+            as_dtype(y.dtype, "y's dtype"),
+            as_dtype(indices.dtype, "indices' dtype"),
+        )
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -68,7 +81,7 @@ class Unpool:
 
 
 @dataclass(frozen=True)
-class UnpoolBackward:
+class UnpoolBackward(Job):
     """dx and indices -> dy.
 
     Of the sources that name one place, only the last reached x and has a gradient. PyTorch gives

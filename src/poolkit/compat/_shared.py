@@ -41,16 +41,10 @@ class Input(NamedTuple):
         """Another array of this kind and device, of one of `dtypes` or else of this one's."""
         _engine.check_kind(adapter_for(self.array), array, name, self.name)
         other, dtypes = Input.of(array, name), dtypes or (self.layout.dtype,)
-        if other.gpu != self.gpu:
-            raise ValueError(
-                f"{name} is on {other.array.device}, but must be on {self.array.device} "
-                f"as {self.name} is"
-            )
-        if other.layout.dtype not in dtypes:
-            wanted = " or ".join(map(str, dtypes))
-            raise TypeError(f"{name} has dtype {other.layout.dtype}, but must have dtype {wanted}")
-        if other.layout.shape != shape:
-            raise ValueError(f"{name} has shape {other.layout.shape}, but must have shape {shape}")
+        _engine.check_device(other.gpu, name, self.gpu, self.name)
+        found, _, dtype = other.layout
+        wanted = dtype if dtype in dtypes else " or ".join(map(str, dtypes))
+        arguments.check_like(name, dtype, found, wanted, shape)
         return other
 
     def empty(self, shape: tuple[int, ...], order: Order | None = None) -> Array:

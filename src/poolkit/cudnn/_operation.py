@@ -96,7 +96,7 @@ class _Call:
                 f"{self._names[-1]} has shape {self._output.shape} and byte strides "
                 f"{self._output.strides}, but an output must not overlap itself"
             )
-        self._in_place = getattr(job, "in_place", False)
+        self._in_place = job.in_place
         # An input can meet the output only if its address less the output's is between these.
         first, end = self._output.extent
         self._near = [

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from poolkit._arrays.torch import TorchAdapter, refuse_unusable, signature
 from poolkit._pool import Pool
+from poolkit._problem.arguments import check_like
 from poolkit._problem.unpool import Unpool
 
 from ._autograd import derivative_arguments, saved_by
@@ -27,12 +28,7 @@ def _check_like(tensor: Any, name: str, like: Tensor) -> None:
         )
     if tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device} as x is")
-    if tensor.dtype != like.dtype:
-        raise TypeError(f"{name} has dtype {tensor.dtype}, but must have dtype {like.dtype}")
-    if tensor.shape != like.shape:
-        raise ValueError(
-            f"{name} has shape {tuple(tensor.shape)}, but must have shape {tuple(like.shape)}"
-        )
+    check_like(name, tensor.dtype, tensor.shape, like.dtype, like.shape)
 
 
 def _into(out: Any, result: Tensor) -> Tensor:

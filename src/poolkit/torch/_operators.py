@@ -15,7 +15,6 @@ from torch._compile import _disable_dynamo
 from poolkit._arrays.torch import signature
 from poolkit._engine import Call
 from poolkit._problem import arguments
-from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.jobs import Backward, Forward, Job, Select
 from poolkit._problem.problem import MAX_POOLED_AXES, Problem
 from poolkit._problem.recent import Recent
@@ -118,14 +117,7 @@ def _push(tangent: Tensor, *values: Any) -> Job:
 def _unpool(y: Tensor, indices: Tensor, axes: Any, _: Any, output_size: Any, *__: Any) -> Unpool:
     shape = tuple(y.shape)
     dims = arguments.pooled_dims(axes, None, "axes", shape)
-    sizes = dict(zip(dims, output_size, strict=True))
-    job = Unpool(
-        shape,
-        tuple(sorted(dims)),
-        tuple([sizes[dim] for dim in sorted(dims)]),
-        as_dtype(y.dtype, "y's dtype"),
-        as_dtype(indices.dtype, "indices' dtype"),
-    )
+    job = Unpool.of(y, indices, dict(zip(dims, output_size, strict=True)))
     if not dims:
         raise ValueError("axes is [], but must have at least one entry")
     if is_concrete(*shape, *output_size):

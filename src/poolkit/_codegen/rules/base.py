@@ -112,6 +112,10 @@ class Rule:
         raise NotImplementedError
 
     @property
+    def state_bytes(self) -> int:
+        return sum(type.size for type in self.state)
+
+    @property
     def idempotent(self) -> bool:
         """Meeting a source twice changes nothing."""
         return False
