@@ -1,6 +1,7 @@
 """Runs a job on a framework's arrays: checks them, allocates, and calls the plan."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +71,11 @@ class Call:
                     f"out has shape {layout.shape} and byte strides {layout.strides}, "
                     "but must not overlap itself"
                 )
+        names = [*(spec.name for spec in job.inputs), "out"]
+        self._locators = [
+            *map(adapter.locator, self.layouts, names),
+            *[adapter.address] * len(fresh),
+        ]
         self.layouts += fresh
         self._allocators = [adapter.allocator(layout, self._gpu) for layout in fresh]
         self.plans = Plans(job, self.layouts, adapter, self._gpu)
@@ -92,7 +98,7 @@ class Call:
         outputs = [] if out is None else [out]
         for allocate in self._allocators:
             outputs.append(allocate())
-        addresses = [*map(adapter.address, (*inputs, *outputs))]
+        addresses = [*map(operator.call, self._locators, (*inputs, *outputs))]
         if out is not None:
             self._refuse_overlap(addresses)
             adapter.written(out)

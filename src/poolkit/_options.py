@@ -59,7 +59,9 @@ def _output_size(value: Any, name: str) -> Any:
         return bin_count(value, name, value)
     if len(value) == 0:
         return sizes(value, name)
-    return tuple([n if n is None else bin_count(n, name, value) for n in value])
+    return tuple(
+        [n if n is None else bin_count(n, name, value) for n in arguments.entries(value, name)]
+    )
 
 
 def _divisor(value: Any, name: str) -> float:

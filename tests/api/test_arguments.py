@@ -85,7 +85,8 @@ def test_arguments_as_people_write_them(options):
 def test_scalars_of_other_frameworks():
     torch = pytest.importorskip("torch")
     p = torch.tensor(3.0, dtype=torch.bfloat16, requires_grad=True)
-    assert Pool("lp", 2, p=p, ceil_mode=numpy.array(True)) == Pool("lp", 2, p=3, ceil_mode=True)
+    with pytest.warns(UserWarning, match="p requires a gradient, but is taken as a constant"):
+        assert Pool("lp", 2, p=p, ceil_mode=numpy.array(True)) == Pool("lp", 2, p=3, ceil_mode=True)
     assert Pool("sum", 2, dtype=" Double") == Pool("sum", 2, dtype="float64")
     with pytest.raises(TypeError, match=r"window is tensor\(True\), but takes integers only"):
         Pool("max", torch.tensor(True))

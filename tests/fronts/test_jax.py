@@ -222,3 +222,11 @@ def test_bad_calls_are_named():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("transform", [jax.grad, jax.jit])
+@pytest.mark.parametrize(("pool", "name"), [(poolkit.lp_pool, "p"), (poolkit.avg_pool, "divisor")])
+def test_a_traced_option_is_refused_and_not_given_a_zero_gradient(transform, pool, name):
+    x = jax.numpy.arange(4.0)
+    with pytest.raises(TypeError, match=f"{name} is traced by JAX"):
+        transform(lambda number: pool(x, 2, **{name: number}).sum())(2.0)

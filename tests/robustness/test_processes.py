@@ -121,13 +121,14 @@ def test_a_data_loaders_forked_and_spawned_workers(tmp_path):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_ctrl_c_ends_a_call_that_would_take_hours(tmp_path, threads):
+@pytest.mark.parametrize("shape", [(1 << 24, 1 << 20), (1 << 39,)], ids=["many windows", "one"])
+def test_ctrl_c_ends_a_very_long_call(tmp_path, threads, shape):
     code = f"""
     import os, signal, threading
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     poolkit.set_num_threads({threads})
-    x = numpy.broadcast_to(numpy.ones(1 << 20), (1 << 24, 1 << 20))
+    x = numpy.broadcast_to(numpy.ones({shape[1:]}), {shape})
     threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
         poolkit.adaptive_avg_pool(x, (1,))

@@ -74,6 +74,10 @@ class Adapter:
     def address(self, array: Array) -> int:
         raise NotImplementedError
 
+    def locator(self, layout: Layout, name: str) -> Callable[[Array], int]:
+        """`address` for a caller's arrays of that layout. It refuses one whose memory is gone."""
+        return self.address
+
     def allocator(self, layout: Layout, gpu: int | None) -> Callable[[], Array]:
         """Makes uninitialised arrays of a dense layout, on the current stream."""
         raise NotImplementedError

@@ -9,6 +9,7 @@ from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
     _empty_strided_cpu,
     _empty_strided_cuda,
 )
+from torch.autograd import forward_ad
 
 from poolkit._cpu import pages
 from poolkit._problem.dtypes import as_dtype
@@ -34,6 +35,8 @@ def _refuse_unreadable(tensor: Array, name: str) -> None:
         raise ValueError(f"{name} is on the meta device, but this call needs its memory")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, but this call cannot record one")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+        raise ValueError(f"{name} has a tangent, but this call cannot carry one forward")
 
 
 def _on_large_pages(tensor: Array, size: int) -> Array:
@@ -65,11 +68,25 @@ class TorchAdapter(Adapter):
     def gpu(self, array: Array) -> int | None:
         return array.get_device() if array.is_cuda else None
 
-    def address(self, array: Array) -> int:
-        address: int = array.data_ptr()
-        if not address and array.numel():
-            raise ValueError(f"a tensor of shape {tuple(array.shape)} has no memory behind it")
-        return address
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+
+    def locator(self, layout: Layout, name: str) -> Callable[[Array], int]:
+        """Sharded training frees and shrinks storage under its tensors."""
+        size, needed = layout.dtype.size, layout.extent[1]
+
+        def locate(tensor: Array) -> int:
+            address: int = tensor.data_ptr()
+            start = tensor.storage_offset() * size
+            # A fake or functional tensor's storage has a size, but lies at null.
+            held = tensor.untyped_storage().nbytes() if address != start else 0
+            if needed and start + needed > held:
+                raise ValueError(
+                    f"{name} has a storage of {held} bytes, but its shape {layout.shape} needs "
+                    f"{start + needed}: was that freed or resized, or is the tensor being traced?"
+                )
+            return address
+
+        return locate
 
     def allocator(self, layout: Layout, gpu: int | None) -> Callable[[], Array]:
         """Inductor's allocators, which skip the dispatcher, know only the current device."""

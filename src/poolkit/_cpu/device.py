@@ -14,7 +14,7 @@ from .targets import runnable
 
 SCHEDULES = Schedule(fusing.slabs), Schedule(scatters.scatters), *passes.SCHEDULES
 
-# Ctrl-C is heard between bursts of about a tenth of a second.
+# Ctrl-C is heard between bursts of about a tenth of a second for each thread.
 _BURST_EFFORT = 1 << 31
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
@@ -50,12 +50,14 @@ class Cpu:
 
     def launcher(self, code: int, kernel: CpuKernel, arguments: bytes) -> Launch:
         units, function = kernel.units, _Function(code)
-        most = kernel.most_threads
-        if most < 2 and kernel.effort < _BURST_EFFORT:
+        most, effort = kernel.most_threads, kernel.effort * kernel.stencil.rule.bulk
+        if most < 2 and effort < _BURST_EFFORT:
             return lambda frame, _: function(arguments + frame, 0, units, 0)
-        step = max(units * _BURST_EFFORT // kernel.effort, threads.MAX_THREADS)
+        if effort < _BURST_EFFORT:
+            return lambda frame, _: workers.run(code, arguments + frame, 0, units, most)
 
         def launch(frame: bytes, _: int) -> None:
+            step = max(units * _BURST_EFFORT // effort, 1) * threads.get_num_threads()
             for first in range(0, units, step):
                 workers.run(code, arguments + frame, first, min(first + step, units), most)
 

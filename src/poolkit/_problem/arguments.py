@@ -4,6 +4,8 @@ import contextlib
 import math
 import numbers
 import operator
+import sys
+import warnings
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypeVar
 
@@ -11,11 +13,20 @@ from .axis import LARGEST
 
 Choice = TypeVar("Choice", bound=str)
 
+_MOST_ENTRIES = 128
+
 
 def is_sequence(value: Any) -> bool:
     if isinstance(value, int | str | bytes | Mapping | Set):
         return False
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def entries(value: Any, name: str) -> list[Any]:
+    """A sequence's. One that is far too long, such as the data itself, is not gone through."""
+    if len(value) > _MOST_ENTRIES:
+        raise ValueError(f"{name} has {len(value)} entries, but must have only a few, one an axis")
+    return list(value)
 
 
 def _plain(value: Any) -> Any:
@@ -47,7 +58,7 @@ def integer(value: Any, name: str, least: int = 1, whole: Any = None) -> int:
 def integers(value: Any, name: str, least: int = 1) -> int | tuple[int, ...]:
     """One integer, or a tuple of them."""
     if is_sequence(value):
-        return tuple([integer(entry, name, least, value) for entry in value])
+        return tuple([integer(entry, name, least, value) for entry in entries(value, name)])
     return integer(value, name, least)
 
 
@@ -60,7 +71,20 @@ def per_axis(value: Any, count: int, name: str) -> tuple[Any, ...]:
     return value
 
 
+def _check_constant(value: Any, name: str) -> None:
+    """Only arrays have gradients. PyTorch cannot say whether this one will be asked for."""
+    if isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        raise TypeError(f"{name} is traced by JAX, but must be a constant number")
+    torch = sys.modules.get("torch")
+    if torch and getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+        warnings.warn(
+            f"{name} requires a gradient, but is taken as a constant and gets none", stacklevel=1
+        )
+
+
 def real(value: Any, name: str) -> float:
+    if not isinstance(value, int | float):
+        _check_constant(value, name)
     plain = _plain(value)
     if isinstance(plain, bool) or not isinstance(plain, numbers.Real):
         raise TypeError(f"{name} is {value!r}, but must be a real number")
@@ -103,8 +127,8 @@ def padding(value: Any) -> str | int | tuple[tuple[int, int], ...]:
     if not is_sequence(value):
         return integer(value, "padding", 0)
     pairs = []
-    for entry in value:
-        sides = list(entry) if is_sequence(entry) else [entry, entry]
+    for entry in entries(value, "padding"):
+        sides = entries(entry, "padding") if is_sequence(entry) else [entry, entry]
         if len(sides) != 2:
             raise ValueError(
                 f"padding is {value!r}, but each entry must be an integer or a (before, after) pair"

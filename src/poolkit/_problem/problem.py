@@ -109,15 +109,15 @@ class Problem:
             raise ValueError(f"x has {len(self.shape)} dimensions, but the limit is {MAX_RANK}")
         if len(self.axes) > MAX_POOLED_AXES:
             raise ValueError(
-                f"axes {self.dims} are {len(self.axes)}, but at most {MAX_POOLED_AXES} are pooled"
+                f"the windows lie along axes {self.dims}, but at most {MAX_POOLED_AXES} are pooled"
             )
         for dim, axis in zip(self.dims, self.axes, strict=True):
             _check_axis(dim, axis, self.shape)
         plane = math.prod([a.size if isinstance(a, Bins) else a.extent for a in self.axes])
         if max(plane, math.prod(self.out_shape)) >= MAX_VOLUME:
             raise ValueError(
-                f"window, stride and padding give shape {self.out_shape} from {self.shape}, but a "
-                "padded plane and the output must each have fewer than 2**60 elements"
+                f"window, stride and padding give shape {self.out_shape} from {self.shape}, but "
+                "that and a plane with twice its padding must each have fewer than 2**60 elements"
             )
 
 
@@ -134,7 +134,7 @@ def _check_axis(dim: int, axis: Axis, shape: tuple[int, ...]) -> None:
         if axis.extent >= MAX_VOLUME:
             raise ValueError(
                 f"output_size is {axis.out} on axis {dim} of size {axis.size}, "
-                "but their product must be below 2**60"
+                "but (size + 1) * (output_size + 1) must be below 2**60"
             )
     elif axis.out < 1:
         raise ValueError(

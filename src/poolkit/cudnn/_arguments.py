@@ -55,6 +55,7 @@ def with_status(clean: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
 
 integer = with_status(arguments.integer)
+entries = with_status(arguments.entries)
 real = with_status(arguments.real)
 choice = with_status(arguments.choice)
 
@@ -70,7 +71,7 @@ def is_sequence(value: Any) -> bool:
 def integers(value: Any, name: str, least: int = 1) -> tuple[int, ...]:
     if not is_sequence(value):
         raise bad_param(f"{name} is {value!r}, but must be a sequence of integers")
-    return tuple([integer(entry, name, least, value) for entry in value])
+    return tuple([integer(entry, name, least, value) for entry in entries(value, name)])
 
 
 def check_count(count: int, name: str, least: int, most: int) -> None:

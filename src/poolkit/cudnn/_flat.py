@@ -1,6 +1,7 @@
 """The C calling convention behind `api`: who owns an integer, and what lies at an address."""
 
 import ctypes
+import itertools
 from typing import Any
 
 from poolkit._problem.dtypes import FLOAT64
@@ -40,6 +41,10 @@ def _pointer(value: Any, name: str, hint: str) -> int | None:
     return address
 
 
+def _first(value: Any, count: int) -> Any:
+    return list(itertools.islice(value, count)) if arguments.is_sequence(value) else value
+
+
 def int_arrays(nb_dims: Any, least: int, most: int, **arrays: Any) -> list[tuple[int, ...]]:
     """The first `nb_dims` entries of each: C ints at an address, or a sequence's."""
     count = arguments.integer(nb_dims, "nbDims", 0)
@@ -51,7 +56,7 @@ def int_arrays(nb_dims: Any, least: int, most: int, **arrays: Any) -> list[tuple
             value = (ctypes.c_int * count).from_address(address)
         elif not hasattr(value, "__len__") or getattr(value, "ndim", 1) != 1 or len(value) < count:
             raise bad_param(f"{name} is {value!r}, but must hold nbDims = {count} integers")
-        found.append(arguments.integers(value, name, -(1 << 31))[:count])
+        found.append(arguments.integers(_first(value, count), name, -(1 << 31)))
     return found
 
 

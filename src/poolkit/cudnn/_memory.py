@@ -72,12 +72,16 @@ def as_memory(memory: Any) -> Any:
     if isinstance(memory, numpy.ndarray) or adapter_of(memory, "memory").kind != "NumPy array":
         return memory
     try:
-        return numpy.frombuffer(memory, numpy.uint8)
+        raw = numpy.frombuffer(memory, numpy.uint8)
     except (TypeError, ValueError, BufferError):
         raise bad_param(
             f"memory is a {type(memory).__name__}, but must be an address, a ctypes pointer, "
             "an array or a contiguous buffer"
         ) from None
+    # Fields' names stand between colons.
+    if "O" in "".join(memoryview(memory).format.split(":")[::2]):
+        raise bad_param("memory is a buffer of Python objects, but must hold numbers or bytes")
+    return raw
 
 
 def same_places(a: Layout, b: Layout) -> bool:

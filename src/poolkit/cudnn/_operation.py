@@ -4,6 +4,8 @@ What depends only on descriptors and layouts is checked once, and kept with the 
 What depends on addresses is checked each time.
 """
 
+import operator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from poolkit._arrays import Adapter
@@ -50,7 +52,7 @@ class Operation(Resource[Fields]):
             alpha, beta = arguments.real(alpha, "alpha"), arguments.real(beta, "beta")
         key: list[Any] = [fields, names, alpha == 1, beta == 0]
         tensors: list[_Tensor] = []
-        addresses, output = [], names[-1]
+        memories, output = [], names[-1]
         try:
             for name, memory in zip(names, given, strict=True):
                 described = None
@@ -63,7 +65,7 @@ class Operation(Resource[Fields]):
                     memory = adapter.adopt(memory, name)
                 key += described, adapter, adapter.signature(memory)
                 tensors.append((described, adapter, memory))
-                addresses.append(adapter.address(memory))
+                memories.append(memory)
         except (TypeError, ValueError) as error:
             raise bad_param(error) from None
         call = engine.calls.get(signature := tuple(key))
@@ -71,7 +73,7 @@ class Operation(Resource[Fields]):
             named = dict(zip(names, tensors, strict=True))
             call = _Call(engine, self, fields, named, Blend.of(alpha, beta))
             engine.calls.keep(signature, call)
-        call.run(addresses, handle._stream, alpha, beta)
+        call.run(memories, handle._stream, alpha, beta)
         adapter.written(memory)
 
 
@@ -105,12 +107,17 @@ class _Call:
             # An average's backward pass reads dy alone, and callers pass dx itself for x.
             if len(job.inputs) > 1 or self._names[number] == job.inputs[0].name
         ]
+        self._locators = [_locator(tensor, name) for name, tensor in tensors.items()]
         adapters = [adapter for _, adapter, _ in tensors.values()]
         self._bare = [number for number, adapter in enumerate(adapters) if adapter is ADDRESSES]
         self._adapter = next((adapter for adapter in adapters if adapter is not ADDRESSES), None)
         self._launch = engine.prepare(Request(fields, job, layouts, self._adapter))
 
-    def run(self, addresses: list[int], stream: int | None, alpha: float, beta: float) -> None:
+    def run(self, memories: list[Any], stream: int | None, alpha: float, beta: float) -> None:
+        try:
+            addresses = [*map(operator.call, self._locators, memories)]
+        except ValueError as error:
+            raise bad_param(error) from None
         gpu, target = self._gpu, addresses[-1]
         for number in self._bare:
             name, address = self._names[number], addresses[number]
@@ -147,6 +154,13 @@ def _checked(tensor: _Tensor, name: str, gpu: int | None) -> Layout:
     if described:
         check_holds(layout, described, name)
     return described or layout
+
+
+def _locator(tensor: _Tensor, name: str) -> Callable[[Any], int]:
+    _, adapter, memory = tensor
+    if adapter is ADDRESSES:
+        return adapter.address
+    return adapter.locator(array_layout(memory, name), name)
 
 
 def layout_of(tensor: Any, name: str) -> Layout:

@@ -52,13 +52,12 @@ def dim_order(input: Tensor, rank: int) -> list[int]:
 
 
 def _each(name: str, argument: str, value: Any, rank: int, least: int = 1) -> list[Any]:
-    entries = list(value) if arguments.is_sequence(value) else [value]
-    if len(entries) not in (1, rank):
-        raise RuntimeError(
-            f"{name}: {argument} is {value!r}, but must have one entry, or one for each of "
-            f"{rank} axes"
-        )
     try:
+        entries = arguments.entries(value, argument) if arguments.is_sequence(value) else [value]
+        if len(entries) not in (1, rank):
+            raise ValueError(
+                f"{argument} is {value!r}, but must have one entry, or one for each of {rank} axes"
+            )
         if argument == "output_size":
             numbers = [bin_count(entry, argument, value) for entry in entries]
         else:
