@@ -41,6 +41,9 @@ class Trial:
     def chance(self, probability):
         return self._choices.random() < probability
 
+    def choice(self, options):
+        return self._choices.choice(options)
+
     def put(self, values, is_output=False, style=None, order=None, forwards=False):
         """An array of the front's kind, laid out as the case says, between guard pages."""
         if not self.arrays.has_views:
