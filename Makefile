@@ -25,7 +25,9 @@ packages:
 .venv/installed: EXTRA = dev
 .venv-demo/installed: EXTRA = demo
 
+# pip compiles bytecode on one core. Some packages hold files that are for another Python.
 .venv/installed .venv-demo/installed: pyproject.toml
 	test -x $(@D)/bin/pip || "$(PYTHON)" -m venv $(@D)
-	$(@D)/bin/python -m pip install --editable ".[$(EXTRA)]"
+	$(@D)/bin/python -m pip install --no-compile --editable ".[$(EXTRA)]"
+	-$(@D)/bin/python -m compileall -qq -j 0 $(@D)/lib src
 	touch $@

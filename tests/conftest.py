@@ -14,6 +14,11 @@ def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    # These take minutes each, and at the end would leave the other workers idle.
+    items.sort(key=lambda item: item.path.name != "test_opinfo.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         from poolkit._cuda import driver
