@@ -1,8 +1,8 @@
 """Which numbers of a kernel are compiled in, and which arrive with each launch.
 
-A kernel is a tree of frozen dataclasses. Its floats and `Count`s are always arguments. Its `Size`
-and `Bytes` fields are constants in a specialised kernel and arguments in a shared one, unless
-they are `Fixed`. Everything else is a constant. One `emit` therefore writes both kernels.
+A kernel is a tree of frozen dataclasses. Its floats and `Count`s are always arguments. Its `Size`,
+`Bytes` and `Flag` fields are constants in a specialised kernel and arguments in a shared one,
+unless they are `Fixed`. Everything else is a constant. One `emit` therefore writes both kernels.
 """
 
 import dataclasses
@@ -18,9 +18,11 @@ Sizes = Annotated[tuple[Any, ...], "size"]
 Bytes = Annotated[Any, "bytes"]
 Strides = Annotated[tuple[Any, ...], "bytes"]
 
+Flag = Annotated[Any, "flag"]
 Tree = TypeVar("Tree")
 
-_KINDS: dict[Any, str] = {Size: "size", Sizes: "size", Bytes: "bytes", Strides: "bytes"}
+_MARKED: list[Any] = [Size, Sizes, Bytes, Strides, Flag]
+_KINDS = {marked: marked.__metadata__[0] for marked in _MARKED}
 
 
 class Count(int):
@@ -92,6 +94,8 @@ def instantiate(template: Tree, word: Callable[[int], Value]) -> tuple[Tree, int
         value = word(slot.number)
         if slot.kind == "float":
             return value.bitcast(F64)
+        if slot.kind == "flag":
+            return value > 0
         if slot.kind == "few bytes":
             return value.to(I32).within(*I32.range).to(I64)
         if slot.kind == "bytes":

@@ -12,10 +12,20 @@ from typing import NamedTuple
 
 from poolkit._codegen.frame import Frame
 from poolkit._codegen.memory import Pointer
-from poolkit._codegen.parameters import Bytes, Fixed, Sizes
+from poolkit._codegen.parameters import Bytes, Fixed, Flag, Sizes
 from poolkit._codegen.rules.base import Operand
 from poolkit._codegen.stencil import Stencil
-from poolkit._codegen.values import I32, Number, Value, all_of, ceil_div, maximum, minimum, unravel
+from poolkit._codegen.values import (
+    I32,
+    Number,
+    Value,
+    all_of,
+    ceil_div,
+    maximum,
+    minimum,
+    negate,
+    unravel,
+)
 from poolkit._problem.axis import Size
 
 from .block import CHUNK, LINE, Block
@@ -39,7 +49,8 @@ class Stage:
 
     The box's corner is at `offset` plus its address modulo `period`, which is `shift` plus the
     `unknown` bits of that address.
-    A run lies in at most so many `chunks`, and all are whole if it is `even`.
+    A run lies in at most so many `chunks`, and all are whole if it is `even`. Short even runs are
+    `lined_up`, which alone gains enough to be compiled into kernels that sizes share.
     """
 
     name: str
@@ -47,10 +58,11 @@ class Stage:
     extents: Sizes
     pitches: Sizes
     offset: Bytes
-    period: int
+    period: Size
     shift: Bytes
     unknown: Bytes
-    even: bool
+    even: Flag
+    lined_up: bool
     chunks: Size
 
     @staticmethod
@@ -77,16 +89,19 @@ class Stage:
         for number in reversed(range(split)):
             pitches[number] = size + (strides[number] - size) % period
             size = pitches[number] * sides[number].extent
+        lined_up = even and period == CHUNK
+        mark = Fixed if lined_up else int
         return Stage(
             operand.name,
             split,
             marked([side.extent for side in sides]),
             (*pitches[:-1], Fixed(pitches[-1])),
             ceil_div(offset, period) * period,
-            period,
-            Fixed(shift) if even else shift,
-            Fixed(unknown) if even else unknown,
+            mark(period),
+            mark(shift),
+            mark(unknown),
             even,
+            lined_up,
             ceil_div(run + period - (CHUNK if even else 1), CHUNK),
         )
 
@@ -108,6 +123,7 @@ class Staging:
         self._stage, self._block, self._corner = stage, block, corner
         self._operand = stencil.operands[stencil.number(stage.name)]
         self._shape, self._strides = stencil.shape(self._operand), stencil.strides(stage.name)
+        self._known_even = stage.lined_up or stage.even is True
         self._end = frame.bounds(stencil, self._operand)[1]
         self._far = frame.locate(stencil, stage.name, corner)
         shift, unknown = (block.index(n).to(I32) for n in (stage.shift, stage.unknown))
@@ -131,8 +147,9 @@ class Staging:
 
         def chunk(number: Value) -> None:
             near, far, shift, real, index = self._piece(number, stage.chunks)
-            lined_up = stage.even and stage.period == CHUNK
-            at = begin + index * CHUNK - (0 if lined_up else (begin + shift) % stage.period)
+            lined_up = stage.lined_up
+            lead = 0 if lined_up else ((begin + shift) & (stage.period - 1)).within(0, LINE - 1)
+            at = begin + index * CHUNK - lead
             near, far = (replace(pointer + at, align=CHUNK) for pointer in (near, far))
             if self._operand.is_source:
                 with block.when(real & (lined_up or at + CHUNK > begin) & (at < end)):
@@ -152,8 +169,9 @@ class Staging:
                 (far + at).store((near + at).load(self._operand.type))
 
         block.loop(thread, stage.runs * stage.chunks, chunk, threads)
-        if not (stage.even or self._operand.is_source):
-            block.loop(thread, stage.runs * (2 * CHUNK // size), element, threads)
+        if not (self._known_even or self._operand.is_source):
+            with block.when(negate(stage.even)):
+                block.loop(thread, stage.runs * (2 * CHUNK // size), element, threads)
 
     def _fetch(self, near: Pointer, far: Pointer, wanted: Value) -> None:
         """A whole chunk, unless that would pass the array's end. Allocations start on one."""
@@ -163,7 +181,7 @@ class Staging:
             to, source = (replace(pointer + at, align=size) for pointer in (near, far))
             to.store(source.load(self._operand.type))
 
-        whole = self._stage.even or far.address + CHUNK <= self._end
+        whole = self._known_even or far.address + CHUNK <= self._end
         block.choose(
             whole, lambda: block.fetch(near, far), lambda: block.loop(0, wanted, one, size)
         )
