@@ -29,5 +29,5 @@ packages:
 .venv/installed .venv-demo/installed: pyproject.toml
 	test -x $(@D)/bin/pip || "$(PYTHON)" -m venv $(@D)
 	$(@D)/bin/python -m pip install --no-compile --editable ".[$(EXTRA)]"
-	-$(@D)/bin/python -m compileall -qq -j 0 $(@D)/lib src
+	$(@D)/bin/python -m compileall -qq -j 0 $(@D)/lib src || true
 	touch $@

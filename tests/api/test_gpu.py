@@ -145,7 +145,7 @@ def test_arrays_on_another_device_are_refused():
     x, on_cpu = torch.ones(4, device="cuda"), torch.zeros(2)
     with pytest.raises(ValueError, match="out is on the CPU, but must be on cuda:0"):
         max_pool(x, 2, out=on_cpu)
-    with pytest.raises(ValueError, match="dy is on cpu"):
+    with pytest.raises(ValueError, match="dy is on the CPU"):
         Pool("avg", 2).vjp(x)[1](on_cpu)
     with pytest.raises(ValueError, match="indices is on the CPU"):
         max_unpool(x[:2], on_cpu.long(), 4)

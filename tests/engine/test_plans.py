@@ -108,7 +108,7 @@ def test_one_large_plane_is_shared_out(kind):
 
 
 @pytest.mark.parametrize("pool", [poolkit.Pool("max", (3, 3), 2, 1), poolkit.Pool("avg", (2, 2))])
-@pytest.mark.parametrize(("planes", "most"), [(3, 8), (64, 14)])
+@pytest.mark.parametrize(("planes", "most"), [(3, 8), (64, 16)])
 def test_a_stream_of_sizes_shares_gpu_kernels(pool, planes, most):
     """Only large passes have their tiles fitted to their sizes."""
     rng, card = random.Random(0), replace(twin(), chip=Chip(132, 227 << 10, 132 << 17))

@@ -1,6 +1,7 @@
 """cuDNN's handles and descriptors in a long-running process, and at its end."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -63,7 +64,12 @@ def test_100_000_calls_and_lifetimes_leave_memory_flat(tmp_path, device):
             driver.call("cuCtxSynchronize")
         with open("/proc/self/status") as status:
             kib = int(re.search(r"VmRSS:\\s*(\\d+)", status.read())[1])
-        return len(gc.get_objects()), kib, -driver.call("cuMemGetInfo")[0] if on_gpu else 0
+        return len(gc.get_objects()), kib, *(device_memory() if on_gpu else (0, 0))
+
+    def device_memory():
+        reserved = driver.bindings().CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        pooled = driver.call("cuMemPoolGetAttribute", cudnn._gpu._pool(0), reserved)
+        return int(pooled), -driver.call("cuMemGetInfo")[0]
 
     handle, pool, tensors = make()
     names, call = set(), driver.call
@@ -74,10 +80,12 @@ def test_100_000_calls_and_lifetimes_leave_memory_flat(tmp_path, device):
     used = [serve(range(first, first + 500)) for first in range(0, 10_500, 500)]
     print(json.dumps(numpy.diff(used, axis=0).T.tolist()))
     """
-    objects, kib, on_device = json.loads(run(tmp_path, LAYER + code, DEVICE=device))
+    objects, kib, pooled, on_device = json.loads(run(tmp_path, LAYER + code, DEVICE=device))
     assert len(kib) == 20 and sum(objects) < 500 and sum(kib) < 2000, (objects, kib)
-    # Other processes move the GPU's free memory too, but only a leak lowers it in every round.
-    assert sum(growth > 0 for growth in on_device) < 15, on_device
+    assert not any(pooled), pooled
+    # The GPU's free memory is every process's, and parallel tests take gigabytes of it meanwhile.
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        assert sum(growth > 0 for growth in on_device) < 5, on_device
 
 
 @pytest.mark.parametrize("device", DEVICES)
