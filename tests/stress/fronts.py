@@ -403,20 +403,20 @@ def fronts_on(device):
     """By name. The device "twin" runs the GPU's schedules on the host, and has no arrays."""
     schedules = (cpu if device == "cpu" else gpu).SCHEDULES
     fronts = [Forced(schedule.name, device) for schedule in schedules]
-    native = Numpy if device == "cpu" else Cupy
+    native, all_dtypes = (Numpy, Numpy) if device == "cpu" else (Cupy, Torch)
     if device != "twin":
         fronts += [
             Own(native.__name__.lower(), device, native),
             Own("torch", device, Torch),
             Own("jax", device, Jax, share=0.1),
             TorchFunctional("torch.functional", device, Torch),
-            Cudnn("cudnn", device, Numpy if device == "cpu" else Torch),
+            Cudnn("cudnn", device, all_dtypes),
             CupyHelpers("compat.cupy", device, native),
-            Unpooling("unpool", device, Numpy if device == "cpu" else Torch),
-            Activations("activations", device, Numpy if device == "cpu" else Torch),
+            Unpooling("unpool", device, all_dtypes),
+            Activations("activations", device, all_dtypes),
             Chainer("chainer", device, native),
             Caffe("caffe", device, native),
-            Caffe2("caffe2", device, Numpy if device == "cpu" else Torch),
+            Caffe2("caffe2", device, all_dtypes),
         ]
     if device == "cpu":
         fronts += [Own("dask", device, Dask, share=0.2), Onnx("onnx", device, Numpy)]

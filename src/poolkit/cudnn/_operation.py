@@ -89,7 +89,9 @@ class _Call:
         blend: Blend,
     ) -> None:
         self._gpu, self._names = engine.gpu, list(tensors)
-        layouts = {name: _checked(tensor, name, engine.gpu) for name, tensor in tensors.items()}
+        checked = {name: _checked(tensor, name, engine.gpu) for name, tensor in tensors.items()}
+        layouts = {name: layout for name, (layout, _) in checked.items()}
+        self._locators = [locator for _, locator in checked.values()]
         check_alike(layouts, "dtype")
         job = operation._job(fields, layouts, blend)
         *self._inputs, self._output = layouts.values()
@@ -107,7 +109,6 @@ class _Call:
             # An average's backward pass reads dy alone, and callers pass dx itself for x.
             if len(job.inputs) > 1 or self._names[number] == job.inputs[0].name
         ]
-        self._locators = [_locator(tensor, name) for name, tensor in tensors.items()]
         adapters = [adapter for _, adapter, _ in tensors.values()]
         self._bare = [number for number, adapter in enumerate(adapters) if adapter is ADDRESSES]
         self._adapter = next((adapter for adapter in adapters if adapter is not ADDRESSES), None)
@@ -143,24 +144,18 @@ class _Call:
             raise bad_param(f"{names[-1]} shares memory with {names[number]}, but must {rule}")
 
 
-def _checked(tensor: _Tensor, name: str, gpu: int | None) -> Layout:
+def _checked(tensor: _Tensor, name: str, gpu: int | None) -> tuple[Layout, Callable[[Any], int]]:
+    """The layout to run on, and how to find the address of any such tensor."""
     described, adapter, memory = tensor
     if adapter is ADDRESSES and described:
-        return described
+        return described, adapter.address
     layout = array_layout(memory, name)
     if adapter.gpu(memory) != gpu:
         here, there = device_label(adapter.gpu(memory)), device_label(gpu)
         raise bad_param(f"{name} is on {here}, but the handle is on {there}")
     if described:
         check_holds(layout, described, name)
-    return described or layout
-
-
-def _locator(tensor: _Tensor, name: str) -> Callable[[Any], int]:
-    _, adapter, memory = tensor
-    if adapter is ADDRESSES:
-        return adapter.address
-    return adapter.locator(array_layout(memory, name), name)
+    return described or layout, adapter.locator(layout, name)
 
 
 def layout_of(tensor: Any, name: str) -> Layout:

@@ -11,7 +11,7 @@ from poolkit._arrays.base import Array
 from poolkit._options import norm_order
 from poolkit._problem import arguments
 from poolkit._problem.axis import Axis, Bins, Rounding, padded_windows, same_windows
-from poolkit._problem.dtypes import INT64, as_dtype
+from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.jobs import Forward, Indices
 from poolkit._problem.problem import Problem, Reduction
 from poolkit._problem.unpool import Unpool
@@ -95,7 +95,7 @@ def _max_unpool(node: Node, y: Array, indices: Array, output_shape: Array = None
         raise ValueError(f"I has shape {indices.shape}, but must have X's, {y.shape}")
     shape = _unpooled_shape(node, y.shape, output_shape)
     # ONNX's indices run over the whole tensor, so that it is one plane.
-    size, dtype = math.prod(shape), as_dtype(y.dtype, "X's dtype")
+    size = math.prod(shape)
     if not y.size:
         return [numpy.zeros(shape, y.dtype)]
     for index in int(indices.min()), int(indices.max()):
@@ -104,7 +104,7 @@ def _max_unpool(node: Node, y: Array, indices: Array, output_shape: Array = None
                 f"I holds {index}, but for an output of shape {shape} "
                 f"each must be from 0 to {size - 1}, or -1 to be skipped"
             )
-    job = Unpool(y.shape, tuple(range(y.ndim)), shape, dtype, INT64)
+    job = Unpool.of(y, indices, dict(enumerate(shape)))
     job.check()
     return _engine.run(job, y, indices)
 
