@@ -62,7 +62,8 @@ def test_scratch_is_one_state_an_element(
     planned = plan(pool, shape, device(), dtype)
     threads_own = max(step.kernel.workspace for step in planned.steps) * (device is host)
     assert planned.scratch - threads_own <= state_bytes * math.prod(shape) + 512
-    assert threads_own <= os.cpu_count() << 21
+    # A thread's rows grow with the window.
+    assert threads_own <= os.cpu_count() << (21 if window == 3001 else 20)
     assert padding != "same" or all(
         len(step.kernel.stencil.reaching) == 1 for step in planned.steps
     )

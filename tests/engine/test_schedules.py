@@ -22,7 +22,7 @@ from poolkit._cuda import boxes
 from poolkit._cuda import device as gpu
 from poolkit._problem.dtypes import DTYPES
 
-CASES = int(os.environ.get("POOLKIT_TEST_CASES", 18))
+CASES = int(os.environ.get("POOLKIT_TEST_CASES", 24))
 FAMILIES = dict.fromkeys(["doubling", "scans", "trails"], "long")
 FAMILIES |= dict.fromkeys(["taps", "covers", "teams"], "blocks")
 DEVICES = [
