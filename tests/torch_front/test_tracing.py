@@ -224,9 +224,9 @@ def test_opcheck_of_pooling(pool):
     saved = [x] if pool is NORM else outputs[2:]
     torch.library.opcheck(_operators.POOL, (x, *layer))
     torch.library.opcheck(_operators.TRAIN, (x, *layer))
-    torch.library.opcheck(_operators.PULL, (outputs[0].requires_grad_(), *values, *saved))
+    torch.library.opcheck(_operators.VJP, (outputs[0].requires_grad_(), *values, *saved))
     if pool is not NORM:
-        torch.library.opcheck(_operators.PUSH, (x, *values, *saved))
+        torch.library.opcheck(_operators.JVP, (x, *values, *saved))
 
 
 @pytest.mark.parametrize("torch_rules", [False, True])
@@ -237,7 +237,7 @@ def test_opcheck_of_unpooling(torch_rules):
     torch.library.opcheck(
         _operators.UNPOOL, (y.requires_grad_(), *layer, [9, 8], True, torch_rules)
     )
-    torch.library.opcheck(_operators.UNPOOL_PULL, (x, *layer, torch_rules))
+    torch.library.opcheck(_operators.UNPOOL_VJP, (x, *layer, torch_rules))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poolkit._arrays.torch import TorchAdapter, refuse_unusable, signature
 from poolkit._pool import Pool
 from poolkit._problem.arguments import check_like
 from poolkit._problem.unpool import Unpool
@@ -14,7 +13,8 @@ from poolkit._problem.unpool import Unpool
 from ._autograd import derivative_arguments, saved_by
 from ._eager import Bound, bound_layers, is_plain
 from ._layer import layer_of
-from ._operators import POOL, PULL, TRAIN, UNPOOL
+from ._memory import TorchAdapter, refuse_unusable, signature
+from ._operators import POOL, TRAIN, UNPOOL, VJP
 
 
 def _needs_gradient(x: Tensor) -> bool:
@@ -71,7 +71,7 @@ class DifferentiableAdapter(TorchAdapter):
 
         def backward(dy: Tensor, *, out: Tensor | None = None) -> Tensor:
             _check_like(dy, "dy", like)
-            return _into(out, PULL(dy, *values))
+            return _into(out, VJP(dy, *values))
 
         return (outputs[0], outputs[1]) if pool.return_indices else outputs[0], backward
 

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from . import _nonlinear
 from ._layer import Layer, order_of
-from ._operators import LIBRARY, POOL, PULL, PUSH, TRAIN, UNPOOL, UNPOOL_PULL, split
+from ._operators import JVP, LIBRARY, POOL, TRAIN, UNPOOL, UNPOOL_VJP, VJP, split
 
 
 def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -26,7 +26,7 @@ def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def derivative_arguments(x: Tensor, layer: Layer) -> tuple[Any, ...]:
-    """What `PUSH` and `PULL` take between their first tensor and the saved ones."""
+    """What `JVP` and `VJP` take between their first tensor and the saved ones."""
     layer = layer._replace(dim_order=order_of(x, layer.dim_order), return_indices=False)
     return *layer, [x.shape[axis] for axis in layer.axes], x.dtype
 
@@ -49,25 +49,26 @@ def _below_autograd(op: Any, *values: Any) -> Any:
         return op(*values)
 
 
-def _push(tangent: Tensor, values: Sequence[Any], saved: Sequence[Tensor]) -> Tensor:
+def _tangent_of_y(tangent: Tensor, values: Sequence[Any], saved: Sequence[Tensor]) -> Tensor:
     layer = split(values)[0]
     if layer.rereads_input:
-        return _nonlinear.push(tangent, saved[0], layer)
-    pushed: Tensor = PUSH(tangent, *values, *saved)
-    return pushed
+        return _nonlinear.jvp(tangent, saved[0], layer)
+    result: Tensor = JVP(tangent, *values, *saved)
+    return result
 
 
 class _Node(torch.autograd.Function):
-    """A subclass names its operator, what to `keep`, and its derivatives `pull` and `push`.
+    """An operator's node in the graph. A subclass names the operator, and gives three rules.
 
-    `keep` gives the plain values and the tensors that those two receive. `pull` gives the nonzero
-    gradients by the position of their arguments; `push` gives the first output's tangent.
+    `keep` gives the plain values and the tensors that the other two receive. `vjp_rule` gives the
+    nonzero gradients by the position of their arguments. `jvp_rule` gives the first output's
+    tangent.
     """
 
     op: ClassVar[Any]
     keep: ClassVar[Callable[..., tuple[Any, Sequence[Tensor]]]]
-    pull: ClassVar[Callable[..., dict[int, Tensor]]]
-    push: ClassVar[Callable[..., Tensor]]
+    vjp_rule: ClassVar[Callable[..., dict[int, Tensor]]]
+    jvp_rule: ClassVar[Callable[..., Tensor]]
 
     def __init_subclass__(cls) -> None:
         apply = apply_of(cls)
@@ -96,14 +97,14 @@ class _Node(torch.autograd.Function):
 
     @classmethod
     def backward(cls, ctx: Any, gradient: Tensor | None, *_: Any) -> Any:
-        found = {} if gradient is None else cls.pull(gradient, ctx.values, ctx.saved_tensors)
+        found = {} if gradient is None else cls.vjp_rule(gradient, ctx.values, ctx.saved_tensors)
         return tuple([found.get(number) for number in range(len(ctx.needs_input_grad))])
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
         with forward_ad._set_fwd_grad_enabled(True):
             saved = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]  # type: ignore[no-untyped-call]
-            return cls.push(tangents, ctx.values, saved), *[None] * ctx.extra_outputs
+            return cls.jvp_rule(tangents, ctx.values, saved), *[None] * ctx.extra_outputs
 
 
 class Pooling(_Node):
@@ -115,16 +116,16 @@ class Pooling(_Node):
         return derivative_arguments(x, layer), saved_by(x, layer, outputs)
 
     @staticmethod
-    def pull(dy: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
-        return {0: PULL(dy, *values, *saved)}
+    def vjp_rule(dy: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
+        return {0: VJP(dy, *values, *saved)}
 
     @staticmethod
-    def push(tangents: Any, values: Any, saved: Any) -> Tensor:
-        return _push(tangents[0], values, saved)
+    def jvp_rule(tangents: Any, values: Any, saved: Any) -> Tensor:
+        return _tangent_of_y(tangents[0], values, saved)
 
 
 class PoolingTangent(Pooling):
-    op = PUSH
+    op = JVP
 
     @staticmethod
     def keep(outputs: Any, x: Tensor, *values: Any) -> Any:
@@ -135,7 +136,7 @@ class PoolingTangent(Pooling):
 class PoolingGradient(_Node):
     """Linear in dy. Of the layers that read x again, only a norm's also varies with x."""
 
-    op = PULL
+    op = VJP
 
     @staticmethod
     def keep(outputs: Any, dy: Tensor, *values: Any) -> Any:
@@ -143,14 +144,14 @@ class PoolingGradient(_Node):
         return (*layer, sizes, dtype), [*saved, dy] if layer.kind == "lp" else saved
 
     @staticmethod
-    def pull(gradient: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
-        layer, found = split(values)[0], {0: _push(gradient, values, saved)}
+    def vjp_rule(gradient: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
+        layer, found = split(values)[0], {0: _tangent_of_y(gradient, values, saved)}
         if layer.kind == "lp":
             found[1 + len(values)] = _nonlinear.curvature(gradient, *saved, layer)  # type: ignore[call-arg]
         return found
 
     @staticmethod
-    def push(tangents: Any, values: Any, saved: Any) -> Tensor:
+    def jvp_rule(tangents: Any, values: Any, saved: Any) -> Tensor:
         layer, terms = split(values)[0], []
         if layer.kind == "lp":
             x, dy = saved
@@ -158,7 +159,7 @@ class PoolingGradient(_Node):
             if tangents[-1] is not None:
                 terms.append(_nonlinear.curvature(tangents[-1], x, dy, layer))
         if tangents[0] is not None:
-            terms.append(PULL(tangents[0], *values, *saved))
+            terms.append(VJP(tangents[0], *values, *saved))
         if not terms:
             return torch.zeros_like(saved[0])
         return functools.reduce(torch.add, terms)
@@ -173,26 +174,26 @@ class Unpooling(_Node):
         return (axes, order_of(y, order), sizes, torch_rules), [indices]
 
     @staticmethod
-    def pull(dx: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
+    def vjp_rule(dx: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
         axes, order, _, torch_rules = values
-        return {0: UNPOOL_PULL(dx, *saved, axes, order, torch_rules)}
+        return {0: UNPOOL_VJP(dx, *saved, axes, order, torch_rules)}
 
     @staticmethod
-    def push(tangents: Any, values: Any, saved: Any) -> Tensor:
+    def jvp_rule(tangents: Any, values: Any, saved: Any) -> Tensor:
         axes, order, sizes, torch_rules = values
-        pushed: Tensor = UNPOOL(tangents[0], *saved, axes, order, sizes, False, torch_rules)
-        return pushed
+        result: Tensor = UNPOOL(tangents[0], *saved, axes, order, sizes, False, torch_rules)
+        return result
 
 
 class UnpoolingGradient(_Node):
-    op = UNPOOL_PULL
+    op = UNPOOL_VJP
 
     @staticmethod
     def keep(outputs: Any, dx: Tensor, indices: Tensor, axes: Any, order: Any, every: bool) -> Any:
         return (axes, order, [dx.shape[axis] for axis in axes], every), [indices]
 
     @staticmethod
-    def pull(gradient: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
+    def vjp_rule(gradient: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
         (axes, order, sizes, every_source), (indices,) = values, saved
         if not every_source:
             return {0: UNPOOL(gradient, indices, axes, order, sizes, False, False)}
@@ -206,10 +207,10 @@ class UnpoolingGradient(_Node):
         return {0: added.view(total.shape).movedim(last, tuple(axes))}
 
     @staticmethod
-    def push(tangents: Any, values: Any, saved: Any) -> Tensor:
+    def jvp_rule(tangents: Any, values: Any, saved: Any) -> Tensor:
         axes, order, _, every_source = values
-        pushed: Tensor = UNPOOL_PULL(tangents[0], *saved, axes, order, every_source)
-        return pushed
+        result: Tensor = UNPOOL_VJP(tangents[0], *saved, axes, order, every_source)
+        return result
 
 
 def _pool(x: Tensor, *fields: Any) -> Any:

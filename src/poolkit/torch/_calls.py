@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from poolkit._arrays.torch import signature
-
 from . import _arguments
 from ._eager import Bound, bound_layers, is_plain
+from ._memory import signature
 from ._operators import POOL, UNPOOL
 
 

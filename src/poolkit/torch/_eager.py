@@ -16,14 +16,14 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from poolkit._arrays.torch import signature
 from poolkit._engine import Call
 from poolkit._problem.jobs import Backward
 from poolkit._problem.recent import Recent
 
 from ._autograd import apply_of, derivative_arguments, saved_by
 from ._layer import Layer, order_of
-from ._operators import PULL
+from ._memory import signature
+from ._operators import VJP
 
 _ORDINARY = Tensor, torch.nn.Parameter
 
@@ -87,7 +87,7 @@ class Pool(torch.autograd.Function):
             return None, None
         if is_plain(dy) and not is_grad_enabled():
             return ctx.bound.backward(dy, *ctx.saved_tensors), None
-        return PULL(dy, *ctx.bound.values, *ctx.saved_tensors), None
+        return VJP(dy, *ctx.bound.values, *ctx.saved_tensors), None
 
 
 _record = apply_of(Pool)

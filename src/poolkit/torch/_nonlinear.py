@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ._layer import Layer
-from ._operators import POOL, PULL, PUSH, TRAIN
+from ._operators import JVP, POOL, TRAIN, VJP
 
 
-def push(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
+def jvp(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
     """The tangent of y."""
     dtype, layer = layer.dtype or x.dtype, layer._replace(dtype=None)
     x, tangent = x.double(), tangent.double()
@@ -25,8 +25,8 @@ def push(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
     if _selects(x, layer):
         largest = layer._replace(kind="max", p=2.0)
         winners = TRAIN(x.detach().abs(), *largest)[1:]
-        pushed: Tensor = PUSH(tangent * x.sign(), *largest, *_input(x, layer), *winners)
-        return pushed.to(dtype)
+        result: Tensor = JVP(tangent * x.sign(), *largest, *_input(x, layer), *winners)
+        return result.to(dtype)
     sums = _sums(x.sign() * _power(x, layer.p - 1) * tangent, layer)
     return (sums * _power(_pool(x, layer), 1 - layer.p)).to(dtype)
 
@@ -39,8 +39,8 @@ def curvature(direction: Tensor, x: Tensor, dy: Tensor, layer: Layer) -> Tensor:
     x, direction = _zeroed(x, x, layer).double(), _zeroed(direction, x, layer).double()
     dy = dy.double()
     y = _pool(x, layer)
-    spread = PULL(dy * _power(y, 1 - p), *_summing(layer), *_input(x, layer))
-    shared = PULL(dy * _power(y, -1) * push(direction, x, layer), *layer, *_input(x, layer), x)
+    spread = VJP(dy * _power(y, 1 - p), *_summing(layer), *_input(x, layer))
+    shared = VJP(dy * _power(y, -1) * jvp(direction, x, layer), *layer, *_input(x, layer), x)
     own = direction * spread * (_power(x, p - 2) if p != 2 else 1)
     change: Tensor = (p - 1) * (own - shared)
     return change.to(dtype)
@@ -75,5 +75,5 @@ def _pool(x: Tensor, layer: Layer) -> Tensor:
 
 
 def _sums(x: Tensor, layer: Layer) -> Tensor:
-    sums: Tensor = PUSH(x, *_summing(layer), *_input(x, layer))
+    sums: Tensor = JVP(x, *_summing(layer), *_input(x, layer))
     return sums

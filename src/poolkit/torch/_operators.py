@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from poolkit._arrays.torch import signature
 from poolkit._engine import Call
 from poolkit._problem import arguments
 from poolkit._problem.jobs import Backward, Forward, Job, Select
@@ -21,6 +20,7 @@ from poolkit._problem.recent import Recent
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 
 from ._layer import SCHEMA, Layer, is_concrete, order_of
+from ._memory import signature
 
 LIBRARY = torch.library.Library("poolkit", "DEF")  # type: ignore[no-untyped-call]
 
@@ -96,7 +96,7 @@ class _Operator:
 
 
 def split(values: Sequence[Any]) -> tuple[Layer, Sequence[int], torch.dtype, Sequence[Tensor]]:
-    """What follows the first argument of `PUSH` and `PULL`."""
+    """What follows the first argument of `JVP` and `VJP`."""
     count = len(Layer._fields)
     return Layer(*values[:count]), values[count], values[count + 1], values[count + 2 :]
 
@@ -109,7 +109,7 @@ def _problem(first: Tensor, values: Sequence[Any]) -> Problem:
     return layer.problem(shape, dtype)
 
 
-def _push(tangent: Tensor, *values: Any) -> Job:
+def _jvp(tangent: Tensor, *values: Any) -> Job:
     problem = _problem(tangent, values)
     return Select(problem) if problem.residual == "winners" else Forward(problem)
 
@@ -166,10 +166,10 @@ TRAIN = _Operator(
 ).op
 """As `POOL`, then any winners."""
 
-PUSH = _Operator(f"_push{_LINEAR}", _push).op
+JVP = _Operator(f"_push{_LINEAR}", _jvp).op
 """A tangent of x -> that of y, for a layer whose derivative does not read x."""
 
-PULL = _Operator(f"_pull{_LINEAR}", lambda dy, *values: Backward(_problem(dy, values))).op
+VJP = _Operator(f"_pull{_LINEAR}", lambda dy, *values: Backward(_problem(dy, values))).op
 """dy -> dx. `input_size` has the pooled sizes, and the saved tensors are the winners or x."""
 
 UNPOOL = _Operator(
@@ -180,7 +180,7 @@ UNPOOL = _Operator(
 ).op
 """Under `torch_rules` -1 is out of range, and every source of a place has its gradient."""
 
-UNPOOL_PULL = _Operator(
+UNPOOL_VJP = _Operator(
     "_unpool_pull(Tensor dx, Tensor indices, int[] axes, int[]? dim_order, bool every_source) "
     "-> Tensor",
     _unpool_backward,

@@ -1,4 +1,4 @@
-"""PyTorch tensors as memory. `poolkit.torch` adds autograd and tracing to this adapter."""
+"""PyTorch tensors as memory. `_adapter` adds autograd and tracing to this adapter."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -11,11 +11,10 @@ from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
 )
 from torch.autograd import forward_ad
 
+from poolkit._arrays.base import Adapter, Array
 from poolkit._cpu import pages
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import Layout
-
-from .base import Adapter, Array
 
 
 def signature(tensor: Array) -> Hashable:
