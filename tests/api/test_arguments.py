@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import pickle
+import re
 
 import numpy
 import pytest
@@ -140,6 +141,28 @@ def test_a_wrong_argument_is_named_and_nothing_is_written(function, options, err
     with pytest.raises(error, match=message):
         function(sample((2, 4, 6)), **{"window": (2, 2), **options}, out=out)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "hint", "pooled"),
+    [
+        ((6, 8, 3), "axes=(0, 1)", (3, 4, 3)),
+        ((5, 6, 8, 4), "axes=(1, 2)", (5, 3, 4, 4)),
+        ((3, 6, 8), "window=(2, 2)", (3, 3, 4)),
+        ((5, 64, 4, 4), "window=(2, 2)", (5, 64, 2, 2)),
+    ],
+)
+def test_the_first_hint_for_a_bare_window_keeps_channels_apart(shape, hint, pooled):
+    with pytest.raises(ValueError, match=re.escape(f"to pool: write {hint} for")):
+        max_pool(sample(shape), 2)
+    assert Pool("max", **{"window": 2} | eval(f"dict({hint})")).output_shape(shape) == pooled
+
+
+def test_a_flat_pair_of_paddings_on_a_series_is_told_how_to_nest():
+    with pytest.raises(ValueError, match=r"padding is \(2, 0\), .* write padding=\[\(2, 0\)\]$"):
+        max_pool(ROW, 3, 1, (2, 0))
+    with pytest.raises(ValueError, match=r"each of 1 axes$"):
+        max_pool(ROW, 3, 1, [(2, 0), (1, 1)])
 
 
 @pytest.mark.parametrize(

@@ -67,8 +67,21 @@ def per_axis(value: Any, count: int, name: str) -> tuple[Any, ...]:
     if not isinstance(value, tuple):
         return (value,) * count
     if len(value) != count:
+        if name == "padding":
+            _refuse_flat_sides(value, count)
         raise ValueError(f"{name} is {value!r}, but needs one entry for each of {count} axes")
     return value
+
+
+def _refuse_flat_sides(pairs: tuple[tuple[int, int], ...], count: int) -> None:
+    """Two amounts an axis, such as `padding=(2, 0)` on a series, were meant as its two sides."""
+    flat = tuple([before for before, after in pairs if before == after])
+    if len(flat) == len(pairs) == 2 * count:
+        meant = list(zip(flat[::2], flat[1::2], strict=True))
+        raise ValueError(
+            f"padding is {flat}, but needs one entry for each of {count} axes: "
+            f"to pad by (before, after), write padding={meant}"
+        )
 
 
 def _check_constant(value: Any, name: str) -> None:
@@ -138,6 +151,16 @@ def padding(value: Any) -> str | int | tuple[tuple[int, int], ...]:
     return tuple(pairs)
 
 
+def _axes_hint(size: Any, name: str, shape: tuple[int, ...]) -> str:
+    *batch, _, width, channels = shape
+    last_two = f"{name}=({size}, {size}) for the last two"
+    # Grey, RGB or RGBA. The planes of feature maps may be as small, but are mostly square.
+    if channels in (1, 3, 4) and channels != width:
+        rows = len(batch)
+        return f"write axes={(rows, rows + 1)} for an image with its channels last, or {last_two}"
+    return f"write {last_two}, or name them, as in axes=(0, 1)"
+
+
 def pooled_dims(axes: Any, sizes: Any, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The dimensions that `axes` names, or else that `sizes` (the argument `name`) implies."""
     rank = len(shape)
@@ -150,8 +173,8 @@ def pooled_dims(axes: Any, sizes: Any, name: str, shape: tuple[int, ...]) -> tup
         return dims
     if not isinstance(sizes, tuple) and rank > 2:
         raise ValueError(
-            f"{name} is {sizes}, which does not say which axes of shape {shape} to pool: write "
-            f"{name}=({sizes}, {sizes}) for the last two, or name them, as in axes=(0, 1)"
+            f"{name} is {sizes}, which does not say which axes of shape {shape} to pool: "
+            + _axes_hint(sizes, name, shape)
         )
     count = len(sizes) if isinstance(sizes, tuple) else max(rank, 1)
     if count > rank:
