@@ -17,6 +17,7 @@ _FRAMEWORKS = (
     ("torch", "Tensor", _TORCH),
     ("cupy", "ndarray", "poolkit._arrays.cupy"),
     ("jax", "Array", "poolkit._jax"),
+    ("jax.core", "Tracer", "poolkit._jax"),
     ("dask.array", "Array", "poolkit._dask"),
 )
 
@@ -30,6 +31,14 @@ def is_traced() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
+def framework_adapter(cls: type) -> str | None:
+    """The module of ours that adapts arrays of that class, if a framework defines them."""
+    for framework, class_name, module in _FRAMEWORKS:
+        if issubclass(cls, getattr(sys.modules.get(framework), class_name, ())):
+            return module
+    return None
+
+
 def adapter_for(array: Any) -> Adapter:
     """NumPy's adapter takes whatever no other does."""
     if is_traced() and isinstance(array, sys.modules["torch"].Tensor):
@@ -37,10 +46,8 @@ def adapter_for(array: Any) -> Adapter:
         return _for_tracing
     adapter = _by_type.get(type(array))
     if adapter is None:
-        home = "poolkit._arrays.numpy"
-        for framework, class_name, module in _FRAMEWORKS:
-            if isinstance(array, getattr(sys.modules.get(framework), class_name, ())):
-                home = module
+        # Proxies and mocks pass `isinstance`, so only the real type says what memory there is.
+        home = framework_adapter(type(array)) or "poolkit._arrays.numpy"
         with GENERATING:
             adapter = _by_type[type(array)] = importlib.import_module(home).ADAPTER
     return adapter

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,17 +11,10 @@ from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import Layout
 
 from .base import Adapter, Array
+from .lookalikes import plain_input, plain_output
 
 _pointer_at = ctypes.c_size_t.from_address
 _HEADER = object.__basicsize__
-
-
-def _refuse_mask(array: Any, name: str) -> None:
-    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-        raise TypeError(
-            f"{name} is a NumPy masked array, whose mask would be lost: "
-            "pass a plain array, such as its .filled(numpy.nan) where a call has nan='skip'"
-        )
 
 
 def permuted(empty: Callable[..., Array], layout: Layout) -> Callable[[], Array]:
@@ -39,18 +31,12 @@ class NumpyAdapter(Adapter):
 
     def adopt(self, array: Any, name: str) -> Array:
         if type(array) is not numpy.ndarray:
-            _refuse_mask(array, name)
-            try:
-                array = numpy.asarray(array)
-            except ValueError as error:
-                raise ValueError(f"{name} is not a rectangular array: {error}") from None
+            array = plain_input(array, name)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
     def check_output(self, array: Any, name: str) -> None:
         if type(array) is not numpy.ndarray:
-            _refuse_mask(array, name)
-            if not isinstance(array, numpy.ndarray):
-                raise TypeError(f"{name} is a {type(array).__name__}, but must be a NumPy array")
+            array = plain_output(array, name)
         if not array.flags.writeable:
             raise ValueError(f"{name} is read-only, but must be writeable")
         if not array.dtype.isnative:
