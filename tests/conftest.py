@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        from poolkit._cuda import driver
+        from poolkit._gpu.runtime import driver
 
         if not driver.device_count():
             pytest.skip("no GPU")

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from ._cpu.threads import get_num_threads, set_num_threads
+from ._cpu.runtime.threads import get_num_threads, set_num_threads
 from ._functional import (
     adaptive_avg_pool,
     adaptive_max_pool,

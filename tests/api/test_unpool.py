@@ -7,7 +7,7 @@ import numpy
 import pytest
 import torch
 from api.common import equal, run_on, sample
-from support.twin import twin
+from support.emulator import emulator
 
 import poolkit
 from poolkit import max_pool, max_unpool, max_unpool_vjp
@@ -39,7 +39,7 @@ def shuffled(rng, array):
     return numpy.flip(stored.transpose(numpy.argsort(order)), flipped)
 
 
-@pytest.mark.parametrize("device", [host, twin])
+@pytest.mark.parametrize("device", [host, emulator])
 @pytest.mark.parametrize("seed", range(len(DTYPES)))
 def test_random_problems_with_repeated_and_wild_indices(device, seed):
     rng, dtype = random.Random(seed), list(DTYPES.values())[seed]

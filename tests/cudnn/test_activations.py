@@ -1,4 +1,4 @@
-"""The activations' error bounds, on the CPU, on the GPU's host twin and on a GPU."""
+"""The activations' error bounds, on the CPU, on the GPU's host emulator and on a GPU."""
 
 import itertools
 
@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy
 import pytest
 from support.descriptors import Runner, expect, in_format
+from support.emulator import emulator
 from support.memory import guarded_bytes
-from support.twin import twin
 
 from poolkit import _engine, cudnn
 from poolkit._plan import Plan
@@ -87,11 +87,11 @@ def on_cpu(job, *inputs):
     return _engine.run(job, *inputs)[0]
 
 
-def on_twin(job, *inputs):
+def on_emulator(job, *inputs):
     arrays = [guarded_bytes(inputs[0].nbytes, align=16).view(inputs[0].dtype) for _ in (*inputs, 0)]
     for array, values in zip(arrays, inputs, strict=False):
         array[:] = values
-    plan = Plan(job, [array.strides for array in arrays], twin(), 16)
+    plan = Plan(job, [array.strides for array in arrays], emulator(), 16)
     plan.run([array.ctypes.data for array in arrays])
     return arrays[-1]
 
@@ -104,7 +104,7 @@ def on_gpu(job, *inputs):
     return _engine.run(job, *tensors)[0].view(torch.uint8).cpu().numpy().view(inputs[0].dtype)
 
 
-@pytest.mark.parametrize("run", [on_cpu, on_twin, pytest.param(on_gpu, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("run", [on_cpu, on_emulator, pytest.param(on_gpu, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64, FLOAT16, BFLOAT16], ids=str)
 @pytest.mark.parametrize("kind", BOUNDS)
 def test_errors_are_within_the_stated_bounds(kind, dtype, run):

@@ -12,7 +12,7 @@ import torch
 from support.descriptors import expect, in_format
 
 from poolkit import cudnn
-from poolkit._cuda import driver
+from poolkit._gpu.runtime import driver
 from poolkit.cudnn import (
     ActivationDescriptor,
     ActivationMode,

@@ -9,12 +9,12 @@ import pytest
 from api.common import check_pool, equal, problem_of, run_on
 from support.cases import Case
 from support.checks import Bench, assert_same
+from support.emulator import emulator
 from support.gpu import GpuBench
-from support.twin import twin
 
 from poolkit import Pool, _reference, adaptive_avg_pool, max_pool
 from poolkit._cpu.device import host
-from poolkit._cuda.device import gpu_at
+from poolkit._gpu.device import gpu_at
 from poolkit._plan.plan import FIRST_SHAPES
 from poolkit._problem.dtypes import DTYPES
 from poolkit._problem.jobs import Backward, Forward
@@ -22,7 +22,7 @@ from poolkit._problem.jobs import Backward, Forward
 TEN = numpy.arange(1, 11, dtype="float32")
 
 
-@pytest.fixture(params=[host, twin])
+@pytest.fixture(params=[host, emulator])
 def device(request):
     return request.param()
 
@@ -72,10 +72,10 @@ def test_a_gpu_reads_nothing_for_a_window_past_the_end():
 import numpy, poolkit
 from api.common import problem_of, run_on
 from poolkit._problem.jobs import Forward
-from support.twin import twin
+from support.emulator import emulator
 x = numpy.ones(64)
 pool = poolkit.Pool("sum", 64, 2**40 - 1, [(0, 2**40 - 1)])
-assert run_on(twin(), Forward(problem_of(pool, x)), x)[0].tolist() == [64, 0]
+assert run_on(emulator(), Forward(problem_of(pool, x)), x)[0].tolist() == [64, 0]
 """)
 
 
@@ -84,10 +84,10 @@ def test_a_gpu_stages_a_row_inside_a_huge_padding():
 import numpy, poolkit
 from api.common import problem_of, run_on
 from poolkit._problem.jobs import Forward
-from support.twin import twin
+from support.emulator import emulator
 x = numpy.ones((2, 150, 3), "float32")
 pool = poolkit.Pool("sum", 2**30 - 2, 2**29, 2**29 - 1, axes=1)
-assert (run_on(twin(), Forward(problem_of(pool, x)), x)[0] == 150).all()
+assert (run_on(emulator(), Forward(problem_of(pool, x)), x)[0] == 150).all()
 """)
 
 
@@ -170,7 +170,7 @@ def test_a_long_max_with_one_output_has_a_gradient():
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("kind", ["max", "min"])
-@pytest.mark.parametrize("where", ["twin", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_every_16_bit_pattern_against_its_likes(where, kind, dtype):
     """Packed keys count on a GPU's addition leaving one NaN and one zero."""
     patterns = numpy.arange(1 << 16, dtype="uint16")
@@ -179,7 +179,7 @@ def test_every_16_bit_pattern_against_its_likes(where, kind, dtype):
     for x in taps.view(DTYPES[dtype].numpy), taps.T.copy().view(DTYPES[dtype].numpy).T:
         problem = problem_of(Pool(kind, 2, axes=0), x)
         case = Case(0, problem, (0, 1) if x.flags.c_contiguous else (1, 0), "dense")
-        bench = Bench(case, twin()) if where == "twin" else GpuBench(case, gpu_at(0))
+        bench = Bench(case, emulator()) if where == "emulator" else GpuBench(case, gpu_at(0))
         y, winners = bench.run(Forward(problem, train=True), x)
         with numpy.errstate(invalid="ignore"):
             wide = x.astype("float32")

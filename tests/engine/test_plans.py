@@ -9,17 +9,17 @@ from dataclasses import replace
 import pytest
 from support import cases
 from support.checks import Bench
-from support.twin import twin
+from support.emulator import emulator
 
 import poolkit
-from poolkit._codegen.parameters import abstract
-from poolkit._cpu import fusing
 from poolkit._cpu.device import host
-from poolkit._cuda.kernel import Chip
+from poolkit._cpu.schedules import slabs
+from poolkit._gpu.kernel import Chip
 from poolkit._plan import Plan, program
 from poolkit._problem.dtypes import FLOAT16, FLOAT32, UINT8
 from poolkit._problem.jobs import Backward, Blend, Forward
 from poolkit._problem.layout import dense
+from poolkit._stencil.parameters import abstract
 
 
 def plan_of(job, device):
@@ -32,7 +32,7 @@ def plan(pool, shape, device, dtype=FLOAT32):
     return plan_of(pool._forward(shape, dtype), device)
 
 
-@pytest.mark.parametrize("device", [host, twin])
+@pytest.mark.parametrize("device", [host, emulator])
 @pytest.mark.parametrize(
     ("kind", "options", "dtype", "state_bytes"),
     [
@@ -65,14 +65,14 @@ def test_scratch_is_one_state_an_element(
     # A thread's rows grow with the window.
     assert threads_own <= os.cpu_count() << (21 if window == 3001 else 20)
     assert padding != "same" or all(
-        len(step.kernel.stencil.reaching) == 1 for step in planned.steps
+        len(step.kernel.stencil.windowed) == 1 for step in planned.steps
     )
 
 
-@pytest.mark.parametrize("device", [host, twin])
+@pytest.mark.parametrize("device", [host, emulator])
 def test_slices_give_the_whole_pass_results(device, monkeypatch):
     monkeypatch.setattr(program, "SMALL_SCRATCH", 0)
-    monkeypatch.setattr(fusing, "_ROOM", 0)
+    monkeypatch.setattr(slabs, "_ROOM", 0)
     drawn = (cases.draw(seed, family="long") for seed in range(3000))
     small = (case for case in drawn if math.prod(case.problem.out_shape[2:]) < 1500)
     chosen = (case for case in small if is_sliced(case, device()))
@@ -87,7 +87,7 @@ def is_sliced(case, device):
     return len(plan_of(Forward(problem), device).steps) in range(4, 9)
 
 
-@pytest.mark.parametrize("device", [host, twin])
+@pytest.mark.parametrize("device", [host, emulator])
 @pytest.mark.parametrize(
     ("pool", "blend"),
     [
@@ -98,21 +98,21 @@ def is_sliced(case, device):
 )
 def test_a_long_max_gradient_does_not_test_each_tap(device, pool, blend):
     job = Backward(pool._forward((900, 900), FLOAT32).problem, blend=blend)
-    assert sum(s.schedule in ("trails", "scatters") for s in plan_of(job, device()).steps) == 2
+    assert sum(s.schedule in ("argmax_runs", "scatter") for s in plan_of(job, device()).steps) == 2
 
 
 @pytest.mark.parametrize("kind", ["max", "avg"])
 def test_one_large_plane_is_shared_out(kind):
     pool = poolkit.Pool(kind, output_size=1)
     assert plan(pool, (4096, 4096), host()).steps[0].kernel.units >= 64
-    assert plan(pool, (4096, 4096), twin()).steps[0].kernel.blocks >= 4
+    assert plan(pool, (4096, 4096), emulator()).steps[0].kernel.blocks >= 4
 
 
 @pytest.mark.parametrize("pool", [poolkit.Pool("max", (3, 3), 2, 1), poolkit.Pool("avg", (2, 2))])
 @pytest.mark.parametrize(("planes", "most"), [(3, 8), (64, 16)])
 def test_a_stream_of_sizes_shares_gpu_kernels(pool, planes, most):
     """Only large passes have their tiles fitted to their sizes."""
-    rng, card = random.Random(0), replace(twin(), chip=Chip(132, 227 << 10, 132 << 17))
+    rng, card = random.Random(0), replace(emulator(), chip=Chip(132, 227 << 10, 132 << 17))
     shapes = [(planes, rng.randint(40, 800), rng.randint(40, 800)) for _ in range(50)]
     kernels = [plan(pool, shape, card).steps[0].kernel for shape in shapes]
     assert len({repr(abstract(kernel, specialise=False)[0]) for kernel in kernels}) <= most

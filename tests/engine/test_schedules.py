@@ -12,22 +12,22 @@ from dataclasses import replace
 import pytest
 from support import cases
 from support.checks import Bench
+from support.emulator import emulator
 from support.gpu import GpuBench
-from support.twin import twin
 
-from poolkit._codegen.device import Schedule
 from poolkit._cpu import device as cpu
 from poolkit._cpu.targets import runnable
-from poolkit._cuda import boxes
-from poolkit._cuda import device as gpu
+from poolkit._gpu import device as gpu
+from poolkit._gpu.schedules import shared
 from poolkit._problem.dtypes import DTYPES
+from poolkit._tiles.device import Schedule
 
 CASES = int(os.environ.get("POOLKIT_TEST_CASES", 24))
-FAMILIES = dict.fromkeys(["doubling", "scans", "trails"], "long")
-FAMILIES |= dict.fromkeys(["taps", "covers", "teams"], "blocks")
+FAMILIES = dict.fromkeys(["doubling", "scans", "argmax_runs"], "long")
+FAMILIES |= dict.fromkeys(["taps", "inputs", "block_reduce"], "blocks")
 DEVICES = [
     "cpu",
-    "twin",
+    "emulator",
     pytest.param("gpu", marks=pytest.mark.gpu),
 ]
 
@@ -36,18 +36,18 @@ def device_and_bench(name):
     if name == "gpu":
         card = gpu.gpu_at(0)  # with large problems' tiles for small ones too
         return replace(card, chip=card.chip._replace(small_traffic=0)), GpuBench
-    return cpu.host() if name == "cpu" else twin(), Bench
+    return cpu.host() if name == "cpu" else emulator(), Bench
 
 
 def forced(device, name):
     """The device with that schedule first, and only the general one behind it."""
     (schedule,) = [schedule for schedule in device.schedules if schedule.name == name]
-    if name == "staged":
-        schedule = Schedule(functools.update_wrapper(_always_staged, boxes.staged))
+    if name == "shared":
+        schedule = Schedule(functools.update_wrapper(_always_staged, shared.shared))
     return replace(device, schedules=(schedule, device.schedules[-1]))
 
 
-_always_staged = functools.partial(boxes.staged, contested=False)
+_always_staged = functools.partial(shared.shared, contested=False)
 
 
 def check(bench, case, device):
@@ -61,7 +61,7 @@ def every_schedule():
     for schedule in cpu.SCHEDULES:
         yield pytest.param("cpu", schedule.name)
     for schedule in gpu.SCHEDULES:
-        yield pytest.param("twin", schedule.name)
+        yield pytest.param("emulator", schedule.name)
         yield pytest.param("gpu", schedule.name, marks=pytest.mark.gpu)
 
 
@@ -70,7 +70,7 @@ def test_schedule(device, schedule):
     families = [FAMILIES.get(schedule)]
     if families == ["long"] and device != "cpu":
         families = ["huge", "long"]
-    kind = "max" if schedule in ("trails", "scatters") else None
+    kind = "max" if schedule in ("argmax_runs", "scatter") else None
     device, bench = device_and_bench(device)
     device, ran = forced(device, schedule), 0
     for seed in itertools.islice(itertools.count(1000 * len(schedule)), 100 * CASES):
@@ -98,8 +98,8 @@ def test_each_reduction_with_each_dtype(device, kind):
 @pytest.mark.parametrize("device", DEVICES)
 def test_few_large_windows_are_cut_into_parts(device):
     device, bench = device_and_bench(device)
-    legs = [len(bench(case, device).schedules()) for case in cases.large_planes()]
-    assert sum(count > 1 for count in legs) >= 6
+    passes = [len(bench(case, device).schedules()) for case in cases.large_planes()]
+    assert sum(count > 1 for count in passes) >= 6
     for case in cases.large_planes():
         check(bench, case, device)
 
@@ -114,4 +114,4 @@ def test_other_cpu_targets(target):
 
 def test_gpus_without_nan_or_half_instructions():
     drawn = [cases.draw(n, dtype=cases.FLOATS[n % 4]) for n in range(CASES)]
-    assert sum(bool(check(Bench, case, twin(recent=False))) for case in drawn) > CASES / 2
+    assert sum(bool(check(Bench, case, emulator(recent=False))) for case in drawn) > CASES / 2

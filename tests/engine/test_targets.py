@@ -9,22 +9,22 @@ import pytest
 from support import cases
 from support.checks import Bench
 
-from poolkit._codegen import compiler
-from poolkit._codegen.cuts import Cut
-from poolkit._codegen.parameters import abstract
 from poolkit._cpu.device import Cpu
 from poolkit._cpu.targets import TARGETS
-from poolkit._cuda.device import Gpu
-from poolkit._cuda.direct import Direct
-from poolkit._cuda.kernel import Chip
-from poolkit._cuda.ptx import ptx
-from poolkit._cuda.targets import GENERATIONS, target_for
+from poolkit._gpu.device import Gpu
+from poolkit._gpu.kernel import Chip
+from poolkit._gpu.ptx import ptx
+from poolkit._gpu.schedules.direct import Direct
+from poolkit._gpu.targets import GENERATIONS, target_for
+from poolkit._ir import compiler
 from poolkit._plan import Plan
 from poolkit._problem.axis import padded_windows
 from poolkit._problem.dtypes import BOOL, DTYPES, FLOAT32, UINT8
 from poolkit._problem.jobs import Forward, Indices
 from poolkit._problem.layout import dense
 from poolkit._problem.problem import Problem, Reduction
+from poolkit._stencil.parameters import abstract
+from poolkit._tiles.splits import Split
 
 
 def templates(device, drawn):
@@ -81,7 +81,7 @@ def test_selecting_among_bytes_does_not_abort_llvm():
     job, target = Forward(problem, Indices("window")), target_for(90)
     strides = [dense(s.shape, (0, 2, 3, 1), s.dtype).strides for s in (*job.inputs, *job.outputs)]
     (step,) = Plan(job, strides, Gpu(0, "any", target, Chip(1, 64 << 10)), 16).steps
-    kernel = Direct.of(step.kernel.stencil, (Cut(), *[Cut("unrolled")] * 2, Cut(lanes=4)))
+    kernel = Direct.of(step.kernel.stencil, (Split(), *[Split("unrolled")] * 2, Split(lanes=4)))
     assert "st.global" in ptx(abstract(kernel, specialise=False)[0], "kernel", target)
 
 

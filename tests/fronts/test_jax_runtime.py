@@ -11,8 +11,8 @@ import pytest
 from jax import numpy as jnp
 
 import poolkit
-from poolkit._codegen import compiler
 from poolkit._cpu import targets
+from poolkit._ir import compiler
 from poolkit._jax import abi, gate, handler
 from poolkit._plan import Plan
 

@@ -8,8 +8,8 @@ from api.common import problem_of
 from robustness.scripts import run
 
 from poolkit import Pool
-from poolkit._codegen import cache, compiler
 from poolkit._cpu.device import host
+from poolkit._ir import cache, compiler
 from poolkit._plan import plan
 from poolkit._problem.jobs import Forward
 from poolkit._problem.recent import Recent
@@ -98,7 +98,7 @@ def test_past_the_limits_a_call_is_refused_under_a_2_gb_cap(tmp_path):
 
     resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
     x = numpy.ones((4, 4))
-    from poolkit._codegen import compiler
+    from poolkit._ir import compiler
     to_object, compiler.to_object = compiler.to_object, None
     for call in {list(refusals)}:
         try:

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from robustness.scripts import run
 
-from poolkit._cuda import driver
-from poolkit._cuda.targets import target_for
+from poolkit._gpu.runtime import driver
+from poolkit._gpu.targets import target_for
 
 
 def test_pooling_a_numpy_array_imports_no_framework(tmp_path):

@@ -10,9 +10,9 @@ import pytest
 from robustness.scripts import finish, run, start
 
 import poolkit
-from poolkit._codegen import cache
-from poolkit._cpu import loader
+from poolkit._cpu.runtime import loader
 from poolkit._cpu.targets import TARGETS
+from poolkit._ir import cache
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_each_instruction_set_has_its_own_entries(home, monkeypatch):
 
 def test_another_version_shares_no_entry(home, tmp_path, monkeypatch):
     root = shutil.copytree(Path(poolkit.__file__).parent, tmp_path / "poolkit")
-    with (root / "_codegen/rules/sums.py").open("a") as source:
+    with (root / "_rules/sums.py").open("a") as source:
         source.write("\n")
     assert builds()
     monkeypatch.setattr(cache, "_GENERATOR", cache._fingerprint(root))
@@ -122,7 +122,7 @@ def test_processes_fill_it_at_once_and_a_later_one_compiles_nothing(home, tmp_pa
     for process in [start(tmp_path, code) for _ in range(3)]:
         finish(process)
     assert not list(home.glob("*draft*"))
-    run(tmp_path, f"import poolkit._codegen.compiler as c; c.to_object = None; {code}")
+    run(tmp_path, f"import poolkit._ir.compiler as c; c.to_object = None; {code}")
 
 
 def test_a_process_killed_while_writing_does_no_harm(home, tmp_path):

@@ -13,7 +13,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LAYER = """
     import os
     from poolkit import cudnn
-    from poolkit._cuda import driver
+    from poolkit._gpu.runtime import driver
     from poolkit.cudnn import api
 
     device = os.environ["DEVICE"]

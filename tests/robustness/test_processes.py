@@ -69,9 +69,10 @@ def test_kernels_load_among_huge_mappings(tmp_path):
     """As CUDA makes. A kernel must stay within 2 GiB of its constants."""
     code = """
     import functools, mmap
-    from poolkit._codegen.builder import Builder
-    from poolkit._codegen.memory import Pointer
-    from poolkit._cpu import loader, targets
+    from poolkit._ir.builder import Builder
+    from poolkit._ir.pointer import Pointer
+    from poolkit._cpu.runtime import loader
+    from poolkit._cpu import targets
 
     def source(count, symbol):
         builder = Builder(target, wide=False)
@@ -141,7 +142,7 @@ def test_ctrl_c_ends_a_very_long_call(tmp_path, threads, shape):
 
 def test_ctrl_c_just_after_linking_leaves_the_kernel_usable(tmp_path):
     code = """
-    from poolkit._cpu import loader
+    from poolkit._cpu.runtime import loader
 
     link = loader._link
 

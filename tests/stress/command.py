@@ -15,7 +15,7 @@ from .fronts import fronts_on
 from .layers import SEEDS_A_LAYER
 from .worker import Failure, Worker
 
-DEFAULTS = {"cpu": (100_000, 500), "cuda": (5_000, 40), "twin": (5_000, 40)}
+DEFAULTS = {"cpu": (100_000, 500), "cuda": (5_000, 40), "emulator": (5_000, 40)}
 """The cases in all, and the shapes of each layer."""
 
 MOST_FAILURES = 20
@@ -24,7 +24,7 @@ MOST_FAILURES = 20
 def parse(arguments):
     parser = argparse.ArgumentParser("python -m stress", description=__doc__)
     add = parser.add_argument
-    add("--device", choices=DEFAULTS, default="cpu", help="twin: a GPU's schedules on the host")
+    add("--device", choices=DEFAULTS, default="cpu", help="emulator: a GPU's schedules on the host")
     add("--cases", type=int, help="by default 100,000 on the CPU and 5,000 elsewhere")
     add("--shapes", type=int, help="the cases of each layer: by default 500 or 40")
     add("--jobs", type=int, default=os.cpu_count(), help="worker processes")

@@ -12,7 +12,7 @@ from support.cases import FLOATS, KINDS
 
 import poolkit
 from poolkit._cpu import device as cpu
-from poolkit._cuda import device as gpu
+from poolkit._gpu import device as gpu
 from poolkit._problem.axis import Bins
 from poolkit._problem.dtypes import BFLOAT16, BOOL, DTYPES, INT8, UINT8
 from poolkit._problem.problem import Reduction
@@ -400,11 +400,11 @@ def _steady(bench):
 
 @functools.cache
 def fronts_on(device):
-    """By name. The device "twin" runs the GPU's schedules on the host, and has no arrays."""
+    """By name. The device "emulator" runs the GPU's schedules on the host, and has no arrays."""
     schedules = (cpu if device == "cpu" else gpu).SCHEDULES
     fronts = [Forced(schedule.name, device) for schedule in schedules]
     native, all_dtypes = (Numpy, Numpy) if device == "cpu" else (Cupy, Torch)
-    if device != "twin":
+    if device != "emulator":
         fronts += [
             Own(native.__name__.lower(), device, native),
             Own("torch", device, Torch),

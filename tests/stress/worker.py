@@ -10,7 +10,7 @@ import traceback
 from typing import NamedTuple
 from unittest import mock
 
-from poolkit._codegen import cache
+from poolkit._ir import cache
 from poolkit._plan import Plan
 
 from . import layers

@@ -1,1 +1,1 @@
-"""What the tests share: random problems, guarded memory, and the GPU's host twin."""
+"""What the tests share: random problems, guarded memory, and the GPU's host emulator."""

@@ -5,12 +5,12 @@ import random
 import numpy
 
 from poolkit import _reference
-from poolkit._codegen.parameters import abstract
 from poolkit._plan import Plan
 from poolkit._problem.axis import Windows
 from poolkit._problem.jobs import Backward, Blend, Forward, Indices, Select
+from poolkit._stencil.parameters import abstract
 
-from . import cases, twin
+from . import cases, emulator
 from .memory import guarded_array, guarded_bytes, random_layout
 
 TOLERANCE = {"float64": 1e-13, "float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}
@@ -81,11 +81,11 @@ class Bench:
         return [step.schedule for step in self.steps()]
 
     def execute(self, plan, addresses, raws, scratch, alpha, beta):
-        twin.fence.value = raws[0].ctypes.data + raws[0].size
+        emulator.fence.value = raws[0].ctypes.data + raws[0].size
         try:
             plan.run(addresses, scratch.ctypes.data, 0, alpha, beta)
         finally:
-            twin.fence.value = 0
+            emulator.fence.value = 0
 
     def check(self):
         problem, seed = self.case.problem, self.case.seed

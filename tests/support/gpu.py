@@ -1,6 +1,6 @@
 """Runs the same checks on a real GPU, on copies of the guarded arrays."""
 
-from poolkit._cuda import driver
+from poolkit._gpu.runtime import driver
 
 from .checks import Bench
 

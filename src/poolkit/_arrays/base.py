@@ -8,7 +8,7 @@ from poolkit._problem.layout import Layout
 from poolkit._problem.lock import GENERATING
 
 if TYPE_CHECKING:
-    from poolkit._codegen.device import Device
+    from poolkit._tiles.device import Device
 
 Array = Any
 
@@ -21,7 +21,7 @@ def device_at(gpu: int | None) -> "Device":
             from poolkit._cpu.device import host
 
             return host()
-        from poolkit._cuda.device import gpu_at
+        from poolkit._gpu.device import gpu_at
 
         return gpu_at(gpu)
 

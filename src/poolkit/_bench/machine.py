@@ -6,9 +6,9 @@ from importlib import metadata
 from pathlib import Path
 
 import poolkit
-from poolkit._codegen import cache
 from poolkit._cpu.targets import runnable
-from poolkit._cuda import driver
+from poolkit._gpu.runtime import driver
+from poolkit._ir import cache
 
 _PACKAGES = re.compile(
     r"numpy|llvmlite|cuda.bindings|torch|jax|dask|cupy.*|onnx|onnxruntime|openvino|opencv.*|scipy"

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from poolkit._codegen.cuts import Cut
-from poolkit._codegen.stencil import Stencil
-from poolkit._codegen.target import Target
-from poolkit._codegen.tiling import power_of_two_up_to, tally, unrolled, unrolls
+from poolkit._ir.target import Target
+from poolkit._stencil.stencil import Stencil
+from poolkit._tiles.counts import count_ops, power_of_two_up_to, unrolled, unrolls
+from poolkit._tiles.splits import Split
 
 _COUNTS = (1, 2, 3, 4, 6, 8)
 _WHOLE_LINES = (12, 16, 20, 24, 32)
@@ -36,41 +36,41 @@ def _most_cells(stencil: Stencil, number: int) -> int:
     On Zen 3, tiles of 4 x 4 pixels ran at half the speed of columns of 2, channels last.
     """
     dim, inner = stencil.dims[number], stencil.dims[number + 1 :]
-    assert dim.reach
+    assert dim.access
     if dim.overlap > 3 or abs(dim.strides[0]) <= _NARROW:
         return 8
-    if not any(other.reach for other in inner):
+    if not any(other.access for other in inner):
         return 1
-    return max(2 ** (dim.overlap - 1) // dim.reach.cell, 1)
+    return max(2 ** (dim.overlap - 1) // dim.access.cell, 1)
 
 
 def is_short_line(stencil: Stencil) -> bool:
     """Whether one tile can take all of the only pooled dimension, and so have no borders."""
-    if len(stencil.reaching) != 1:
+    if len(stencil.windowed) != 1:
         return False
-    dim = stencil.dims[stencil.reaching[0]]
+    dim = stencil.dims[stencil.windowed[0]]
     # Out of the cache, that many streams at such a pitch would evict each other.
     aliased = dim.strides[0] % 1024 == 0 and stencil.traffic > 1 << 20
     return unrolls(dim) and dim.overlap > 3 and dim.targets <= _WHOLE_LINES[-1] and not aliased
 
 
-def _ways(stencil: Stencil, number: int, grows: bool) -> Iterator[Cut]:
+def _ways(stencil: Stencil, number: int, grows: bool) -> Iterator[Split]:
     if unrolls(stencil.dims[number]):
-        cells = Cut("unrolled").tiles(stencil.dims[number])
+        cells = Split("unrolled").tiles(stencil.dims[number])
         most = min(_most_cells(stencil, number), cells) if grows else 1
         yield from (unrolled(stencil.dims[number], count) for count in _COUNTS if count <= most)
         if is_short_line(stencil) and cells > _COUNTS[-1]:
-            yield Cut("unrolled", next(count for count in _WHOLE_LINES if count >= cells))
-    yield Cut()
+            yield Split("unrolled", next(count for count in _WHOLE_LINES if count >= cells))
+    yield Split()
 
 
 def cheapest(
-    stencil: Stencil, target: Target, lanes: int, given: dict[int, Cut]
-) -> tuple[Cut, ...]:
+    stencil: Stencil, target: Target, lanes: int, given: dict[int, Split]
+) -> tuple[Split, ...]:
     """Cuts for all dimensions, some of them `given`. Only the last two others get long tiles."""
-    free = [number for number in stencil.reaching if number not in given]
+    free = [number for number in stencil.windowed if number not in given]
     options = [
-        list(_ways(stencil, n, n in free[-2:])) if n in free else [given.get(n, Cut())]
+        list(_ways(stencil, n, n in free[-2:])) if n in free else [given.get(n, Split())]
         for n in range(len(stencil.dims))
     ]
     if len(free) > 3:
@@ -78,12 +78,12 @@ def cheapest(
     size, rule = registers(stencil, target, lanes), stencil.rule
     step = 3 if rule.numbering else 2 if rule.idempotent else 1
 
-    def cost(cuts: tuple[Cut, ...]) -> float:
-        counted = tally(stencil, cuts)
+    def cost(splits: tuple[Split, ...]) -> float:
+        counted = count_ops(stencil, splits)
         work = 10 + 20 * counted.turns + 2 * counted.reads + step * counted.steps
-        for cut, dim in zip(cuts, stencil.dims, strict=True):
-            if dim.targets < _SHORT and cut.tiles(dim) > 1:
-                work *= cut.tiles(dim) * cut.width(dim) / dim.targets
+        for split, dim in zip(splits, stencil.dims, strict=True):
+            if dim.targets < _SHORT and split.tiles(dim) > 1:
+                work *= split.tiles(dim) * split.width(dim) / dim.targets
         spills = max(counted.live * size / target.registers, 1) ** 0.5
         excess = max(counted.code * rule.bulk * size**0.5 / _MAX_CODE, 1) ** 4
         return float((work / counted.targets + 4) * spills * excess + counted.code / 200)

@@ -4,15 +4,16 @@ import ctypes
 import functools
 from dataclasses import dataclass
 
-from poolkit._codegen.device import Launch, Schedule
-from poolkit._codegen.stencil import Stencil
-from poolkit._codegen.target import Target
+from poolkit._ir.target import Target
+from poolkit._stencil.stencil import Stencil
+from poolkit._tiles.device import Launch, Schedule
 
-from . import fusing, loader, passes, scatters, threads, workers
 from .kernel import CpuKernel
+from .runtime import loader, threads, workers
+from .schedules import scatter, single_pass, slabs
 from .targets import runnable
 
-SCHEDULES = Schedule(fusing.slabs), Schedule(scatters.scatters), *passes.SCHEDULES
+SCHEDULES = Schedule(slabs.slabs), Schedule(scatter.scatter), *single_pass.SCHEDULES
 
 # Ctrl-C is heard between bursts of about a tenth of a second for each thread.
 _BURST_EFFORT = 1 << 31
@@ -37,12 +38,12 @@ class Cpu:
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
         crowded = stencil.overlap > 49 or max(dim.overlap for dim in stencil.dims) > 12
-        return crowded and bool(fusing.declines(stencil, self.target))
+        return crowded and bool(slabs.declines(stencil, self.target))
 
     def parts(self, stencil: Stencil) -> int:
         """The same for any number of threads, since it sets the order of a sum."""
         inner = stencil.dims[-1]
-        together = 1 if inner.reach else min(inner.targets, 64)
+        together = 1 if inner.access else min(inner.targets, 64)
         return min(256 * together // stencil.targets, stencil.volume * together >> 14)
 
     def load(self, template: CpuKernel) -> int:

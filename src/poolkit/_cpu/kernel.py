@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from poolkit._codegen.builder import Builder
-from poolkit._codegen.frame import Frame
-from poolkit._codegen.memory import Pointer
-from poolkit._codegen.parameters import Sizes, instantiate
-from poolkit._codegen.sites import Memory
-from poolkit._codegen.stencil import WORKSPACE, Place, Stencil
-from poolkit._codegen.target import Target
-from poolkit._codegen.values import I64, Number, Value, ceil_div, minimum, unravel
+from poolkit._ir.builder import Builder
+from poolkit._ir.pointer import Pointer
+from poolkit._ir.target import Target
+from poolkit._ir.values import I64, Number, Value, ceil_div, minimum, unravel
+from poolkit._stencil.frame import Frame
+from poolkit._stencil.parameters import Sizes, instantiate
+from poolkit._stencil.sites import Operands
+from poolkit._stencil.stencil import WORKSPACE, BufferRef, Stencil
 
 # Enough work to hide finding a unit's place in the grid, and little enough to share out evenly.
 _UNIT_BYTES = 1 << 15
@@ -39,9 +39,9 @@ class CpuKernel:
         """The tiles from each range's start to its end."""
         raise NotImplementedError
 
-    def prepare(self, frame: Frame) -> Memory:
+    def prepare(self, frame: Frame) -> Operands:
         """What each call of the kernel does once, before its units."""
-        return Memory(frame, self.stencil)
+        return Operands(frame, self.stencil)
 
     def run(self, frame: Frame) -> None:
         """The whole grid on this thread, as a leg of another kernel."""
@@ -62,7 +62,7 @@ class CpuKernel:
         return 0
 
     def own_workspace(self, frame: Frame, thread: Value) -> Pointer:
-        first = frame.pointer(Place(WORKSPACE), 1).address + (LINE - 1) & -LINE
+        first = frame.pointer(BufferRef(WORKSPACE), 1).address + (LINE - 1) & -LINE
         return Pointer.at(first).step(thread, self.thread_bytes)
 
     @property
@@ -83,7 +83,7 @@ class CpuKernel:
     def units(self) -> int:
         return math.prod(self._boxes)
 
-    def completed(self) -> Self:
+    def finalised(self) -> Self:
         """With units that take in whole inner dimensions until they are large enough."""
         grid, runs = self.grid, []
         wanted = max(_UNIT_BYTES * math.prod(grid) // self.stencil.traffic, 1)
@@ -103,7 +103,7 @@ class CpuKernel:
         kernel, used = instantiate(self, word)
         memory = kernel.prepare(Frame(builder, word, used))
         first, end, thread = (
-            Value(builder, I64, f"%{name}").within(0, 1 << 62)
+            Value(builder, I64, f"%{name}").assume(0, 1 << 62)
             for name in ("first", "end", "thread")
         )
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import llvmlite.binding as llvm
 
-from poolkit._codegen.target import Target
+from poolkit._ir.target import Target
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 

@@ -6,7 +6,7 @@ import numpy
 
 from poolkit import _engine
 from poolkit._arrays.base import Array
-from poolkit._cpu import threads
+from poolkit._cpu.runtime import threads
 from poolkit._problem.jobs import Forward
 from poolkit._problem.problem import Problem
 

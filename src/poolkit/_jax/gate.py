@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from poolkit._cpu import loader
+from poolkit._cpu.runtime import loader
 from poolkit._cpu.targets import runnable
 
 from . import abi

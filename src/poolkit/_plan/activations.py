@@ -1,8 +1,8 @@
 """The passes of activations."""
 
-from poolkit._codegen.rules.activations import Activate, ActivationGradient
-from poolkit._codegen.rules.base import Output
 from poolkit._problem.activations import ActivationBackward, ActivationForward
+from poolkit._rules.activations import Activate, ActivationGradient
+from poolkit._stencil.rule import Output
 
 from .lowering import Buffers, lower
 from .program import Program

@@ -4,17 +4,17 @@ import functools
 import math
 from dataclasses import replace
 
-from poolkit._codegen.convert import arithmetic, float_dtype
-from poolkit._codegen.rules.base import Output
-from poolkit._codegen.rules.elementwise import Copy
-from poolkit._codegen.rules.norms import Norm, NormGradient
-from poolkit._codegen.rules.routes import Delivery, Pick, Route, Ties
-from poolkit._codegen.rules.sums import SumGradient
-from poolkit._codegen.tiling import MAX_UNROLLED
+from poolkit._ir.convert import arithmetic, float_dtype
 from poolkit._problem.axis import Windows
-from poolkit._problem.jobs import Backward, Forward, Select, winner_specs, winner_stages
+from poolkit._problem.jobs import Backward, Forward, Select, winner_groups, winner_specs
 from poolkit._problem.layout import dense, innermost
 from poolkit._problem.problem import Problem
+from poolkit._rules.elementwise import Copy
+from poolkit._rules.max_derivatives import Epilogue, MaxBackward, MaxBackwardAllTies, MaxTangent
+from poolkit._rules.norms import Norm, NormGradient
+from poolkit._rules.sums import SumGradient
+from poolkit._stencil.rule import Output
+from poolkit._tiles.counts import MAX_UNROLLED
 
 from . import reductions
 from .program import Buffer, Program
@@ -54,7 +54,7 @@ def _find_winners(
     y: Buffer,
 ) -> None:
     """Fill each stage's winners, and `y` too if there is an `output`."""
-    stages = problem.stages()
+    stages = problem.axis_groups()
     largest = max([stage.out_shape for stage in stages[:-1]], key=math.prod, default=())
     spares = [program.temporary(largest, problem.dtype).place for _ in stages[:-1][:2]]
     for turn, (stage, kept) in enumerate(zip(stages, winners, strict=True)):
@@ -79,7 +79,7 @@ def _backward(job: Backward, program: Program, buffers: Buffers) -> None:
     if problem.reduction.all_ties:
         y = program.temporary(problem.out_shape, problem.dtype)
         _forward(Forward(problem), program, {"x": buffers["x"], "y": y})
-        program.backward(Ties(problem.dtype, dx), problem, y=y, **buffers)
+        program.backward(MaxBackwardAllTies(problem.dtype, dx), problem, y=y, **buffers)
     elif problem.reduction.selects:
         _route(job, program, buffers)
     elif problem.reduction.kind == "lp":
@@ -106,7 +106,7 @@ def _in_order(program: Program, dy: Buffer) -> Buffer:
 
 def _route(job: Backward, program: Program, buffers: Buffers) -> None:
     problem = job.problem
-    stages = winner_stages(problem, job.window_indices)
+    stages = winner_groups(problem, job.window_indices)
     specs = winner_specs(problem, job.window_indices)
     if "x" in buffers:
         winners = [program.temporary(spec.shape, spec.dtype) for spec in specs]
@@ -114,18 +114,18 @@ def _route(job: Backward, program: Program, buffers: Buffers) -> None:
     else:
         winners = [buffers[spec.name] for spec in specs]
     dy, unrounded = buffers["dy"], float_dtype(arithmetic(problem.dtype))
-    delivery = Delivery(
+    epilogue = Epilogue(
         unrounded, Output("dx", problem.dtype, job.blend), problem.reduction.kind == "lp"
     )
     # Trails write only to winners, so what depends on each input's own value must wait for them.
-    waits = delivery.reads_input and max(axis.overlap for axis in stages[0].axes) > MAX_UNROLLED
+    waits = epilogue.reads_input and max(axis.overlap for axis in stages[0].axes) > MAX_UNROLLED
     for stage, kept in reversed(list(zip(stages, winners, strict=True))):
         last = stage is stages[0] and not waits
         dx = buffers["dx"] if last else program.temporary(stage.shape, unrounded)
-        rule = Route(
+        rule = MaxBackward(
             dy.layout.dtype,
             kept.layout.dtype,
-            delivery if last else Delivery(unrounded, Output("dx", unrounded)),
+            epilogue if last else Epilogue(unrounded, Output("dx", unrounded)),
             disjoint=all(isinstance(a, Windows) and a.span <= a.stride for a in stage.axes),
             monotone=not job.window_indices,
             total=reductions.float_total(stage, [axis.overlap for axis in stage.axes]),
@@ -133,7 +133,7 @@ def _route(job: Backward, program: Program, buffers: Buffers) -> None:
         program.backward(rule, stage, **buffers | {"dy": dy, "winners": kept, "dx": dx})
         dy = dx
     if waits:
-        program.map(delivery, problem.shape, **buffers | {"sums": dy})
+        program.map(epilogue, problem.shape, **buffers | {"sums": dy})
 
 
 def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) -> None:
@@ -152,8 +152,10 @@ def _spread(problem: Problem, dx: Output, program: Program, buffers: Buffers) ->
 @lower.register
 def _select(job: Select, program: Program, buffers: Buffers) -> None:
     x, problem = buffers["x"], job.problem
-    stages = winner_stages(problem, job.window_indices)
+    stages = winner_groups(problem, job.window_indices)
     for stage, spec in zip(stages, winner_specs(problem, job.window_indices), strict=True):
         y = buffers["y"] if stage is stages[-1] else program.temporary(spec.shape, stage.dtype)
-        program.forward(Pick(stage.dtype, spec.dtype), stage, x=x, y=y, winners=buffers[spec.name])
+        program.forward(
+            MaxTangent(stage.dtype, spec.dtype), stage, x=x, y=y, winners=buffers[spec.name]
+        )
         x = y

@@ -3,12 +3,12 @@
 import struct
 from collections.abc import Sequence
 
-from poolkit._codegen.device import Device, Kernel, Launch
-from poolkit._codegen.parameters import abstract
-from poolkit._codegen.stencil import FIRST_ARRAY, Place
 from poolkit._problem.jobs import Job
 from poolkit._problem.layout import Layout
 from poolkit._problem.recent import Recent
+from poolkit._stencil.parameters import abstract
+from poolkit._stencil.stencil import FIRST_ARRAY, BufferRef
+from poolkit._tiles.device import Device, Kernel, Launch
 
 from .lowering import lower
 from .program import Buffer, Program
@@ -51,7 +51,9 @@ class Plan:
     ) -> None:
         specs = [*job.inputs, *job.outputs]
         buffers = {
-            spec.name: Buffer(Place(FIRST_ARRAY + number), Layout(spec.shape, steps, spec.dtype))
+            spec.name: Buffer(
+                BufferRef(FIRST_ARRAY + number), Layout(spec.shape, steps, spec.dtype)
+            )
             for number, (spec, steps) in enumerate(zip(specs, strides, strict=True))
         }
         lead = buffers.get("dx") or buffers[specs[0].name]

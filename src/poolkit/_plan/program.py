@@ -4,18 +4,18 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from poolkit._codegen.device import Device
-from poolkit._codegen.geometry import Covers, Pooled, Reach, Taps
-from poolkit._codegen.legs import Scratch
-from poolkit._codegen.parameters import Fixed
-from poolkit._codegen.rules.base import Rule
-from poolkit._codegen.stencil import SCRATCH, Dim, Place, Stencil
 from poolkit._problem.axis import Axis, Bins, Windows
 from poolkit._problem.dtypes import DType
 from poolkit._problem.layout import Layout, Order, dense
 from poolkit._problem.problem import Problem
+from poolkit._stencil.access import Access, Pooled, Taps, TransposedTaps
+from poolkit._stencil.parameters import Static
+from poolkit._stencil.passes import Scratch
+from poolkit._stencil.rule import Rule
+from poolkit._stencil.stencil import SCRATCH, BufferRef, Dim, Stencil
+from poolkit._tiles.device import Device
 
-from .relays import Relays
+from .pipeline import Pipeline
 from .slices import slicings
 from .step import Step
 
@@ -29,7 +29,7 @@ _MOSTLY_PADDING = 16
 
 
 class Buffer(NamedTuple):
-    place: Place
+    place: BufferRef
     layout: Layout
 
 
@@ -45,7 +45,7 @@ class Program:
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
         offset = self._temporaries.take(math.prod(shape) * dtype.size)
         self.scratch = max(self.scratch, self._temporaries.size)
-        return Buffer(Place(SCRATCH, offset), dense(shape, self.order, dtype))
+        return Buffer(BufferRef(SCRATCH, offset), dense(shape, self.order, dtype))
 
     def map(
         self,
@@ -78,12 +78,14 @@ class Program:
         """In the fewest slices whose legs need only so much scratch."""
         start, device = self._temporaries.size, self.device
         for slices in slicings(stencil):
-            if (relays := Relays.of(slices, device, start)).fits(allowed):
+            if (relays := Pipeline.of(slices, device, start)).fits(allowed):
                 break
         else:
             # One pass needs none, and is quick enough if few of its taps are real.
             sparse = stencil.targets > _MOSTLY_PADDING * math.prod(d.sources for d in stencil.dims)
-            relays = Relays([stencil], device) if sparse else Relays.of([stencil], device, start)
+            relays = (
+                Pipeline([stencil], device) if sparse else Pipeline.of([stencil], device, start)
+            )
         self.steps += relays.steps
         self.scratch = max(self.scratch, start + relays.scratch)
 
@@ -92,7 +94,7 @@ class Program:
         rule: Rule,
         sources: tuple[int, ...],
         targets: tuple[int, ...],
-        axes: Mapping[int, tuple[Reach | None, Pooled]],
+        axes: Mapping[int, tuple[Access | None, Pooled]],
         buffers: dict[str, Buffer],
     ) -> Stencil:
         used = [buffers[operand.name] for operand in rule.operands]
@@ -105,7 +107,9 @@ class Program:
             )
             for dim in self.order
         )
-        return Stencil(rule, dims, tuple(buffer.place for buffer in used), self._align).tidied()
+        return Stencil(
+            rule, dims, tuple(buffer.place for buffer in used), self._align
+        ).canonicalised()
 
 
 def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:
@@ -129,14 +133,14 @@ def _simplest(axis: Axis) -> Axis:
         return (
             axis if uneven or length > _SHORT_BIN else Windows(axis.size, axis.out, length, length)
         )
-    return Bins(axis.size, Fixed(1)) if axis.size > 1 else Windows(1, 1, 1)
+    return Bins(axis.size, Static(1)) if axis.size > 1 else Windows(1, 1, 1)
 
 
-def _back(pooled: Pooled, rule: Rule) -> Reach:
+def _back(pooled: Pooled, rule: Rule) -> Access:
     axis = pooled.axis
-    if isinstance(axis, Windows) and axis.stride == 1 and rule.separable:
+    if isinstance(axis, Windows) and axis.stride == 1 and rule.associative:
         # The windows over an input then form a window of outputs, open to every forward schedule.
         before = axis.span - 1 - axis.before
         mirror = Windows(axis.out, axis.size, axis.window, 1, axis.dilation, before)
         return Taps(Pooled.of(mirror, pooled.rank))
-    return Covers(pooled)
+    return TransposedTaps(pooled)

@@ -2,16 +2,16 @@
 
 import math
 
-from poolkit._codegen.convert import arithmetic, float_dtype
-from poolkit._codegen.rules.base import Output, Rule
-from poolkit._codegen.rules.extremum import Extremum, Winners
-from poolkit._codegen.rules.norms import Norm, Powers
-from poolkit._codegen.rules.orders import HalfOrder, order_for
-from poolkit._codegen.rules.packed import PackedExtremum, packs
-from poolkit._codegen.rules.sums import LongSum, Sum
-from poolkit._codegen.values import F32, F64, I16, I32, I64, Type
+from poolkit._ir.convert import arithmetic, float_dtype
+from poolkit._ir.values import F32, F64, I16, I32, I64, Type
 from poolkit._problem.layout import innermost
 from poolkit._problem.problem import Divisor, Problem
+from poolkit._rules.comparators import HalfComparator, comparator_for
+from poolkit._rules.extremum import Extremum, Winners
+from poolkit._rules.norms import Norm, Powers
+from poolkit._rules.packed import PackedExtremum, packs
+from poolkit._rules.sums import LongSum, Sum
+from poolkit._stencil.rule import Output, Rule
 
 from .program import Program
 
@@ -47,9 +47,9 @@ def extremum(
     paired = inner is not None and inner not in problem.dims and problem.shape[inner] % 2 == 0
     largest, target = reduction.kind != "min", program.device.target
     if winners and within == "window" and target.half_extremes and packs(problem):
-        halves = HalfOrder(compared, largest, skip_nan=False)
+        halves = HalfComparator(compared, largest, skip_nan=False)
         return PackedExtremum(compared, halves, output, Winners(winners, within, I32))
-    order = order_for(compared, largest, reduction.skip_nan, target, bool(winners), paired)
+    order = comparator_for(compared, largest, reduction.skip_nan, target, bool(winners), paired)
     numbered = None
     if winners:
         most = problem.volume

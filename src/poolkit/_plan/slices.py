@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from poolkit._codegen.geometry import Pooled, Taps
-from poolkit._codegen.stencil import Dim, Place, Stencil
-from poolkit._codegen.tile import fold_order
-from poolkit._codegen.values import ceil_div, clamp
+from poolkit._ir.values import ceil_div, clamp
 from poolkit._problem.axis import Windows
+from poolkit._stencil.access import Pooled, Taps
+from poolkit._stencil.stencil import BufferRef, Dim, Stencil
+from poolkit._tiles.tile import fold_order
 
 # Slices that are a multiple of this long start where vectors are aligned.
 _GRAIN = 16
@@ -21,11 +21,11 @@ def slicings(stencil: Stencil) -> Iterator[list[Stencil]]:
     Along an unpooled dimension or the axis that goes first, no work is done twice.
     """
     yield [stencil]
-    first, *later = fold_order(stencil)[: len(stencil.reaching)][::-1]
-    unpooled = [n for n, dim in enumerate(stencil.dims) if not dim.reach and not dim.pooled][:1]
+    first, *later = fold_order(stencil)[: len(stencil.windowed)][::-1]
+    unpooled = [n for n, dim in enumerate(stencil.dims) if not dim.access and not dim.pooled][:1]
     for number in [*unpooled, first, *later]:
         dim = stencil.dims[number]
-        for count in _COUNTS if not dim.reach or dim.reach.periodic else ():
+        for count in _COUNTS if not dim.access or dim.access.periodic else ():
             length = ceil_div(dim.targets, count)
             length = ceil_div(length, _GRAIN) * _GRAIN if length > 4 * _GRAIN else length
             if count <= dim.targets:
@@ -58,6 +58,6 @@ def _slice(stencil: Stencil, number: int, first: int, count: int) -> Stencil:
         stride * (low if operand.is_source else first)
         for operand, stride in zip(stencil.operands, strides, strict=True)
     ]
-    places = [Place(p.slot, p.offset + move) for p, move in zip(stencil.places, moves, strict=True)]
+    refs = [BufferRef(p.slot, p.offset + move) for p, move in zip(stencil.refs, moves, strict=True)]
     align = math.gcd(stencil.align, *moves)
-    return Stencil(stencil.rule, tuple(dims), tuple(places), align).tidied()
+    return Stencil(stencil.rule, tuple(dims), tuple(refs), align).canonicalised()

@@ -1,7 +1,7 @@
 """One pass of a plan."""
 
-from poolkit._codegen.device import Device, Kernel, first_fit
-from poolkit._codegen.stencil import Stencil
+from poolkit._stencil.stencil import Stencil
+from poolkit._tiles.device import Device, Kernel, first_fit
 
 
 class Step:
@@ -9,7 +9,7 @@ class Step:
 
     def __init__(self, stencil: Stencil, device: Device) -> None:
         self.schedule, kernel, self.declined = first_fit(device.schedules, stencil, device.hardware)
-        self.kernel: Kernel = kernel.completed()
+        self.kernel: Kernel = kernel.finalised()
 
     def __str__(self) -> str:
         stencil = self.kernel.stencil

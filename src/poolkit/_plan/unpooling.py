@@ -2,9 +2,9 @@
 
 import math
 
-from poolkit._codegen.rules.unpool import Claim, Plane, Take, Vacate
 from poolkit._problem.dtypes import INT32, INT64
 from poolkit._problem.unpool import Unpool, UnpoolBackward
+from poolkit._rules.unpool import Claim, Fill, Gather, Plane
 
 from .lowering import Buffers, lower
 from .program import Buffer, Program
@@ -14,7 +14,7 @@ from .program import Buffer, Program
 def _unpool(job: Unpool, program: Program, buffers: Buffers) -> None:
     owners = _owners(job, program, buffers["indices"])
     plane, y = _indexed(job, "y", buffers["y"])
-    rule = Take(owners.layout.dtype, plane)
+    rule = Gather(owners.layout.dtype, plane)
     program.map(rule, job.out_shape, indices=owners, y=y, taken=buffers["x"])
 
 
@@ -26,7 +26,7 @@ def _unpool_backward(job: UnpoolBackward, program: Program, buffers: Buffers) ->
     owners = None
     if not job.every_source:
         owners, operands["owners"] = _indexed(unpool, "owners", _owners(unpool, program, indices))
-    rule = Take(unpool.index_dtype, values, owners)
+    rule = Gather(unpool.index_dtype, values, owners)
     program.map(rule, unpool.shape, unpool.dims if owners else (), **operands)
 
 
@@ -34,7 +34,7 @@ def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:
     """For each place of x, the flat position of the last source that names it, or -1."""
     sources = math.prod(job.shape[dim] for dim in job.dims)
     owners = program.temporary(job.out_shape, INT32 if sources < 1 << 31 else INT64)
-    program.map(Vacate(owners.layout.dtype), job.out_shape, owners=owners)
+    program.map(Fill(owners.layout.dtype), job.out_shape, owners=owners)
     plane, planes = _indexed(job, "owners", owners)
     rule = Claim(job.index_dtype, plane)
     program.map(rule, job.shape, job.dims, indices=indices, owners=planes)

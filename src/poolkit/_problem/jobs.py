@@ -51,9 +51,9 @@ class Indices:
     dtype: DType = INT64
 
 
-def winner_stages(problem: Problem, window_indices: DType | None) -> tuple[Problem, ...]:
+def winner_groups(problem: Problem, window_indices: DType | None) -> tuple[Problem, ...]:
     """A caller's own indices are one array, however the windows overlap."""
-    return (problem,) if window_indices else problem.stages()
+    return (problem,) if window_indices else problem.axis_groups()
 
 
 def winner_specs(problem: Problem, window_indices: DType | None = None) -> tuple[Spec, ...]:
@@ -61,7 +61,7 @@ def winner_specs(problem: Problem, window_indices: DType | None = None) -> tuple
         return (Spec("indices", problem.out_shape, window_indices),)
     return tuple(
         Spec(f"winners{number}", stage.out_shape, stage.winner_dtype)
-        for number, stage in enumerate(problem.stages())
+        for number, stage in enumerate(problem.axis_groups())
     )
 
 

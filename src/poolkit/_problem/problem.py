@@ -84,7 +84,7 @@ class Problem:
             return UINT8
         return INT32 if self.volume < 1 << 31 else INT64
 
-    def stages(self) -> tuple["Problem", ...]:
+    def axis_groups(self) -> tuple["Problem", ...]:
         """The problems, run in turn, that each keep one array of winners for the backward pass."""
         groups: list[list[int]] = [[]]
         for number in reversed(range(len(self.axes))):

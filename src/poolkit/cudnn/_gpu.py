@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from poolkit._cuda import driver
+from poolkit._gpu.runtime import driver
 
 from ._enums import Status
 from ._errors import CudnnError, bad_param

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ctypes import c_double, c_float, c_int, c_size_t, c_void_p
 from typing import Any
 
-from poolkit._cuda import driver
+from poolkit._gpu.runtime import driver
 from poolkit._problem.activations import ActivationBackward, ActivationForward
 from poolkit._problem.dtypes import FLOAT64
 from poolkit._problem.layout import Layout

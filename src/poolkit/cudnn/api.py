@@ -24,7 +24,7 @@ array([3.], dtype=float32)
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from poolkit._cuda import driver
+from poolkit._gpu.runtime import driver
 
 from . import _arguments, _flat
 from ._activation import ActivationDescriptor

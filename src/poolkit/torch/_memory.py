@@ -12,7 +12,7 @@ from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from poolkit._arrays.base import Adapter, Array
-from poolkit._cpu import pages
+from poolkit._cpu.runtime import pages
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import Layout
 

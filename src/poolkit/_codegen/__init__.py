@@ -1,1 +1,0 @@
-"""Everything that turns a stencil into LLVM IR, for any device."""

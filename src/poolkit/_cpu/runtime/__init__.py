@@ -1,0 +1,1 @@
+"""Loads machine code into this process, and runs it on threads."""

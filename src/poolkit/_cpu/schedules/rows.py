@@ -1,0 +1,172 @@
+"""The schedule for short windows along the innermost axis: lanes are neighbouring windows.
+
+Vectors are loaded past a row's ends, and the lanes outside it are masked. Only near an array's own
+two ends could that fault, so those parts are read from padded copies.
+"""
+
+import collections
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from poolkit._cpu import costs
+from poolkit._cpu.kernel import CpuKernel, nest
+from poolkit._ir.builder import State
+from poolkit._ir.pointer import Pointer
+from poolkit._ir.target import Target
+from poolkit._ir.values import I64, Number, Value, ceil_div, minimum, select
+from poolkit._stencil.frame import Frame
+from poolkit._stencil.rule import Operand
+from poolkit._stencil.sites import Index
+from poolkit._stencil.stencil import Stencil
+from poolkit._tiles.counts import count_ops, tiles, unrolls
+from poolkit._tiles.splits import Split
+from poolkit._tiles.tile import Tile
+from poolkit._tiles.walks import Pointwise, Unrolled, Walk
+
+from .row_operands import Row, RowOperands
+
+_SEGMENT_BYTES = 2048
+"""Of a row's widest source. A segment and its halo bound the copies at an array's ends."""
+
+_MAX_STEP = 8
+
+
+class _Ends:
+    """Copies of an operand's first and last `size` bytes, with room on both sides."""
+
+    def __init__(self, frame: Frame, stencil: Stencil, operand: Operand, size: int) -> None:
+        builder, (self._first, self._end) = frame.builder, frame.bounds(stencil, operand)
+        count = minimum(self._end - self._first, size)
+        head, tail = (Pointer.on_stack(builder, 5 * size) + 2 * size for _ in range(2))
+        head.copy_from(Pointer.at(self._first), count)
+        tail.copy_from(Pointer.at(self._end - count), count)
+        self._to_head, self._to_tail = head.address - self._first, tail.address + count - self._end
+
+    def safe(self, pointer: Pointer, first: Number, end: Number) -> Pointer:
+        """Where to read the bytes from `first` to `end` past `pointer`."""
+        address = pointer.address
+        move = select(address > self._end - end, self._to_tail, 0)
+        return Pointer.at(address + select(address < self._first - first, self._to_head, move))
+
+
+class _OverreadOperands(RowOperands):
+    """`segment` is the cell at which the current segment starts."""
+
+    segment: Value
+
+    def __init__(self, frame: Frame, kernel: "Rows") -> None:
+        super().__init__(frame, kernel.stencil, kernel.row)
+        first, last, step = Split("unrolled").footprint(self.dim)
+        self._access = (
+            first // step * step,
+            (last // step + kernel.vectors * kernel.row.cells) * step,
+        )
+        size = (self._access[1] - self._access[0]) * kernel.row.channels
+        self._ends = {
+            operand.name: _Ends(frame, self.stencil, operand, size * operand.size)
+            for operand in self.stencil.sources
+        }
+
+    def load_source(self, operand: Operand, at: Sequence[Index]) -> Value:
+        pixel = self.row.channels * operand.size
+        first, end = ((self.segment * self.step + n).to(I64) * pixel for n in self._access)
+        start = self.row_start(operand.name, at)
+        offset = (at[self.row.number].position - self.first * self.step).offset
+        cell, phase = divmod(offset, self.step)
+        if offset == 0:
+            size = self.row.cells * self.step * pixel
+            self.look_ahead(start.step(self.first, self.step * pixel), size)
+        pointer = self._ends[operand.name].safe(start, first, end)
+        pointer = pointer.step(self.first + cell, self.step * pixel)
+        vector = pointer.load(operand.type.times(self.lanes * self.step))
+        return self.row.every(vector, self.step, phase)
+
+
+class _Channels(Pointwise):
+    def __init__(self, point: Index) -> None:
+        self.targets = [point]
+
+
+@dataclass(frozen=True)
+class Rows(CpuKernel):
+    """The grid counts a row in segments of `vectors` vectors."""
+
+    row: Row
+    splits: tuple[Split, ...]
+    vectors: int
+
+    @property
+    def _cells(self) -> Number:
+        return Split("unrolled").tiles(self.stencil.dims[self.row.number])
+
+    @property
+    def grid(self) -> list[Number]:
+        outer = tiles(self.stencil, self.splits)[: self.row.number]
+        return [*outer, ceil_div(self._cells, self.vectors * self.row.cells)]
+
+    @property
+    def effort(self) -> int:
+        counted = count_ops(self.stencil, self.splits)
+        vectors = math.prod(self.grid[:-1]) * ceil_div(self._cells, self.row.cells)
+        return int(max(self.stencil.traffic, 8 * (counted.reads + counted.steps) * vectors))
+
+    def prepare(self, frame: Frame) -> RowOperands:
+        return _OverreadOperands(frame, self)
+
+    def emit(
+        self, memory: _OverreadOperands, ranges: list[tuple[Value, Value]], thread: Value
+    ) -> None:
+        builder, row = memory.frame.builder, self.row
+
+        def vector(outer: list[Value], number: Value) -> None:
+            memory.first = number * row.cells
+            steps = zip(self.splits, self.stencil.dims, outer, strict=False)
+            walks: list[Walk] = [split.start(memory.frame, dim, at) for split, dim, at in steps]
+            along = Unrolled(memory.dim, memory.first, 1, False, row.lane_cells(builder))
+            along.targets = [
+                target._replace(position=memory.first * memory.cell + phase)
+                for phase, target in enumerate(along.targets)
+            ]
+            walks += [along, *map(_Channels, row.inside(builder, self.stencil))]
+            waiting = collections.defaultdict[tuple[int, ...], list[tuple[list[Index], State]]](
+                list
+            )
+            for at, state in Tile(memory, walks).states():
+                phases = waiting[tuple(map(id, at[: row.number]))]
+                phases.append((at, state))
+                if len(phases) == memory.cell:
+                    memory.finish(phases)
+
+        def segment(at: list[Value]) -> None:
+            first = at[-1] * self.vectors
+            memory.segment = first * row.cells
+            end = minimum(first + self.vectors, ceil_div(self._cells, row.cells))
+            builder.loop(first, end, lambda number: vector(at[:-1], number))
+
+        nest(builder, ranges, segment)
+
+
+def rows(stencil: Stencil, target: Target) -> CpuKernel | str:
+    row = Row.of(stencil, costs.native_lanes(stencil, target))
+    if isinstance(row, str):
+        return row
+    dim, widest = stencil.dims[row.number], max(operand.size for operand in stencil.sources)
+    assert dim.access
+    if not unrolls(dim) or max(dim.access.step, dim.access.cell) > _MAX_STEP:
+        return "the window or the stride along the row is long"
+    first, last, step = Split("unrolled").footprint(dim)
+    if (max(last, 0) - min(first, 0)) * row.channels * widest > _SEGMENT_BYTES:
+        return "taps along the row lie far apart"
+    if (
+        Split("unrolled").tiles(dim) - 1
+    ) * step + first >= dim.sources + row.cells or last < -row.cells:
+        return "windows lie far outside the row"
+    if step == 2 and row.channels == 1 and row.cells * widest == target.vector_bytes == 32:
+        row = replace(row, crossed=True)
+    given = {
+        n: Split("unrolled" if n == row.number else "looped")
+        for n in range(row.number, len(stencil.dims))
+    }
+    splits = costs.cheapest(stencil, target, row.lanes, given)
+    return Rows(stencil, row, splits, max(_SEGMENT_BYTES // (row.lanes * step * widest), 1))

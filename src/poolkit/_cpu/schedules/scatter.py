@@ -1,0 +1,140 @@
+"""The schedule for the gradient of a max of many taps: each output adds to its winner.
+
+Gathering costs a comparison for every tap, and this does not. One thread has the whole of a slab
+and goes through it in order, so the sums are still the same on every run.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+from poolkit._cpu import costs
+from poolkit._cpu.kernel import LINE, CpuKernel, nest
+from poolkit._ir.builder import Builder
+from poolkit._ir.convert import float_dtype
+from poolkit._ir.pointer import Pointer
+from poolkit._ir.target import Target
+from poolkit._ir.values import I64, U64, Number, Value, unravel
+from poolkit._problem.axis import Windows
+from poolkit._problem.layout import dense_strides
+from poolkit._rules.max_derivatives import MaxBackward
+from poolkit._stencil.access import Window
+from poolkit._stencil.frame import Frame
+from poolkit._stencil.parameters import Bytes, Strides
+from poolkit._stencil.passes import Scratch
+from poolkit._stencil.sites import Index, Operands, Site
+from poolkit._stencil.stencil import SCRATCH, BufferRef, Dim, Stencil
+from poolkit._tiles.counts import power_of_two_up_to
+from poolkit._tiles.tile import fold_order
+
+from .single_pass import one_pass
+from .slab_kernel import Slabs, cannot_overlap, plane_of, slab_of
+
+# Measured on Zen 3. Only a window's rows are in use at once, so a slab may outgrow the cache.
+_ROOM = 768 << 10
+_CHANNELS = 16
+_PLANES = 4
+_TAPS_A_LANE = 2.5
+
+_NOWHERE = 1 << 62
+_BYTE_NUMBERS = 256
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Adds a slab's gradients into its scratch: `size` bytes, with `pitches` between elements.
+
+    Neighbouring outputs mostly share a winner, so planes and channels take turns.
+    """
+
+    stencil: Stencil
+    pitches: Strides
+    size: Bytes
+    planes: int
+    channels: int
+
+    def _table(self, builder: Builder) -> Pointer:
+        """For each byte, how far that tap lies from its window's first, or else nowhere."""
+        dims, table = self.stencil.dims, Pointer.on_stack(builder, 8 * _BYTE_NUMBERS)
+        nowhere = builder.constant(I64.times(8), _NOWHERE)
+        builder.loop(0, 8 * _BYTE_NUMBERS, lambda at: (table + at).store(nowhere), 64)
+        order = fold_order(self.stencil)
+        axes = {n: access.axis for n in order if (access := dims[n].access)}
+        windows = [axis.window for axis in axes.values()]
+
+        def enter(tap: Value) -> None:
+            steps = zip(unravel(tap, windows), axes.items(), strict=True)
+            distance = sum(at.to(I64) * axis.dilation * self.pitches[n] for at, (n, axis) in steps)
+            table.step(tap, 8).store(builder.index(distance))
+
+        builder.loop(0, math.prod(windows), enter)
+        return table
+
+    def run(self, frame: Frame) -> None:
+        builder, stencil, sums = frame.builder, self.stencil, frame.pointer(BufferRef(SCRATCH), 1)
+        (total,), memory, dims = stencil.rule.state, Operands(frame, stencil), stencil.dims
+        zeros = builder.constant(total.times(LINE // total.size), 0)
+        builder.loop(0, self.size, lambda at: (sums + at).store(zeros), LINE)
+        table = self._table(builder)
+
+        def add(at: list[Number], corner: Value, cell: Pointer) -> None:
+            dy, tap = stencil.rule.read(Site(memory, [Index(n, n) for n in map(builder.index, at)]))
+            distance = corner + table.step(tap, 8).load(I64)
+            with builder.when(distance.wrapping().to(U64) < self.pitches[0]):
+                (cell + distance).store((cell + distance).load(total) + dy)
+
+        def window(at: list[Value]) -> None:
+            corner = builder.constant(I64, 0)
+            for dim, output, pitch in zip(dims[1:], at, self.pitches[1:], strict=False):
+                start = Window(dim.pooled, output).start if dim.pooled else output
+                corner += builder.index(start).to(I64) * pitch
+            if across:  # the next slab's channels
+                for operand in stencil.sources:
+                    frame.locate(stencil, operand.name, [0, *at, self.channels]).prefetch()
+            for plane, channel in itertools.product(range(self.planes), range(self.channels)):
+                cell = sums.step(plane, self.pitches[0]) + channel * total.size
+                add([plane, *at, *[channel] * across], corner, cell)
+
+        across = not dims[-1].access
+        nest(builder, [(0, dim.sources) for dim in dims[1 : len(dims) - across]], window)
+
+
+def scatter(stencil: Stencil, target: Target) -> CpuKernel | str:
+    rule, inner = stencil.rule, stencil.dims[-1]
+    if not isinstance(rule, MaxBackward) or rule.disjoint or rule.winners.bits != 8:
+        return "it takes the gradient of a max of overlapping windows"
+    axes = [dim.access.axis for dim in stencil.dims if dim.access]
+    if not all(isinstance(axis, Windows) for axis in axes) or not rule.monotone:
+        return "windows are irregular, or winners are the caller's"
+    if math.prod(a.window for a in axes) < _TAPS_A_LANE * costs.native_lanes(stencil, target):
+        return "windows have few taps"
+    if reason := cannot_overlap(stencil):
+        return reason
+    fitting = _ROOM // (plane_of(stencil) * rule.total.size)
+    channels = None if inner.access else inner.targets
+    if channels and channels > min(fitting, 2 * _CHANNELS):
+        channels = min(power_of_two_up_to(fitting), _CHANNELS)
+    if fitting < (1 if inner.access else min(inner.targets, 8)):
+        return "a plane does not fit in the cache"
+    planes = (
+        1
+        if channels or fitting < 4 * _PLANES
+        else power_of_two_up_to(min(_PLANES, stencil.dims[0].targets))
+    )
+    return _in_slabs(stencil, target, planes, channels)
+
+
+def _in_slabs(stencil: Stencil, target: Target, planes: int, channels: int | None) -> Slabs:
+    slab, scratch, rule = slab_of(stencil, planes, channels), Scratch(), stencil.rule
+    assert isinstance(rule, MaxBackward)
+    shape = [dim.targets for dim in slab.dims]
+    pitches = dense_strides(shape, range(len(shape)), rule.total.size)
+    sums, others = BufferRef(SCRATCH, scratch.take(planes * pitches[0])), len(slab.sources)
+    dims = [
+        Dim(dim.targets, dim.targets, (pitch, *dim.strides[others:]))
+        for dim, pitch in zip(slab.dims, pitches, strict=True)
+    ]
+    epilogue = replace(rule.epilogue, sums=float_dtype(rule.total))
+    last = Stencil(epilogue, tuple(dims), (sums, *slab.refs[others:]), slab.align).canonicalised()
+    passes = Scatter(slab, pitches, scratch.size, planes, channels or 1), one_pass(last, target)
+    return Slabs.of(stencil, planes, channels, passes, scratch.size)

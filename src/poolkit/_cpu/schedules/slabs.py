@@ -1,0 +1,123 @@
+"""The schedule for small planes under much overlap: axis by axis, within slabs.
+
+With channels first, narrow rows would leave lanes empty and be mostly border. So a vector's worth
+of planes is first turned to lie channels last.
+"""
+
+import math
+from dataclasses import replace
+
+from poolkit._cpu import costs
+from poolkit._cpu.kernel import LINE, CpuKernel
+from poolkit._ir.target import Target
+from poolkit._problem.layout import dense_strides
+from poolkit._stencil.parameters import Static
+from poolkit._stencil.passes import Scratch, by_axis
+from poolkit._stencil.stencil import SCRATCH, BufferRef, Dim, Stencil
+from poolkit._tiles.counts import power_of_two_up_to
+
+from .single_pass import one_pass
+from .slab_kernel import SlabPass, Slabs, cannot_overlap, plane_of, slab_of
+from .tiled import Tiled
+from .transpose import PIECE, Transpose
+
+# Measured on Zen 3, whose level 2 cache has twice this room.
+_ROOM = 256 << 10
+_CHANNELS = 64
+_MIN_OVERLAP = 16
+_TURNING_OVERLAP = 12
+_STRIDED_OVERLAP = 9
+_MANY_TAPS = 48
+_NARROW_VECTORS = 4
+
+
+def _passes(slab: Stencil, target: Target, scratch: Scratch) -> list[CpuKernel]:
+    passes = by_axis(slab, scratch) if len(slab.windowed) > 1 else [slab]
+    return [one_pass(leg, target) for leg in passes]
+
+
+def _overlaps_by(stencil: Stencil, overlap: int) -> bool:
+    """Strided windows of many taps need less overlap, as they outgrow the registers."""
+    return stencil.overlap >= (_STRIDED_OVERLAP if stencil.volume >= _MANY_TAPS else overlap)
+
+
+def _is_worth_turning(stencil: Stencil, lanes: int) -> bool:
+    row, plane = stencil.dims[-1], len(stencil.dims) - 1
+    element = stencil.rule.state_bytes + sum(operand.size for operand in stencil.operands)
+    return (
+        bool(row.access and row.access.periodic)
+        and _overlaps_by(stencil, _TURNING_OVERLAP)
+        and max(row.sources, row.targets) <= _NARROW_VECTORS * lanes
+        and stencil.dims[0].targets >= lanes
+        and lanes * plane_of(stencil) * element <= 2 * _ROOM
+        and not stencil.why_not_contiguous(stencil.operands, depth=plane)
+        and all(math.prod(stencil.shape(o)[1:]) >= PIECE // o.size for o in stencil.operands)
+    )
+
+
+def _turned(stencil: Stencil, target: Target, lanes: int) -> Slabs:
+    slab, scratch = slab_of(stencil, lanes, None), Scratch()
+    turns, strides = [], []
+    for operand, place, pitch in zip(slab.operands, slab.refs, slab.dims[0].strides, strict=True):
+        shape = [*slab.shape(operand)[1:], lanes]
+        vectors = BufferRef(SCRATCH, scratch.take(math.prod(shape) * operand.size))
+        length, bits = math.prod(shape[:-1]), operand.type.bits
+        turns.append(Transpose(place, vectors, pitch, length, bits, lanes, not operand.is_written))
+        strides.append(dense_strides(shape, range(len(shape)), operand.size))
+    dims = [*slab.dims[1:], Dim(Static(lanes), Static(lanes), ())]
+    dims = [replace(d, strides=s) for d, s in zip(dims, zip(*strides, strict=True), strict=True)]
+    inner = replace(slab, dims=tuple(dims), refs=tuple(turn.vectors for turn in turns))
+    passes: list[SlabPass] = [
+        *[turn for turn in turns if turn.inwards],
+        *_passes(inner.canonicalised(), target, scratch),
+        *[turn for turn in turns if not turn.inwards],
+    ]
+    return Slabs.of(stencil, lanes, None, passes, scratch.size)
+
+
+def _strided(leg: CpuKernel, channels: int) -> CpuKernel:
+    """Pixels that lie far apart evict each other, so it takes whole lines, and prefetches."""
+    if not isinstance(leg, Tiled):
+        return leg
+    *outer, split = leg.splits
+    state = leg.stencil.rule.state
+    count = LINE // (split.lanes * state[0].size) if len(state) == 1 and split.lanes > 1 else 1
+    return replace(
+        leg, splits=(*outer, replace(split, count=max(count, split.count))), ahead=channels
+    )
+
+
+def _fitting(stencil: Stencil) -> int:
+    """How many planes or channels of states the cache holds."""
+    return _ROOM // (plane_of(stencil) * stencil.rule.state_bytes)
+
+
+def declines(stencil: Stencil, target: Target) -> str | None:
+    if not stencil.windowed or not (stencil.rule.associative or len(stencil.windowed) == 1):
+        return "it takes windows that can go one axis at a time"
+    if reason := cannot_overlap(stencil):
+        return reason
+    if _is_worth_turning(stencil, costs.native_lanes(stencil, target)):
+        return None
+    if len(stencil.windowed) < 2 or not _overlaps_by(stencil, _MIN_OVERLAP):
+        return "few windows overlap"
+    inner = stencil.dims[-1]
+    if _fitting(stencil) < (1 if inner.access else min(_CHANNELS // 2, inner.targets)):
+        return "a plane does not fit in the cache"
+    return None
+
+
+def slabs(stencil: Stencil, target: Target) -> CpuKernel | str:
+    if reason := declines(stencil, target):
+        return reason
+    lanes, inner, fitting = costs.native_lanes(stencil, target), stencil.dims[-1], _fitting(stencil)
+    if _is_worth_turning(stencil, lanes):
+        return _turned(stencil, target, lanes)
+    channels = None
+    if not inner.access and inner.targets > min(fitting, 2 * _CHANNELS):
+        channels = min(power_of_two_up_to(fitting), _CHANNELS)
+    scratch = Scratch()
+    passes = _passes(slab_of(stencil, 1, channels).canonicalised(), target, scratch)
+    if channels:
+        passes = [_strided(leg, channels) for leg in passes]
+    return Slabs.of(stencil, 1, channels, passes, scratch.size)

@@ -1,0 +1,72 @@
+"""Turns a few planes so that they lie side by side in the lanes of vectors, and back."""
+
+import math
+from dataclasses import dataclass
+
+from poolkit._cpu.kernel import LINE
+from poolkit._ir.values import Type, Value, minimum, shuffle
+from poolkit._problem.axis import Size
+from poolkit._stencil.frame import Frame
+from poolkit._stencil.parameters import Bytes
+from poolkit._stencil.stencil import BufferRef
+
+# Shuffles within so many bytes are the cheap ones.
+PIECE = 16
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """Between `lanes` planes of `length` elements, `pitch` bytes apart, and `length` vectors."""
+
+    planes: BufferRef
+    vectors: BufferRef
+    pitch: Bytes
+    length: Size
+    bits: int
+    lanes: int
+    inwards: bool
+
+    def run(self, frame: Frame) -> None:
+        size = self.bits // 8
+        side = min(PIECE // size, self.lanes)
+        piece, pieces = Type("int", self.bits, side), range(0, self.lanes, side)
+        planes, vectors = frame.pointer(self.planes, 1), frame.pointer(self.vectors, 1)
+
+        def square(first: Value) -> None:
+            """So many elements of each plane that they make a square with the planes of a piece."""
+            at = minimum(first, self.length - side)
+            apart = [
+                [planes.step(row + plane, self.pitch).step(at, size) for plane in pieces]
+                for row in range(side)
+            ]
+            together = [vectors.step(at + n, self.lanes * size) for n in range(side)]
+            # The next planes come from memory meanwhile, in order.
+            ahead = planes.step(self.lanes, self.pitch).step(at, self.lanes * size)
+            for line in range(0, side * self.lanes * size, LINE):
+                (ahead + line).prefetch()
+            if self.inwards:
+                rows = [
+                    shuffle([p.load(piece) for p in row], [*range(self.lanes)]) for row in apart
+                ]
+                for pointer, vector in zip(together, _transposed(rows), strict=True):
+                    pointer.store(vector)
+                return
+            rows = _transposed([pointer.load(piece.times(self.lanes)) for pointer in together])
+            for row, vector in zip(apart, rows, strict=True):
+                for pointer, lane in zip(row, pieces, strict=True):
+                    pointer.store(shuffle([vector], [*range(lane, lane + side)]))
+
+        frame.builder.loop(0, self.length, square, side)
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Each square of `len(rows)` lanes, by as many perfect shuffles as that takes."""
+    side, lanes = len(rows), rows[0].lanes
+    halves = [
+        [lane // side * side + half + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
+        for half in (0, side // 2)
+    ]
+    for _ in range(int(math.log2(side))):
+        pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+        rows = [shuffle(list(pair), picks) for pair in pairs for picks in halves]
+    return rows

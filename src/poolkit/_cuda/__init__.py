@@ -1,1 +1,0 @@
-"""NVIDIA GPUs: the driver, and their schedules."""

@@ -1,0 +1,1 @@
+"""Loads and launches kernels through the CUDA driver."""

@@ -1,0 +1,1 @@
+"""A small typed language over LLVM IR, and its compiler and cache. Nothing here knows pooling."""

@@ -1,0 +1,143 @@
+"""Pointers, with loads and stores of whole and partial vectors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from .builder import VOID, Builder
+from .values import I32, I64, U8, Number, Type, Value, compare, shuffle
+
+GENERIC, GLOBAL, SHARED = 0, 1, 3
+
+
+class _PointerType(Type):
+    """`lanes` holds the address space."""
+
+    def __str__(self) -> str:
+        return f"ptr addrspace({self.lanes})"
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """`base + offset` bytes. Accesses through it are `align`-aligned, or aligned to their size.
+
+    Memory behind a `constant` pointer does not change while the kernel runs.
+    """
+
+    base: Value
+    offset: int = 0
+    align: int = 1
+    constant: bool = False
+
+    @staticmethod
+    def named(builder: Builder, name: str, space: int = GENERIC, align: int = 1) -> Pointer:
+        return Pointer(Value(builder, _PointerType("pointer", 64, space), name), align=align)
+
+    @staticmethod
+    def at(address: Value, space: int = GENERIC, align: int = 1, constant: bool = False) -> Pointer:
+        type = _PointerType("pointer", 64, space)
+        base = address.builder.pure(type, f"inttoptr i64 {{0.name}} to {type}", address)
+        return Pointer(base, 0, align, constant)
+
+    @staticmethod
+    def on_stack(builder: Builder, size: int) -> Pointer:
+        return Pointer.named(builder, "%stack") + builder.reserve(size)
+
+    @property
+    def space(self) -> int:
+        return self.base.type.lanes
+
+    @property
+    def offset_type(self) -> Type:
+        return I32 if self.space == SHARED else I64
+
+    def _moved(self, distance: Value) -> Value:
+        template = "getelementptr i8, {0.type} {0.name}, {1.type} {1.name}"
+        return self.base.builder.pure(self.base.type, template, self.base, distance)
+
+    def __add__(self, distance: Number) -> Pointer:
+        if not isinstance(distance, Value):
+            return replace(self, offset=self.offset + distance)
+        distance = distance.to(self.offset_type)
+        if self.space == SHARED and distance.name and abs(distance.offset) >= 1 << 24:
+            distance = distance.materialised()  # its two parts could each wrap in 32 bits
+        base = self._moved(distance - distance.offset) if distance.name else self.base
+        return Pointer(base, self.offset + distance.offset, self.align, self.constant)
+
+    def step(self, index: Number, stride: Number) -> Pointer:
+        """`self + index * stride`, multiplied at the width of an offset."""
+        index, stride = (
+            n.to(self.offset_type) if isinstance(n, Value) else n for n in (index, stride)
+        )
+        return self + index * stride
+
+    @property
+    def value(self) -> Value:
+        if not self.offset:
+            return self.base
+        return self._moved(self.base.builder.constant(self.offset_type, self.offset))
+
+    @property
+    def address(self) -> Value:
+        return self.base.builder.pure(I64, "ptrtoint {0.type} {0.name} to i64", self.value)
+
+    def load(self, type: Type) -> Value:
+        builder, align = self.base.builder, min(self.align, type.size & -type.size)
+        builder.check_access(self.value, self.space, type.size, align, writes=False)
+        note = ", !invariant.load !0" * self.constant
+        return builder.effect(
+            type, f"load {type}, {{0.type}} {{0.name}}, align {align}{note}", self.value
+        )
+
+    def store(self, value: Value) -> None:
+        builder, size = self.base.builder, value.type.size
+        align = min(self.align, size & -size)
+        builder.check_access(self.value, self.space, size, align, writes=True)
+        template = f"store {{0.type}} {{0.name}}, {{1.type}} {{1.name}}, align {align}"
+        builder.effect(VOID, template, value, self.value)
+
+    def atomic(self, operation: str, value: Value, ordering: str = "seq_cst") -> Value:
+        """LLVM's `atomicrmw`; gives the old contents."""
+        template = f"atomicrmw {operation} {{0.type}} {{0.name}}, {{1.type}} {{1.name}} {ordering}"
+        return self.base.builder.effect(value.type, template, self.value, value)
+
+    def prefetch(self) -> None:
+        """A hint to a CPU, harmless at any address."""
+        builder, signature = self.base.builder, "@llvm.prefetch.p0(ptr addrspace(0)"
+        builder.declare(f"declare void {signature}, i32, i32, i32)")
+        builder.effect(VOID, f"call void {signature} {{0.name}}, i32 0, i32 3, i32 1)", self.value)
+
+    def copy_from(self, source: Pointer, size: Number) -> None:
+        """Any number of bytes. LLVM's own memcpy would be a library call."""
+        chunk = U8.times(32)
+        whole = size // chunk.size * chunk.size
+        self.base.builder.loop(
+            0, whole, lambda at: (self + at).store((source + at).load(chunk)), chunk.size
+        )
+        _copy_few(self + whole, source + whole, size - whole, chunk)
+
+    def load_first(self, type: Type, count: Number) -> Value:
+        """A vector whose first `count` lanes are read. No byte past them is touched."""
+        spare = Pointer.on_stack(self.base.builder, type.size)
+        spare.store(self.base.builder.constant(type, 0))
+        _copy_few(spare, self, count, type)
+        return spare.load(type)
+
+    def store_first(self, value: Value, count: Number) -> None:
+        """Store the first `count` lanes. Masked stores are missing or slow on most processors."""
+        if isinstance(count, int):
+            self.store(shuffle([value], list(range(count))))
+            return
+        spare = Pointer.on_stack(self.base.builder, value.type.size)
+        spare.store(value)
+        _copy_few(self, spare, count, value.type)
+
+
+def _copy_few(to: Pointer, source: Pointer, count: Number, type: Type) -> None:
+    """Copy up to `type.lanes` elements, one move for each set bit of `count`."""
+    builder, itemsize = to.base.builder, type.bits // 8
+    count = builder.index(count)
+    for bit in reversed(range(type.lanes.bit_length())):
+        with builder.when(compare("ne", count & 1 << bit, 0)):
+            done = (count & -(2 << bit)) * itemsize
+            (to + done).store((source + done).load(U8.times(itemsize << bit)))

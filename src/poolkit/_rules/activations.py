@@ -1,0 +1,117 @@
+"""Activations: a table of forward and gradient expressions, and the two rules that apply it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from poolkit._ir.builder import State
+from poolkit._ir.convert import arithmetic, widen
+from poolkit._ir.elementary import exp, expm1, multiply_add
+from poolkit._ir.values import Value, maximum, minimum, select
+from poolkit._problem.activations import Activation, Kind
+from poolkit._stencil.rule import Operand, Output, Site, pointwise
+
+from .elementwise import Elementwise
+
+
+def _logistic(x: Value) -> tuple[Value, Value]:
+    """The sigmoid and its slope. The exponent is never positive, so nothing overflows."""
+    small = exp(-abs(x))
+    total = small + 1.0
+    return select(x < 0.0, small, 1.0) / total, small / (total * total)
+
+
+def _tanh(x: Value) -> Value:
+    grown = expm1(abs(x) * 2.0)
+    return x.builder.intrinsic("copysign", grown / (grown + 2.0), x)
+
+
+def _swish_gradient(dy: Value, x: Value, coef: Value) -> Value:
+    sigmoid, slope = _logistic(x * coef)
+    return dy * multiply_add(x * coef, slope, sigmoid)
+
+
+class Expressions(NamedTuple):
+    """`forward(x, coef)` and `gradient(dy, *residuals, coef)`."""
+
+    forward: Callable[[Value, Value], Value]
+    gradient: Callable[..., Value]
+    rectifies: bool = False
+
+
+_TABLE: dict[Kind, Expressions] = {
+    "sigmoid": Expressions(
+        lambda x, _: _logistic(x)[0],
+        lambda dy, y, _: dy * (y * (1.0 - y)),
+    ),
+    "tanh": Expressions(
+        lambda x, _: _tanh(x),
+        lambda dy, y, _: dy * ((1.0 - y) * (1.0 + y)),
+    ),
+    "relu": Expressions(
+        lambda x, _: x,
+        lambda dy, x, _: select(x > 0.0, dy, 0.0),
+        rectifies=True,
+    ),
+    "clipped_relu": Expressions(
+        lambda x, ceiling: minimum(ceiling, x),
+        lambda dy, x, ceiling: select((x > 0.0) & (x <= ceiling), dy, 0.0),
+        rectifies=True,
+    ),
+    "leaky_relu": Expressions(
+        lambda x, slope: select(x > 0.0, x, x * slope),
+        lambda dy, x, slope: select(x > 0.0, dy, dy * slope),
+    ),
+    "elu": Expressions(
+        lambda x, alpha: select(x >= 0.0, x, expm1(x) * alpha),
+        lambda dy, x, y, alpha: select(x >= 0.0, dy, dy * (y + alpha)),
+    ),
+    "swish": Expressions(lambda x, beta: x * _logistic(x * beta)[0], _swish_gradient),
+}
+
+
+@dataclass(frozen=True)
+class _Applied(Elementwise):
+    activation: Activation
+    output: Output
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def evaluate(self, expressions: Expressions, *arguments: Value) -> Value:
+        """`arguments` are the inputs and then the coefficient."""
+        raise NotImplementedError
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return *(pointwise(name, self.output.dtype) for name in self.inputs), self.output.operand
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        dtype = self.output.dtype
+        inputs = [widen(site.load(name), dtype) for name in self.inputs]
+        coef = self.activation.coef.to(arithmetic(dtype))  # type: ignore[attr-defined]
+        return self.output.write(self.evaluate(_TABLE[self.activation.kind], *inputs, coef), site)
+
+
+@dataclass(frozen=True)
+class Activate(_Applied):
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return ("x",)
+
+    def evaluate(self, expressions: Expressions, *arguments: Value) -> Value:
+        x, coef = arguments
+        if expressions.rectifies:
+            x = maximum(x, 0.0) if self.activation.zero_nan else maximum(0.0, x)
+        return expressions.forward(x, coef)
+
+
+@dataclass(frozen=True)
+class ActivationGradient(_Applied):
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return "dy", *self.activation.residuals
+
+    def evaluate(self, expressions: Expressions, *arguments: Value) -> Value:
+        return expressions.gradient(*arguments)

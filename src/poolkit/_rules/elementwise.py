@@ -1,0 +1,33 @@
+"""Rules with no window: each target is a function of the operands at its own place."""
+
+from dataclasses import dataclass
+
+from poolkit._ir.builder import State
+from poolkit._ir.values import Type, Value
+from poolkit._problem.dtypes import DType
+from poolkit._stencil.rule import Operand, Output, Rule, Site, pointwise
+
+
+class Elementwise(Rule):
+    """Needs only `operands`, none of them a source, and `finish`."""
+
+    in_place = True
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return ()
+
+    def read(self, site: Site) -> State:
+        return ()
+
+
+@dataclass(frozen=True)
+class Copy(Elementwise):
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return pointwise("x", self.dtype), Output("y", self.dtype).operand
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        return {"y": site.load("x")}

@@ -1,0 +1,172 @@
+"""The Lp norm and its gradient, with no overflow or underflow on the way."""
+
+import math
+from dataclasses import dataclass
+
+from poolkit._ir.builder import Builder, State
+from poolkit._ir.convert import round_even, widen
+from poolkit._ir.elementary import (
+    exp2_parts,
+    is_ordinary,
+    log2_near_one,
+    multiply_add,
+    power_of_two,
+    scale,
+    split,
+)
+from poolkit._ir.values import F64, Number, Type, Value, equal, is_nan, maximum, select
+from poolkit._problem.dtypes import DType
+from poolkit._stencil.rule import Operand, Output, Rule, Site, pointwise, source
+
+_ZERO_EXPONENT = -1e300
+
+
+@dataclass(frozen=True)
+class Powers:
+    """Sums of p-th powers. `whole` is p if that is a small integer.
+
+    Where powers could leave the range of `type`, they are `extended`: (m, k) stands for m * 2**k.
+    """
+
+    p: float
+    whole: int | None
+    type: Type
+    extended: bool
+
+    @staticmethod
+    def of(p: float, dtype: DType, total: Type) -> "Powers":
+        """For elements of `dtype`, whose plain sum would be taken in `total`."""
+        whole = int(p) if p.is_integer() and p <= 8 else None
+        exponents = math.log2(dtype.largest + 1) + dtype.mantissa
+        if p == 1 or (whole and p * exponents <= 64):
+            return Powers(p, whole, total, extended=False)
+        return Powers(p, whole, F64, extended=max(p, 1) * exponents > 800)
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return (self.type,) * (1 + self.extended)
+
+    def zero(self, builder: Builder) -> State:
+        both = builder.constant(self.type, 0), builder.constant(self.type, _ZERO_EXPONENT)
+        return both[: len(self.state)]
+
+    def raised(self, base: Value, less: int = 0) -> State:
+        """`base ** (p - less)`, for an ordinary base."""
+        if self.whole and not self.extended:
+            return (
+                math.prod([base] * (self.whole - less), start=base.builder.constant(base.type, 1)),
+            )
+        fraction, whole = split(base)
+        if self.whole:
+            one = base.builder.constant(base.type, 1)
+            return math.prod([fraction] * (self.whole - less), start=one), whole * (
+                self.whole - less
+            )
+        exponent: Number = self.p - less
+        coarse = round_even(whole * exponent)
+        rest = multiply_add(whole, exponent, -coarse) + log2_near_one(fraction) * exponent
+        fraction, fine = exp2_parts(rest)
+        return (fraction, coarse + fine) if self.extended else (scale(fraction, coarse + fine),)
+
+    def unless(self, special: Number, number: Number, state: State) -> State:
+        """`state`, or where `special` a zero, an infinity or a NaN."""
+        fraction = select(special, number, state[0])
+        if not self.extended:
+            return (fraction,)
+        return fraction, select(special | equal(fraction, 0), _ZERO_EXPONENT, state[1])
+
+    def add(self, a: State, b: State) -> State:
+        if not self.extended:
+            return (a[0] + b[0],)
+        top = maximum(a[1], b[1])
+        x, y = (fraction * power_of_two(maximum(k - top, -1000.0)) for fraction, k in (a, b))
+        return x + y, top
+
+    def root(self, state: State) -> Value:
+        total = state[0]
+        if self.whole == 1:
+            return total
+        if self.whole == 2:
+            root = total.builder.intrinsic("sqrt", total)
+            return (
+                select(is_ordinary(total), scale(root, state[1] * 0.5), root)
+                if self.extended
+                else root
+            )
+        fraction, whole = split(total.to(F64))
+        whole = whole + state[1] if self.extended else whole
+        coarse = round_even(whole / self.p)
+        rest = (multiply_add(-coarse, self.p, whole) + log2_near_one(fraction)) / self.p
+        fraction, fine = exp2_parts(rest)
+        return select(is_ordinary(total), scale(fraction, coarse + fine), total.to(F64))
+
+
+@dataclass(frozen=True)
+class _OfPowers(Rule):
+    dtype: DType
+    powers: Powers
+    output: Output
+    skip_nan: bool
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return self.powers.state
+
+    @property
+    def bulk(self) -> int:
+        return 1 if self.powers.whole in (1, 2) and not self.powers.extended else 8
+
+    def identity(self, builder: Builder) -> State:
+        return self.powers.zero(builder)
+
+    def combine(self, a: State, b: State) -> State:
+        return self.powers.add(a, b)
+
+    def _x(self, site: Site) -> Value:
+        x = widen(site.load("x"), self.dtype).to(self.powers.type)
+        return select(is_nan(x), 0, x) if self.skip_nan else x
+
+
+@dataclass(frozen=True)
+class Norm(_OfPowers):
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return source("x", self.dtype), self.output.operand
+
+    def read(self, site: Site) -> State:
+        magnitude = abs(self._x(site))
+        power = self.powers.raised(magnitude)
+        if self.powers.whole and not self.powers.extended:
+            return power
+        return self.powers.unless(is_ordinary(magnitude) ^ 1, magnitude, power)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        return self.output.write(self.powers.root(state), site)
+
+
+@dataclass(frozen=True)
+class NormGradient(_OfPowers):
+    """`sign(x) * |x|**(p-1)` times the sum of `dy / y**(p-1)`, with y in the powers' type.
+
+    A zero gets no gradient. Other elements of a window whose norm is not finite get NaN.
+    """
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        norms = Operand("norms", self.powers.type, "source")
+        return source("dy", self.dtype), norms, pointwise("x", self.dtype), self.output.operand
+
+    def read(self, site: Site) -> State:
+        dy, norm = widen(site.load("dy"), self.dtype).to(self.powers.type), site.load("norms")
+        power = self.powers.raised(norm, less=1)
+        share = (dy / power[0], *[-whole for whole in power[1:]])
+        return self.powers.unless(is_ordinary(norm) ^ 1, norm - norm, share)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        x = self._x(site)
+        power = self.powers.raised(abs(x), less=1)
+        gradient = state[0] * power[0]
+        if self.powers.extended:
+            gradient = scale(gradient, state[1] + power[1])
+        nothing = equal(x, 0) | equal(state[0], 0)
+        return self.output.write(select(nothing, 0, select(x < 0, -gradient, gradient)), site)

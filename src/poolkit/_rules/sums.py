@@ -1,0 +1,203 @@
+"""Sums and means, and their gradient."""
+
+import math
+from dataclasses import dataclass
+
+from poolkit._ir.builder import State
+from poolkit._ir.convert import round_even, widen
+from poolkit._ir.elementary import divide, inverse
+from poolkit._ir.values import (
+    F64,
+    I64,
+    U64,
+    Number,
+    Type,
+    Value,
+    equal,
+    is_nan,
+    maximum,
+    minimum,
+    negate,
+    select,
+)
+from poolkit._problem.dtypes import DType
+from poolkit._problem.problem import Divisor
+from poolkit._stencil.rule import Operand, Output, Rule, Site, pointwise, source
+
+_LOW_LIMB = 0xFFFF_FFFF
+
+
+def count(site: Site, divisor: Divisor, type: Type) -> Value:
+    """What the window at `site` is divided by, as `type`."""
+    if not isinstance(divisor, str):
+        return site.builder.index(divisor).to(type)
+    return site.builder.index(math.prod(w.count(divisor) for w in site.windows)).to(type)
+
+
+def share(site: Site, divisor: Divisor, type: Type) -> Value:
+    """One over that, but for its last bits. Neighbouring windows have most factors in common."""
+    factors = [w.count(divisor) for w in site.windows] if isinstance(divisor, str) else [divisor]
+    fixed = math.prod([n for n in factors if not isinstance(n, Value)])
+    varying = [n for n in factors if isinstance(n, Value)]
+    first, *rest = (inverse(site.builder.index(n).to(type)) for n in (fixed, *varying))
+    return math.prod(rest, start=first)
+
+
+@dataclass(frozen=True)
+class Sum(Rule):
+    """A sum in `total`, or with a `divisor` a mean, divided once in `quotient`.
+
+    A mean that skips NaN also counts what it kept; with `gives_divisor` it stores what it would
+    divide by.
+    """
+
+    dtype: DType
+    total: Type
+    output: Output
+    divisor: Divisor | None = None
+    quotient: Type = F64
+    skip_nan: bool = False
+    truncate: bool = False
+    gives_divisor: bool = False
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return source("x", self.dtype), self.output.operand
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return (self.total,) * (1 + (self.skip_nan and self.divisor is not None))
+
+    @property
+    def needs_windows(self) -> bool:
+        return isinstance(self.divisor, str) or len(self.state) > 1
+
+    def read(self, site: Site) -> State:
+        number = widen(site.load("x"), self.dtype).to(self.total)
+        if not self.skip_nan:
+            return (number,)
+        missing, one = is_nan(number), site.builder.constant(self.total, 1)
+        return (select(missing, 0, number), select(missing, 0, one))[: len(self.state)]
+
+    def _shifts(self, divisor: Value) -> bool:
+        """Whether an integer mean can be rounded without leaving its lanes."""
+        plain = self.output == Output(self.output.name, self.dtype) and self.divisor == "real"
+        even = divisor.name is None and divisor.offset > 1 and math.frexp(divisor.offset)[0] == 0.5
+        return (
+            even
+            and plain
+            and self.state == (self.total,)
+            and self.total.kind == "int"
+            and not self.truncate
+        )
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        if self.divisor is None:
+            return self.output.write(state[0], site)
+        result = self.output.dtype
+        if result.is_float and result.bits == 16 and not self.skip_nan:  # hides the last bits
+            total = state[0].to(self.quotient)
+            return self.output.write(total * share(site, self.divisor, self.quotient), site)
+        divisor = count(site, self.divisor, self.quotient)
+        if self._shifts(divisor):
+            half = int(divisor.offset) // 2
+            odd = state[0] >> half.bit_length() & 1
+            return self.output.write(state[0] + (half - 1) + odd >> half.bit_length(), site)
+        if self.skip_nan:
+            kept, real = state[1].to(self.quotient), count(site, "real", self.quotient)
+            if self.divisor == "real":
+                divisor = kept
+            else:
+                divisor = divisor - (real - kept) if isinstance(self.divisor, str) else divisor
+                divisor = select(equal(kept, 0) & (real > 0), math.nan, divisor)
+        if self.gives_divisor:
+            return self.output.write(divisor, site)
+        mean = divide(state[0].to(self.quotient), divisor)
+        return self.output.write(_towards_zero(mean) if self.truncate else mean, site)
+
+
+def _towards_zero(number: Value) -> Value:
+    whole = round_even(abs(number))
+    return number.builder.intrinsic(
+        "copysign", select(whole > abs(number), whole - 1, whole), number
+    )
+
+
+@dataclass(frozen=True)
+class LongSum(Sum):
+    """Integers whose total may pass what a float64 holds exactly, as two sums of 32-bit halves.
+
+    If `exact`, the divisor is a whole number below 2**31 and the mean is a 64-bit integer.
+    """
+
+    exact: bool = False
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return I64, I64
+
+    def read(self, site: Site) -> State:
+        bits = site.load("x")
+        number = bits.to(Type(bits.type.kind, 64))
+        return (number >> 32).to(I64), (number & _LOW_LIMB).to(I64)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        high, low = state[0] + (state[1] >> 32), state[1] & _LOW_LIMB
+        if not self.exact or self.divisor is None:
+            return super().finish((high.to(F64) * 2.0**32 + low.to(F64),), site)
+        negative, signed = high < 0, count(site, self.divisor, I64).wrapping()
+        high = select(negative, (-low >> 32) - high, high)
+        low, divisor = select(negative, -low & _LOW_LIMB, low), maximum(abs(signed), 1)
+        rest = high % divisor << 32 | low
+        mean: Number = (high // divisor << 32) + rest // divisor
+        if not self.truncate:
+            mean = select(rest % divisor * 2 + (mean & 1) > divisor, mean + 1, mean)
+        flipped = negative & (signed > 0) | negate(negative) & (signed < 0)
+        dtype = self.output.dtype
+        limit = select(flipped, site.builder.constant(U64, -dtype.lowest), dtype.largest)
+        past_64_bits = (high // divisor > _LOW_LIMB) | (high // divisor > 0) & equal(mean, 0)
+        mean = select(past_64_bits, limit, minimum(mean.wrapping().to(U64), limit))
+        return self.output.write(select(flipped, -mean, mean), site)
+
+
+@dataclass(frozen=True)
+class SumGradient(Rule):
+    """Each input adds up `dy` over its windows, each divided as its mean was.
+
+    Where NaN was skipped, a mean's divisors come as an operand of type `divisors`.
+    """
+
+    dy: DType
+    total: Type
+    output: Output
+    divisor: Divisor | None = None
+    skip_nan: bool = False
+    divisors: DType | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        divisors = [source("divisors", self.divisors)] if self.divisors else []
+        x = [pointwise("x", self.output.dtype)] * self.skip_nan
+        return source("dy", self.dy), *divisors, *x, self.output.operand
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return (self.total,)
+
+    @property
+    def needs_windows(self) -> bool:
+        return isinstance(self.divisor, str)
+
+    def read(self, site: Site) -> State:
+        dy = widen(site.load("dy"), self.dy).to(self.total)
+        if self.divisors:
+            return (dy / site.load("divisors").to(self.total),)
+        if self.divisor is None:
+            return (dy,)
+        return (dy * share(site, self.divisor, self.total),)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        (total,) = state
+        if self.skip_nan:
+            total = select(is_nan(widen(site.load("x"), self.output.dtype)), 0, total)
+        return self.output.write(total, site)

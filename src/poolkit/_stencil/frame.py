@@ -1,0 +1,58 @@
+"""What a kernel is launched with, and where that puts a stencil's operands."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from poolkit._ir.builder import Builder
+from poolkit._ir.pointer import GENERIC, GLOBAL, Pointer
+from poolkit._ir.values import F64, I64, Number, Value, maximum, minimum
+
+from .rule import Operand
+from .stencil import BufferRef, Stencil
+
+
+class Frame:
+    """A launch's words after the kernel's own arguments: alpha, beta, then each slot's address."""
+
+    def __init__(self, builder: Builder, word: Callable[[int], Value], first: int) -> None:
+        self.builder, self._word, self._first = builder, word, first
+
+    @property
+    def alpha(self) -> Value:
+        return self._word(self._first).bitcast(F64)
+
+    @property
+    def beta(self) -> Value:
+        return self._word(self._first + 1).bitcast(F64)
+
+    def over(self, slots: Sequence[Pointer]) -> "Frame":
+        """The same alpha and beta, with other addresses."""
+        scalars = [self._word(self._first + n) for n in range(2)]
+        return Frame(self.builder, [*scalars, *(slot.address for slot in slots)].__getitem__, 0)
+
+    def pointer(self, place: BufferRef, align: int, constant: bool = False) -> Pointer:
+        address = self._word(self._first + 2 + place.slot)
+        space = GLOBAL if self.builder.target.is_gpu else GENERIC
+        return Pointer.at(address, space, align, constant) + place.offset
+
+    def bounds(self, stencil: Stencil, operand: Operand) -> tuple[Value, Value]:
+        """The address of an operand's first byte, and the one past its last."""
+        first = self.locate(stencil, operand.name, []).address
+        end = first + operand.size
+        for extent, stride in zip(
+            stencil.shape(operand), stencil.strides(operand.name), strict=True
+        ):
+            distance = self.builder.index(extent - 1).to(I64) * stride
+            first, end = first + minimum(distance, 0), end + maximum(distance, 0)
+        return first, end
+
+    def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
+        """An operand's element. Schedules use `lanes` only where such vectors are aligned."""
+        number = stencil.number(name)
+        operand = stencil.operands[number]
+        align = min(stencil.align, operand.size) if lanes == 1 else stencil.align
+        constant = not operand.is_written and not stencil.rule.in_place
+        pointer = self.pointer(stencil.refs[number], align, constant)
+        for position, stride in itertools.zip_longest(at, stencil.strides(name), fillvalue=0):
+            pointer = pointer.step(position, stride)
+        return pointer

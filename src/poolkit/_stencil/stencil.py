@@ -1,0 +1,204 @@
+"""One pass over memory: every target is a rule folded over the sources that it reaches.
+
+Pooling, its gradient and elementwise maps are all stencils, so every schedule serves them all.
+"""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from poolkit._ir.values import Number
+from poolkit._problem.axis import Bins, Size, Windows
+from poolkit._problem.layout import dense_strides
+
+from .access import Access, Pooled, Taps, TransposedTaps
+from .parameters import Bytes, Dynamic, Static, Strides
+from .rule import Operand, Rule
+
+# A launch's slots: what passes hand to each other, what one kernel needs within, and the arrays.
+SCRATCH, WORKSPACE, FIRST_ARRAY = range(3)
+
+_AT_START = Static(0)
+# Whole axes join into one loop of additions only up to this many.
+_JOINED_RUN = 256
+
+
+@dataclass(frozen=True)
+class BufferRef:
+    """`offset` bytes from the address in one of a call's slots."""
+
+    slot: int
+    offset: Bytes = _AT_START
+
+
+@dataclass(frozen=True)
+class Dim:
+    """One loop of the pass, with a stride for each operand.
+
+    Without a `access`, a target reads the source of its own coordinate. `pooled` is the axis that
+    the rule counts windows along, even in a pass that does not reduce it.
+    """
+
+    sources: Size
+    targets: Size
+    strides: Strides
+    access: Access | None = None
+    pooled: Pooled | None = None
+
+    def extent(self, operand: Operand) -> Size:
+        return self.sources if operand.is_source else self.targets
+
+    @property
+    def length(self) -> int:
+        """The sources of one target, at most."""
+        return self.access.length if self.access else 1
+
+    @property
+    def overlap(self) -> int:
+        """About how many windows share an input."""
+        return self.access.axis.overlap if self.access else 1
+
+    @property
+    def is_whole(self) -> bool:
+        """One window takes in the whole dimension."""
+        if not self.access or self.access.pooled != self.pooled:
+            return False
+        return isinstance(self.access.axis, Bins) and self.access.axis.out == 1 == self.access.parts
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """`dims` are in memory order, outermost first. Every address is a multiple of `align`."""
+
+    rule: Rule
+    dims: tuple[Dim, ...]
+    refs: tuple[BufferRef, ...]
+    align: int
+    wide: bool = False
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.rule.operands
+
+    def strides(self, name: str) -> list[Number]:
+        number = self.number(name)
+        return [dim.strides[number] for dim in self.dims]
+
+    def number(self, name: str) -> int:
+        return [operand.name for operand in self.operands].index(name)
+
+    def shape(self, operand: Operand) -> list[Number]:
+        return [dim.extent(operand) for dim in self.dims]
+
+    def grid(self, counts: Mapping[int, Number]) -> list[Number]:
+        """The targets along each dimension, but for those that have `counts` by their number."""
+        return [counts.get(number, dim.targets) for number, dim in enumerate(self.dims)]
+
+    @property
+    def windowed(self) -> list[int]:
+        """The numbers of the dimensions along which a target reads other sources than its own."""
+        return [number for number, dim in enumerate(self.dims) if dim.access]
+
+    @property
+    def volume(self) -> int:
+        """The sources of one target, at most."""
+        return math.prod(dim.length for dim in self.dims)
+
+    @property
+    def overlap(self) -> int:
+        """About how many windows share an input."""
+        return math.prod(dim.overlap for dim in self.dims)
+
+    @property
+    def targets(self) -> int:
+        return math.prod(dim.targets for dim in self.dims)
+
+    @functools.cached_property
+    def traffic(self) -> int:
+        """The bytes of all its operands."""
+        return sum(math.prod(self.shape(operand)) * operand.size for operand in self.operands)
+
+    def why_not_contiguous(
+        self, operands: Sequence[Operand], depth: int = 1, repeats: bool = False
+    ) -> str | None:
+        """Why the last `depth` dimensions are not one run of memory, if they are not.
+
+        With `repeats`, an operand that is only read may instead be one element throughout.
+        """
+        for operand in operands:
+            if operand.role == "indexed":
+                return f"{operand.name} is scattered"
+            strides, shape = self.strides(operand.name)[-depth:], self.shape(operand)[-depth:]
+            run = dense_strides(shape, range(depth), operand.size)
+            if tuple(strides) != run and (any(strides) or operand.is_written or not repeats):
+                return f"{operand.name} is not contiguous along its innermost axes"
+        return None
+
+    @functools.cached_property
+    def sources(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand.is_source]
+
+    @functools.cached_property
+    def at_target(self) -> list[Operand]:
+        return [operand for operand in self.operands if not operand.is_source]
+
+    def canonicalised(self) -> "Stencil":
+        """With the fewest dimensions, a first one that only counts, and its numbers marked."""
+        dims = [dim for dim in self.dims if dim.pooled or dim.access or dim.targets > 1]
+        sizes = [operand.size for operand in self.operands]
+        dense = tuple(sizes)
+        for number, dim in reversed(list(enumerate(dims))):
+            # The stride of a single element is free; as if dense, it blocks no merge or schedule.
+            choices = zip(self.operands, dim.strides, dense, strict=True)
+            strides = tuple(a if dim.extent(operand) > 1 else b for operand, a, b in choices)
+            dims[number] = replace(dim, strides=strides)
+            dense = self._strides_past(dims[number])
+        for number in reversed(range(len(dims) - 1)):
+            if merged := self._merged(dims[number], dims[number + 1]):
+                dims[number : number + 2] = [merged]
+        if not dims or dims[0].pooled or dims[0].access:
+            dims.insert(0, Dim(1, 1, dense))
+        dims[0] = replace(
+            dims[0], sources=Dynamic(dims[0].sources), targets=Dynamic(dims[0].targets)
+        )
+        last = zip(dims[-1].strides, sizes, strict=True)
+        dims[-1] = replace(
+            dims[-1], strides=tuple(Static(s) if s in (0, n) else s for s, n in last)
+        )
+        axes = [dim.pooled.axis for dim in dims if dim.pooled]
+        axes += [dim.access.axis for dim in dims if dim.access]
+        numbers = [*(axis.extent for axis in axes), *(dim.targets for dim in dims)]
+        numbers += [max(a.stride, a.dilation) for a in axes if isinstance(a, Windows)]
+        windows = math.prod(dim.pooled.axis.window for dim in dims if dim.pooled)
+        wide = max(*numbers, windows, self.rule.largest_number) >= 1 << 30
+        return replace(self, dims=tuple(dims), wide=wide)
+
+    def _strides_past(self, dim: Dim) -> tuple[int, ...]:
+        pairs = zip(self.operands, dim.strides, strict=True)
+        return tuple(stride * dim.extent(operand) for operand, stride in pairs)
+
+    def _merged(self, outer: Dim, inner: Dim) -> Dim | None:
+        sources, targets = outer.sources * inner.sources, outer.targets * inner.targets
+        if outer.strides != self._strides_past(inner):
+            return None
+        if not any([outer.pooled, outer.access, inner.pooled, inner.access]):
+            return Dim(sources, targets, inner.strides)
+        if outer.pooled and inner.pooled and outer.is_whole and inner.is_whole:
+            between = range(outer.pooled.rank + 1, inner.pooled.rank)
+            skipped = [d for d in self.dims if d.pooled and d.pooled.rank in between]
+            # Where lanes do not share it, one long run of additions would lose accuracy.
+            alone = inner.strides[0] != self.operands[0].size and not self.rule.idempotent
+            drifts = alone and sources > _JOINED_RUN
+            if outer.pooled.rank < inner.pooled.rank and not skipped and not drifts:
+                pooled = Pooled.of(Bins(sources * targets, Static(1)), outer.pooled.rank)
+                access = Taps(pooled) if isinstance(inner.access, Taps) else TransposedTaps(pooled)
+                return Dim(sources, targets, inner.strides, access, pooled)
+        return None
+
+    @property
+    def layer(self) -> object:
+        """What stays the same when only the input's size changes."""
+        axes = [dim.access.axis for dim in self.dims if dim.access]
+        windows = [(a.window, a.stride, a.dilation) if isinstance(a, Windows) else () for a in axes]
+        return type(self.rule), self.operands, *windows

@@ -1,0 +1,121 @@
+"""A tile: the targets that one thread computes together, in registers.
+
+A schedule says how each dimension is cut and where operands are; the rule does the arithmetic.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from poolkit._ir.builder import State
+from poolkit._ir.values import Number, all_of, shuffle
+from poolkit._stencil.access import tap_weights
+from poolkit._stencil.rule import Rule
+from poolkit._stencil.sites import Index, Operands, Site
+from poolkit._stencil.stencil import Dim, Stencil
+
+from .walks import Slots, States, TileOps, Walk
+
+
+class Tile:
+    """`walks` has one entry for each dimension of the stencil."""
+
+    def __init__(self, memory: Operands, walks: Sequence[Walk]) -> None:
+        self._memory, self._rule, dims = memory, memory.stencil.rule, memory.stencil.dims
+        self._order = fold_order(memory.stencil)
+        self._walks = [walks[n] for n in self._order]
+        self._weights = [tap_weight(memory.stencil, dims[n]) for n in self._order]
+        identity = self._rule.identity(memory.frame.builder)
+        self._identity = tuple(value.broadcast(memory.lanes) for value in identity)
+
+    def run(self) -> None:
+        for at, state in self.states():
+            self._memory.store(at, self._rule.finish(state, Site(self._memory, at)))
+
+    def states(self) -> Iterator[tuple[list[Index], State]]:
+        """Each target with its fold, as early as possible, so that few stay in registers."""
+        for slots, state in self._reduce([]) if self._rule.associative else self._gather():
+            yield self._target(slots), state
+
+    def _in_memory_order(self, points: list[Index]) -> list[Index]:
+        return [points[self._order.index(n)] for n in range(len(points))]
+
+    def _target(self, slots: Slots) -> list[Index]:
+        pairs = zip(self._walks, slots, strict=True)
+        return self._in_memory_order([walk.targets[slot] for walk, slot in pairs])
+
+    def _blank(self, level: int) -> States:
+        slots = [range(len(walk.targets)) for walk in self._walks[level:]]
+        return dict.fromkeys(itertools.product(*slots), self._identity)
+
+    def _read(self, points: list[Index]) -> State:
+        return self._rule.read(Site(self._memory, self._in_memory_order(points)))
+
+    def _reduce(self, outer: list[Index]) -> Iterator[tuple[Slots, State]]:
+        level = len(outer)
+        if level == len(self._walks):
+            yield (), self._read(outer)
+            return
+        ops = TileOps(self._rule, self._blank(level + 1), self._weights[level])
+        folds = self._walks[level].reduce(lambda at: dict(self._reduce([*outer, at])), ops)
+        for slot, states in folds:
+            for slots, state in states.items():
+                yield (slot, *slots), state
+
+    def _gather(self) -> Iterator[tuple[Slots, State]]:
+        rule, blank = self._rule, self._blank(0)
+        pointwise = {
+            slots: rule.pointwise(Site(self._memory, self._target(slots))) for slots in blank
+        }
+
+        def visit(
+            carried: States, outer: list[Index], readers: list[tuple[Slots, Number]]
+        ) -> States:
+            level = len(outer)
+            if level == len(self._walks):
+                item, valid = self._read(outer), all_of([point.valid for point in outer])
+                if valid is False:
+                    return carried
+                item = item if valid is True else rule.mask(item, valid)
+                return carried | {
+                    slots: rule.gather(carried.get(slots), item, number, pointwise[slots])
+                    for slots, number in readers
+                }
+
+            def see(carried: States, at: Index, taps: list[tuple[int, Number]]) -> States:
+                extended = [
+                    ((*slots, slot), number + tap * self._weights[level])
+                    for slots, number in readers
+                    for slot, tap in taps
+                ]
+                return visit(carried, [*outer, at], extended)
+
+            return self._walks[level].visit(carried, lambda carried: blank | carried, see)
+
+        yield from (blank | visit({}, [], [((), 0)])).items()
+
+
+def fold_order(stencil: Stencil) -> list[int]:
+    """Pooled axes nest in logical order whatever the strides, so that the first tie wins."""
+    ranks = [dim.access.pooled.rank if dim.access else math.inf for dim in stencil.dims]
+    return sorted(range(len(ranks)), key=ranks.__getitem__)
+
+
+def tap_weight(stencil: Stencil, dim: Dim) -> Number:
+    """What one tap along `dim` adds to a winner's number."""
+    if not (dim.access and dim.access.numbered and dim.pooled and stencil.rule.numbering):
+        return 0
+    pooled = sorted([d.pooled for d in stencil.dims if d.pooled], key=lambda entry: entry.rank)
+    ranks = [entry.rank for entry in pooled]
+    return tap_weights(pooled, stencil.rule.numbering)[ranks.index(dim.pooled.rank)]
+
+
+def merge_lanes(rule: Rule, state: State) -> State:
+    """One state from those of all the lanes."""
+    while (half := state[0].lanes // 2) > 0:
+        low, high = (
+            tuple(shuffle([field], list(range(first, first + half))) for field in state)
+            for first in (0, half)
+        )
+        state = rule.merge(low, high)
+    return state

@@ -1,0 +1,362 @@
+"""The ways in which a tile of targets visits its sources along one dimension."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from poolkit._ir.builder import Builder, State
+from poolkit._ir.values import Number, clamp, maximum, minimum
+from poolkit._problem.axis import Windows
+from poolkit._stencil.access import Access, Taps
+from poolkit._stencil.rule import Rule
+from poolkit._stencil.sites import Index
+from poolkit._stencil.stencil import Dim
+
+Slots = tuple[int, ...]
+"""A target's place in its tile, along each of some dimensions."""
+
+States = dict[Slots, State]
+
+
+class TileOps(NamedTuple):
+    """A rule's operations on the states of all the targets along the dimensions further in."""
+
+    rule: Rule
+    identity: States
+    weight: Number
+
+    def combine(self, a: States, b: States) -> States:
+        return {slots: self.rule.combine(a[slots], b[slots]) for slots in a}
+
+    def offset_index(self, states: States, tap: Number) -> States:
+        return {
+            slots: self.rule.offset_index(state, tap * self.weight)
+            for slots, state in states.items()
+        }
+
+    def mask(self, states: States, valid: Number) -> States:
+        if isinstance(valid, bool):
+            return states if valid else self.identity
+        return {slots: self.rule.mask(state, valid) for slots, state in states.items()}
+
+
+_Turn = tuple[Index, Number]
+
+InnerFold = Callable[[Index], States]
+"""Folds the dimensions further in, at one source."""
+
+Visitor = Callable[[States, Index, list[tuple[int, Number]]], States]
+"""Takes what is carried, a source, and the (slot, tap) of each target that reads it."""
+
+
+class Walk:
+    """`reduce` serves separable rules, and gives each slot's states as soon as they are whole.
+
+    `visit` serves the others; `start` gives what a loop carries before anything is visited.
+    """
+
+    targets: list[Index]
+
+    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+        raise NotImplementedError
+
+    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+        raise NotImplementedError
+
+
+def carry(
+    builder: Builder,
+    first: Number,
+    stop: Number,
+    states: States,
+    body: Callable[[Number, States], States],
+    step: int = 1,
+    unroll: int = 1,
+) -> States:
+    """A loop that carries states. Unrolling keeps its order, and puts several loads in flight."""
+    width = len(next(iter(states.values())))
+
+    def flat(states: States) -> State:
+        return tuple(value for slots in sorted(states) for value in states[slots])
+
+    def nested(values: State) -> States:
+        return {
+            slots: values[n * width : (n + 1) * width] for n, slots in enumerate(sorted(states))
+        }
+
+    def several(count: int, turn: Number, values: State) -> State:
+        carried = nested(values)
+        for extra in range(count):
+            carried = body(turn + extra * step, carried)
+        return flat(carried)
+
+    return nested(builder.fold_in_batches(first, stop, flat(states), several, step, unroll))
+
+
+def _targets(first: Number, offsets: range, size: Number, lane_offsets: Number) -> list[Index]:
+    """A tile's first target always exists, unless tiles interleave."""
+    refs = [first + offset for offset in offsets]
+    points = [Index(minimum(at, size - 1), at + lane_offsets, at < size) for at in refs]
+    return points if offsets.step > 1 else [Index(first, first + lane_offsets), *points[1:]]
+
+
+def _vectors(builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> list[Index]:
+    """The last vector of a dimension shifts inwards, over its neighbour."""
+    points = []
+    for slot in range(count):
+        at = first + slot * lanes
+        inside = at if slot == 0 and lanes == 1 else minimum(at, dim.targets - lanes)
+        valid = slot == 0 or at < dim.targets
+        points.append(Index(inside, inside + builder.vector(range(lanes)), valid))
+    return points
+
+
+class Pointwise(Walk):
+    """An unpooled dimension: `count` vectors of `lanes` targets from `first` on."""
+
+    def __init__(self, builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> None:
+        self.targets = _vectors(builder, dim, first, count, lanes)
+
+    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+        for slot, target in enumerate(self.targets):
+            yield slot, partial(target)
+
+    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+        for slot, target in enumerate(self.targets):
+            carried = see(carried, target._replace(valid=True), [(slot, 0)])
+        return carried
+
+
+class Looped(Walk):
+    """A run-time loop over real sources. Going backward, it may serve several vectors at once."""
+
+    def __init__(
+        self, builder: Builder, dim: Dim, first: Number, count: int, lanes: int, unroll: int
+    ) -> None:
+        assert dim.access
+        self._builder, self._access, self._unroll = builder, dim.access, unroll
+        self.targets = _vectors(builder, dim, first, count, lanes)
+        last = self.targets[-1].position + (lanes - 1)
+        self._turns = dim.access.turns(self.targets[0].position, last)
+        self._alone = count * lanes == 1
+
+    def _loop(self, carried: States, body: Callable[[States, list[_Turn]], States]) -> States:
+        def turn(number: Number, states: States) -> States:
+            turns = [self._access.turn(at.coordinate, number, self._alone) for at in self.targets]
+            return body(states, [(Index(at, at, valid), tap) for at, tap, valid in turns])
+
+        return carry(self._builder, *self._turns, carried, turn, unroll=self._unroll)
+
+    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+        def joined(each: list[States]) -> States:
+            return {(n, *slots): s for n, states in enumerate(each) for slots, s in states.items()}
+
+        def add(states: States, turns: list[_Turn]) -> States:
+            read = partial(turns[0][0])
+            terms = [ops.offset_index(ops.mask(read, at.valid), tap) for at, tap in turns]
+            return ops.combine(states, joined(terms))
+
+        folded = self._loop(joined([ops.identity] * len(self.targets)), add)
+        for slot in range(len(self.targets)):
+            yield slot, {slots: folded[slot, *slots] for slots in ops.identity}
+
+    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+        def see_all(states: States, turns: list[_Turn]) -> States:
+            for slot, (at, tap) in enumerate(turns):
+                states = see(states, at, [(slot, tap)])
+            return states
+
+        return self._loop(start(carried), see_all)
+
+
+class _Periodic(Walk):
+    """`count` cells, `spacing` apart from cell `first` on, each lane `lane_cells` further still.
+
+    Unless it `clamps`, it loads past the dimension's ends, and the schedule must allow for that.
+    """
+
+    def __init__(
+        self,
+        dim: Dim,
+        first: Number,
+        count: int,
+        clamps: bool,
+        lane_cells: Number = 0,
+        spacing: int = 1,
+    ) -> None:
+        assert dim.access
+        self._dim, self._count, self._clamps = dim, count, clamps
+        self._access: Access = dim.access
+        self._origin, self._lane_steps = first * dim.access.step, lane_cells * dim.access.step
+        cell = dim.access.cell
+        assert cell == 1 or spacing == 1
+        self._cells = range(0, count * spacing, spacing)
+        offsets = range(0, count * cell * spacing, spacing)
+        self.targets = _targets(first * cell, offsets, dim.targets, lane_cells * cell)
+
+    def source(self, offset: int) -> Index:
+        position, size = self._origin + offset, self._dim.sources
+        coordinate = position + self._lane_steps
+        # A real window's taps are all real, and what is computed for other targets is not stored.
+        real = isinstance(self._access, Taps) and self._access.pooled.all_real
+        valid = real or (coordinate >= 0) & (self._is_early(offset) or coordinate < size)
+        return Index(clamp(position, 0, size - 1) if self._clamps else position, coordinate, valid)
+
+    def _is_early(self, offset: int) -> bool:
+        """Whether every window of the tile that has this source has it before the input's end."""
+        access = self._access
+        if not isinstance(access, Taps):
+            return False
+        late = access.offsets[access.pooled.early_taps :]
+        return not any(offset - cell * access.step in late for cell in self._cells)
+
+    def _read(self, partial: InnerFold, ops: TileOps, offset: Number) -> States:
+        source, access = self.source(offset), self._access
+        # A clamped tap repeats one of its window's real taps, which an idempotent rule ignores.
+        repeats = self._clamps and access.pooled.none_empty and access.axis.dilation == 1
+        if repeats and ops.rule.idempotent and not ops.rule.numbering:
+            return partial(source)
+        return ops.mask(partial(source), source.valid)
+
+
+def _tile_windows(access: Access, cells: range) -> list[list[tuple[int, int]]]:
+    """For each target of some cells, its (source offset, tap) pairs."""
+    patterns = [access.pattern(phase) for phase in range(access.cell)]
+    return [
+        [(cell * access.step + offset, tap) for offset, tap in pattern]
+        for cell in cells
+        for pattern in patterns
+    ]
+
+
+class Unrolled(_Periodic):
+    """Straight-line code that reads each source once."""
+
+    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+        """Windows over a common pivot share their folds of what lies before and after it."""
+        access, dilation = self._access, self._access.axis.dilation
+        windows = [tuple(at for at, _ in taps) for taps in _tile_windows(access, self._cells)]
+
+        @functools.cache
+        def fold(offsets: tuple[int, ...], pivot: int) -> States:
+            if len(offsets) == 1:
+                return read(offsets[0])
+            if offsets[-1] > pivot >= offsets[0]:
+                split = offsets.index(pivot) + 1
+            else:
+                split = 1 if offsets[-1] <= pivot else len(offsets) - 1
+            return ops.combine(fold(offsets[:split], pivot), fold(offsets[split:], pivot))
+
+        @functools.cache
+        def read(offset: int) -> States:
+            return ops.offset_index(self._read(partial, ops, offset), offset // dilation)
+
+        pivots: list[int] = []
+        for slot, window in enumerate(windows):
+            if not window:
+                yield slot, ops.identity
+                continue
+            shared = [pivot for pivot in pivots if pivot in window[1:]]
+            if not shared:
+                overlapped = any(window[-1] in later[1:] for later in windows[slot + 1 :])
+                shared = [window[-1] if overlapped else window[0] - 1]
+                pivots += shared * overlapped
+            yield slot, ops.offset_index(fold(window, shared[0]), -(window[0] // dilation))
+
+    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+        readers: dict[int, list[tuple[int, Number]]] = {}
+        for slot, window in enumerate(_tile_windows(self._access, self._cells)):
+            for offset, tap in window:
+                readers.setdefault(offset, []).append((slot, tap))
+        for offset in sorted(readers):
+            carried = see(carried, self.source(offset), readers[offset])
+        return carried
+
+
+class Sliding(_Periodic):
+    """Long undilated windows: one loop over the taps that all `count` share, then the fringes."""
+
+    def __init__(
+        self, builder: Builder, dim: Dim, first: Number, count: int, clamps: bool, unroll: int
+    ) -> None:
+        super().__init__(dim, first, count, clamps)
+        self._builder, self._unroll = builder, unroll
+
+    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+        axis = self._access.axis
+        assert isinstance(axis, Windows)
+        fringe = (self._count - 1) * axis.stride
+
+        def read(tap: Number) -> States:
+            return ops.offset_index(self._read(partial, ops, tap - axis.before), tap)
+
+        def add_real(tap: Number, states: States) -> States:
+            at = self._origin + (tap - axis.before)
+            return ops.combine(states, ops.offset_index(partial(Index(at, at)), tap))
+
+        start = self._origin - axis.before
+        first, stop = maximum(fringe, -start), minimum(axis.window, axis.size - start)
+        core = carry(self._builder, first, stop, ops.identity, add_real, unroll=self._unroll)
+        suffixes = [core]
+        for tap in reversed(range(fringe)):
+            suffixes.append(ops.combine(read(tap), suffixes[-1]))
+        yield 0, suffixes[-1]
+        prefix = None
+        for done in range(1, fringe + 1):
+            states = read(axis.window + done - 1)
+            prefix = ops.combine(prefix, states) if prefix else states
+            if done % axis.stride == 0:
+                whole = ops.combine(suffixes[fringe - done], prefix)
+                yield done // axis.stride, ops.offset_index(whole, -done)
+
+
+class Cooperative(Walk):
+    """One window, dealt out in vectors of `lanes` taps to `team` members; this is one `member`.
+
+    Vectors start at multiples of `lanes` if `aligned`. Each lane ends with a state of its own.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        dim: Dim,
+        target: Number,
+        lanes: int,
+        unroll: int,
+        aligned: bool = False,
+        member: Number = 0,
+        team: int = 1,
+    ) -> None:
+        assert dim.access
+        self._builder, self._lanes, self._unroll, self._size = builder, lanes, unroll, dim.sources
+        self._aligned, self._member, self._team = aligned, member, team
+        self.targets = [Index(target, target)]
+        self._start = dim.access.turn(target, 0, alone=True)[0]
+        self._first, self._stop = (self._start + tap for tap in dim.access.turns(target, target))
+
+    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+        lanes, first, stop = self._lanes, self._first, self._stop
+        ramp = self._builder.vector(range(lanes))
+
+        def add(states: States, at: Number, valid: Number) -> States:
+            read = ops.mask(partial(Index(at, at + ramp)), valid)
+            return ops.combine(states, ops.offset_index(read, at - self._start + ramp))
+
+        def whole(at: Number, states: States) -> States:
+            inside = not self._aligned or lanes == 1 or (at + ramp >= first) & (at + ramp < stop)
+            return add(states, at, inside)
+
+        def last(at: Number, states: States) -> States:
+            shifted = minimum(at, self._size - lanes)
+            return add(states, shifted, (shifted + ramp >= at) & (shifted + ramp < stop))
+
+        begin = maximum(first, 0) // lanes * lanes if self._aligned else first
+        if self._aligned:
+            end = minimum(stop, self._size)  # an empty window may lie anywhere past the row
+        else:
+            end = first + maximum(stop - first, 0) // lanes * lanes
+        mine, step = begin + self._member * lanes, self._team * lanes
+        states = carry(self._builder, mine, end, ops.identity, whole, step, self._unroll)
+        if not self._aligned and lanes > 1:
+            states = carry(self._builder, end, stop, states, last, lanes)
+        yield 0, states

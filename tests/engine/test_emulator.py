@@ -1,0 +1,47 @@
+"""The host emulator catches what it claims to."""
+
+from dataclasses import dataclass
+
+import pytest
+from support import cases
+from support.checks import Bench
+from support.emulator import emulator
+
+from poolkit._gpu.kernel import GpuKernel
+from poolkit._ir.values import I32
+
+
+@dataclass(frozen=True)
+class Neighbours(GpuKernel):
+    """Each thread writes a word of shared memory, and reads one `distance` bytes further on."""
+
+    distance: int
+    barrier: bool
+
+    blocks, threads, shared_bytes = 1, 32, 144
+
+    def emit(self, block, frame):
+        def write(thread):
+            block.shared.step(thread, 4).store(thread.to(I32))
+
+        def read(thread):
+            (block.shared.step(thread, 4) + self.distance).load(I32)
+
+        for body in (write, read) if self.barrier else [lambda n: (write(n), read(n))]:
+            block.phase(self.threads, body)
+
+
+def run(distance, barrier):
+    stencil = Bench(cases.draw(1), emulator()).steps()[0].kernel.stencil
+    kernel = Neighbours(stencil, distance, barrier)
+    return Bench(cases.draw(1), emulator()).launcher(kernel)(bytes(64), 0)
+
+
+@pytest.mark.parametrize(
+    ("distance", "barrier", "fault"),
+    [(4, False, "a race"), (2, True, "misaligned"), (-4, True, "outside shared memory")],
+)
+def test_faults_are_reported(distance, barrier, fault):
+    run(4, barrier=True)
+    with pytest.raises(AssertionError, match=fault):
+        run(distance, barrier)
