@@ -13,22 +13,8 @@ from .builder import CHUNK
 from .kernel import Chip, GpuKernel
 from .ptx import ptx
 from .runtime import driver
-from .schedules import argmax_runs, block_reduce, direct, scans, shared
+from .schedules import SCHEDULES
 from .targets import target_for
-
-SCHEDULES = tuple(
-    map(
-        Schedule,
-        (
-            scans.scans,
-            argmax_runs.argmax_runs,
-            block_reduce.block_reduce,
-            shared.shared,
-            direct.channels,
-            direct.general,
-        ),
-    )
-)
 
 
 @dataclass(frozen=True)

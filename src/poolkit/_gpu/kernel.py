@@ -9,6 +9,7 @@ from poolkit._stencil.frame import Frame
 from poolkit._stencil.parameters import Dynamic, Static, instantiate
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.stencil import Stencil
+from poolkit._tiles.splits import Split
 
 from .builder import CHUNK, PtxBuilder
 
@@ -45,6 +46,17 @@ class GpuKernel:
     def kept_states(self) -> int:
         return self.workspace
 
+    @property
+    def tiling(self) -> str:
+        """What one thread computes, in words. It is the first part of `summary`."""
+        raise NotImplementedError
+
+    @property
+    def summary(self) -> str:
+        """The line that `explain` prints: the tile, the launch's grid and its shared memory."""
+        text = f"{self.tiling}, grid {self.blocks} blocks x {self.threads} threads"
+        return f"{text}, {self.shared_bytes} bytes of shared memory" if self.shared_bytes else text
+
     def emit(self, block: PtxBuilder, frame: Frame) -> None:
         raise NotImplementedError
 
@@ -58,6 +70,26 @@ class GpuKernel:
         kernel, used = instantiate(self, block.word)
         kernel.emit(block, Frame(block, block.word, used))
         return block.kernel(symbol)
+
+
+def describe_tile(outputs: Sequence[int], lanes: int = 1) -> str:
+    """The outputs of one thread by dimension, and the lanes of its vectors, for a `summary`."""
+    return f"tile {' x '.join(map(str, outputs))}, {lanes} {'lane' if lanes == 1 else 'lanes'}"
+
+
+def describe_splits(stencil: Stencil, splits: Sequence[Split]) -> str:
+    """The tile that `splits` give, and how it walks the taps of each pooled dimension."""
+    outputs = [split.width(dim) for split, dim in zip(splits, stencil.dims, strict=True)]
+    text = describe_tile(outputs, splits[-1].lanes)
+    walks = [splits[dim].walk for dim in stencil.windowed]
+    if len(set(walks)) == 1:
+        walks = walks[:1]
+    return f"{text}, taps {' x '.join(walks)}" if walks else text
+
+
+def describe_segments(stencil: Stencil, dim: int, length: int) -> str:
+    """The tile of a thread that computes `length` outputs along one dimension."""
+    return describe_tile([length if other == dim else 1 for other in range(len(stencil.dims))])
 
 
 def counted_grid(grid: Sequence[int]) -> tuple[int, ...]:

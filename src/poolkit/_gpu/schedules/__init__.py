@@ -1,1 +1,15 @@
 """The ways to run a pass on a GPU. Each schedule's file has the name that `explain` prints."""
+
+from poolkit._tiles.device import Schedule
+
+from . import argmax_runs, block_reduce, channels, general, scans, shared
+
+SCHEDULES = (
+    Schedule(scans.scans),
+    Schedule(argmax_runs.argmax_runs),
+    Schedule(block_reduce.block_reduce),
+    Schedule(shared.shared),
+    Schedule(channels.channels),
+    Schedule(general.general),
+)
+"""A pass gets the first of these that accepts it. The last accepts every pass."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from poolkit._gpu.builder import WARP, PtxBuilder
-from poolkit._gpu.kernel import Chip, GpuKernel, counted_grid
+from poolkit._gpu.kernel import Chip, GpuKernel, counted_grid, describe_segments
 from poolkit._ir.values import Value, ceil_div, minimum, unravel
 from poolkit._problem.axis import Windows
 from poolkit._stencil.frame import Frame
@@ -33,6 +33,10 @@ class ArgmaxRunsKernel(PerThread):
     @property
     def _is_innermost(self) -> bool:
         return self.trail.number == len(self.stencil.dims) - 1
+
+    @property
+    def tiling(self) -> str:
+        return describe_segments(self.stencil, self.trail.number, self.trail.length)
 
     def emit(self, block: PtxBuilder, frame: Frame) -> None:
         def clear_together(thread: Value) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from poolkit._gpu.builder import CHUNK, MAX_THREADS, PtxBuilder
-from poolkit._gpu.kernel import Chip, GpuKernel, aligned_lanes
+from poolkit._gpu.kernel import Chip, GpuKernel, aligned_lanes, describe_tile
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import Number, Value, ceil_div, minimum, unravel
@@ -40,6 +40,11 @@ class BlockReduce(GpuKernel):
     @property
     def shared_bytes(self) -> int:
         return 2 * self.threads * 8 * len(self.stencil.rule.state)
+
+    @property
+    def tiling(self) -> str:
+        tile = describe_tile([1] * len(self.stencil.dims), self.lanes)
+        return f"{tile}, {self.team} threads a window"
 
     def _cells(self, block: PtxBuilder, team: Number, member: Number) -> list[Pointer]:
         """A member's state. An odd pitch between members avoids bank conflicts."""

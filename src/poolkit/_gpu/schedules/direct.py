@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from poolkit._gpu import costs
 from poolkit._gpu.builder import SECTOR, WARP, PtxBuilder
 from poolkit._gpu.candidates import Splits, candidates
-from poolkit._gpu.kernel import Chip, GpuKernel, aligned_lanes, counted_grid
+from poolkit._gpu.kernel import Chip, GpuKernel, aligned_lanes, counted_grid, describe_splits
 from poolkit._ir.values import Number, Value, ceil_div, unravel
 from poolkit._problem.axis import Windows
 from poolkit._stencil.access import Taps
@@ -56,6 +56,10 @@ class Direct(PerThread):
     @staticmethod
     def of(stencil: Stencil, splits: Splits) -> "Direct":
         return Direct(stencil, counted_grid(tiles(stencil, splits)), splits)
+
+    @property
+    def tiling(self) -> str:
+        return describe_splits(self.stencil, self.splits)
 
     def work(self, frame: Frame, at: list[Value], number: Value) -> None:
         steps = zip(self.splits, self.stencil.dims, at, strict=True)
@@ -113,7 +117,7 @@ def _estimate(stencil: Stencil, chip: Chip, splits: Splits, counted: OpCounts) -
     return costs.estimate(stencil, chip, splits, counted, load) * narrow
 
 
-def _lanes(stencil: Stencil) -> int:
+def most_lanes(stencil: Stencil) -> int:
     """Lanes may lie along an unpooled dimension, or along the inputs of one whole window."""
     inner = stencil.dims[-1]
     if not inner.access:
@@ -122,7 +126,7 @@ def _lanes(stencil: Stencil) -> int:
 
 
 @functools.lru_cache(maxsize=4)
-def _cheapest(stencil: Stencil, chip: Chip, lanes: int) -> tuple[float, Splits]:
+def cheapest(stencil: Stencil, chip: Chip, lanes: int) -> tuple[float, Splits]:
     if not stencil.rule.state:
         return 1.0, (*[Split()] * (len(stencil.dims) - 1), Split(lanes=lanes))
     size = stencil.operands[0].size
@@ -132,24 +136,3 @@ def _cheapest(stencil: Stencil, chip: Chip, lanes: int) -> tuple[float, Splits]:
         for splits, counted in candidates(stencil, chip, width)
     ]
     return min(options, key=lambda option: option[0])
-
-
-def cheapest(stencil: Stencil, chip: Chip) -> tuple[float, Splits]:
-    """Of all direct tiles, with vectors where the innermost dimension allows them."""
-    return _cheapest(stencil, chip, _lanes(stencil))
-
-
-def channels(stencil: Stencil, chip: Chip) -> GpuKernel | str:
-    """Vectors along the innermost dimension."""
-    if _lanes(stencil) > 1:
-        return Direct.of(stencil, cheapest(stencil, chip)[1])
-    if stencil.dims[-1].access:
-        return "the innermost axis is pooled"
-    return (
-        stencil.why_not_contiguous(stencil.operands) or "the innermost axis has no aligned vectors"
-    )
-
-
-def general(stencil: Stencil, chip: Chip) -> GpuKernel:
-    """One element at a time, with any strides."""
-    return Direct.of(stencil, _cheapest(stencil, chip, 1)[1])

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from poolkit._gpu.builder import CHUNK
-from poolkit._gpu.kernel import Chip, GpuKernel, counted_grid
+from poolkit._gpu.kernel import Chip, GpuKernel, counted_grid, describe_segments
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import I64, Number, Value
 from poolkit._stencil.frame import Frame
@@ -28,6 +28,10 @@ class Scans(PerThread):
     def workspace(self) -> int:
         states = math.prod(self.grid) * self.scan.held(self.stencil)
         return int(states * self.stencil.rule.state_bytes)
+
+    @property
+    def tiling(self) -> str:
+        return describe_segments(self.stencil, self.scan.number, self.scan.held(self.stencil))
 
     def work(self, frame: Frame, at: list[Value], number: Value) -> None:
         total = frame.builder.index(math.prod(self.grid)).to(I64)

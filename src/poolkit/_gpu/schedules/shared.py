@@ -204,7 +204,7 @@ def shared(stencil: Stencil, chip: Chip, contested: bool = True) -> GpuKernel | 
     if not kernels:
         return "a tile's sources do not fit in shared memory"
     cost, kernel = min(kernels, key=lambda option: option[0])
-    rival, splits = direct.cheapest(stencil, chip)
+    rival, splits = direct.cheapest(stencil, chip, direct.most_lanes(stencil))
     if contested and rival < cost * (_VECTORS if splits[-1].lanes > 1 else 1):
         return "tiles that read main memory directly look cheaper"
     return kernel

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from poolkit._gpu.builder import PtxBuilder
-from poolkit._gpu.kernel import GpuKernel
+from poolkit._gpu.kernel import GpuKernel, describe_splits
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import Number, Value, all_of, unravel
 from poolkit._problem.axis import Size
@@ -58,6 +58,13 @@ class SharedKernel(GpuKernel):
     @property
     def blocks(self) -> Number:
         return math.prod(self.boxes)
+
+    @property
+    def tiling(self) -> str:
+        pairs = zip(self.splits, self.stencil.dims, self.box, strict=True)
+        outputs = [min(count * split.width(dim), dim.targets) for split, dim, count in pairs]
+        tile = describe_splits(self.stencil, self.splits)
+        return f"{tile}, block tile {' x '.join(map(str, outputs))}"
 
     def _corner(self, operand: Operand, first: list[Number]) -> list[Number]:
         corner = []

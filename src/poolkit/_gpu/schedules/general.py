@@ -1,0 +1,10 @@
+"""The schedule that accepts every pass: threads load single elements, at any strides."""
+
+from poolkit._gpu.kernel import Chip, GpuKernel
+from poolkit._stencil.stencil import Stencil
+
+from .direct import Direct, cheapest
+
+
+def general(stencil: Stencil, chip: Chip) -> GpuKernel:
+    return Direct.of(stencil, cheapest(stencil, chip, 1)[1])
