@@ -5,7 +5,6 @@ import math
 from dataclasses import replace
 
 from poolkit._ir.convert import arithmetic, float_dtype
-from poolkit._problem.axis import Windows
 from poolkit._problem.jobs import Backward, Forward, Select, winner_groups, winner_specs
 from poolkit._problem.layout import dense, innermost
 from poolkit._problem.problem import Problem
@@ -126,7 +125,7 @@ def _route(job: Backward, program: Program, buffers: Buffers) -> None:
             dy.layout.dtype,
             kept.layout.dtype,
             epilogue if last else Epilogue(unrounded, Output("dx", unrounded)),
-            disjoint=all(isinstance(a, Windows) and a.span <= a.stride for a in stage.axes),
+            disjoint=all(axis.disjoint for axis in stage.axes),
             monotone=not job.window_indices,
             total=reductions.float_total(stage, [axis.overlap for axis in stage.axes]),
         )

@@ -3,7 +3,6 @@
 import functools
 from dataclasses import dataclass
 
-from poolkit._stencil.access import Taps
 from poolkit._stencil.passes import Scratch, by_axis, split_reduction
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.device import Device
@@ -46,7 +45,8 @@ def _in_passes(stencil: Stencil, device: Device, scratch: Scratch) -> list[Stenc
         passes = by_axis(stencil, scratch, borrows=True)
     else:
         longest = max(windowed, key=lambda dim: dim.length)
-        whole = all(isinstance(dim.access, Taps) and dim.access.parts == 1 for dim in windowed)
+        accesses = [dim.access for dim in windowed if dim.access]
+        whole = all(access.forward and access.parts == 1 for access in accesses)
         parts = min(device.parts(stencil), longest.length) if whole else 1
         if parts < 2:
             return [stencil]

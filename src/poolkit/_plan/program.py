@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from poolkit._problem.axis import Axis, Bins, Windows
+from poolkit._problem.axis import Windows
 from poolkit._problem.dtypes import DType
 from poolkit._problem.layout import Layout, Order, dense
 from poolkit._problem.problem import Problem
@@ -18,10 +19,6 @@ from poolkit._tiles.device import Device
 from .pipeline import Pipeline
 from .slices import slicings
 from .step import Step
-
-# Even bins up to this length become regular windows, which unroll. Longer ones stay bins, so
-# that a stream of input sizes shares one kernel.
-_SHORT_BIN = 8
 
 # A forward pass may always have this much scratch, and else one state for each input element.
 SMALL_SCRATCH = 1 << 20
@@ -71,7 +68,10 @@ class Program:
 
     def backward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's outputs to its inputs."""
-        axes = {dim: (_back(entry, rule), entry) for dim, entry in _pooled(problem, rule).items()}
+        axes = {
+            dim: (_backward_access(entry, rule), entry)
+            for dim, entry in _pooled(problem, rule).items()
+        }
         self._add(self._stencil(rule, problem.out_shape, problem.shape, axes, buffers))
 
     def _add(self, stencil: Stencil, allowed: float = math.inf) -> None:
@@ -115,32 +115,18 @@ class Program:
 def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:
     pooled = {}
     for rank, (dim, axis) in enumerate(zip(problem.dims, problem.axes, strict=True)):
-        axis = _simplest(axis)
+        axis = axis.simplified()
+        if axis.is_global:
+            axis = replace(axis, out=Static(1))
         unchanged = axis == Windows(axis.size, axis.size, 1)
         if not unchanged or (rule.numbering == "plane" and axis.size > 1):
             pooled[dim] = Pooled.of(axis, rank)
     return pooled
 
 
-def _simplest(axis: Axis) -> Axis:
-    """The same windows, with the same numbers for their taps, in the form that runs best."""
-    if isinstance(axis, Windows):
-        plain = axis.out == axis.dilation == 1 and axis.before == 0 and axis.after >= 0
-        if not plain or axis.window != axis.size:
-            return axis
-    elif axis.out > 1:
-        length, uneven = divmod(axis.size, axis.out)
-        return (
-            axis if uneven or length > _SHORT_BIN else Windows(axis.size, axis.out, length, length)
-        )
-    return Bins(axis.size, Static(1)) if axis.size > 1 else Windows(1, 1, 1)
-
-
-def _back(pooled: Pooled, rule: Rule) -> Access:
-    axis = pooled.axis
-    if isinstance(axis, Windows) and axis.stride == 1 and rule.associative:
-        # The windows over an input then form a window of outputs, open to every forward schedule.
-        before = axis.span - 1 - axis.before
-        mirror = Windows(axis.out, axis.size, axis.window, 1, axis.dilation, before)
-        return Taps(Pooled.of(mirror, pooled.rank))
+def _backward_access(pooled: Pooled, rule: Rule) -> Access:
+    windows = pooled.axis.regular
+    if windows and windows.stride == 1 and rule.associative:
+        # A forward access is open to every schedule.
+        return Taps(Pooled.of(windows.mirrored(), pooled.rank))
     return TransposedTaps(pooled)

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from poolkit._ir.values import ceil_div, clamp
-from poolkit._problem.axis import Windows
+from poolkit._ir.values import ceil_div
 from poolkit._stencil.access import Pooled, Taps
 from poolkit._stencil.stencil import BufferRef, Dim, Stencil
 from poolkit._tiles.tile import fold_order
@@ -41,14 +40,12 @@ def _cropped(dim: Dim, first: int, count: int) -> tuple[Dim, int]:
     pooled = dim.pooled
     if not pooled:
         return Dim(count, count, dim.strides), first
-    axis = pooled.axis
-    assert isinstance(axis, Windows)
-    start = first * axis.stride - axis.before
-    low = clamp(start, 0, axis.size - 1)
-    high = clamp(start + (count - 1) * axis.stride + axis.span, low + 1, axis.size)
-    seen = Pooled.of(replace(axis, size=high - low, out=count, before=low - start), pooled.rank)
+    start, axis = pooled.axis.cropped(first, count)
+    # With the whole axis's end padding, the last slices of all input sizes share a kernel.
+    if axis.regular and pooled.axis.regular:
+        axis = replace(axis.regular, after=pooled.axis.regular.after)
     counted = replace(pooled, skipped=first) if first else pooled
-    return Dim(high - low, count, dim.strides, Taps(seen), counted), low
+    return Dim(axis.size, count, dim.strides, Taps(Pooled.of(axis, pooled.rank)), counted), start
 
 
 def _slice(stencil: Stencil, number: int, first: int, count: int) -> Stencil:

@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .axis import LARGEST, Axis, Bins, Windows
+from .axis import MAX_VOLUME, Axis
 from .dtypes import INT32, INT64, UINT8, DType
 
 MAX_RANK = 32
 MAX_POOLED_AXES = 8
-MAX_VOLUME = 1 << 60
 
 # Past this many windows over one element, gathering a gradient in stages is the cheaper way.
 _JOINT_OVERLAP = 27
@@ -80,7 +79,7 @@ class Problem:
     def winner_dtype(self) -> DType:
         """Holds a tap's number within its window, and -1 (all ones) for no winner."""
         # Bins change with the input's size, and a traced program must keep one type.
-        if all(isinstance(axis, Windows) for axis in self.axes) and self.volume <= 255:
+        if all(axis.regular for axis in self.axes) and self.volume <= 255:
             return UINT8
         return INT32 if self.volume < 1 << 31 else INT64
 
@@ -112,8 +111,12 @@ class Problem:
                 f"the windows lie along axes {self.dims}, but at most {MAX_POOLED_AXES} are pooled"
             )
         for dim, axis in zip(self.dims, self.axes, strict=True):
-            _check_axis(dim, axis, self.shape)
-        plane = math.prod([a.size if isinstance(a, Bins) else a.extent for a in self.axes])
+            if axis.size < 1:
+                raise ValueError(
+                    f"x has shape {self.shape}, but pooled axis {dim} must not be empty"
+                )
+            axis.check(dim, self.shape)
+        plane = math.prod([axis.extent if axis.regular else axis.size for axis in self.axes])
         if max(plane, math.prod(self.out_shape)) >= MAX_VOLUME:
             raise ValueError(
                 f"window, stride and padding give shape {self.out_shape} from {self.shape}, but "
@@ -122,28 +125,6 @@ class Problem:
 
 
 def _is_crowded(axes: list[Axis]) -> bool:
-    overlaps = [axis.overlap for axis in axes if isinstance(axis, Windows)]
-    reduced = [axis for axis in axes if isinstance(axis, Bins) or axis.window > 1]
+    overlaps = [axis.overlap for axis in axes if axis.regular]
+    reduced = [axis for axis in axes if not axis.regular or axis.window > 1]
     return len(reduced) > 1 and math.prod(overlaps) > _JOINT_OVERLAP
-
-
-def _check_axis(dim: int, axis: Axis, shape: tuple[int, ...]) -> None:
-    if axis.size < 1:
-        raise ValueError(f"x has shape {shape}, but pooled axis {dim} must not be empty")
-    if isinstance(axis, Bins):
-        if axis.extent >= MAX_VOLUME:
-            raise ValueError(
-                f"output_size is {axis.out} on axis {dim} of size {axis.size}, "
-                "but (size + 1) * (output_size + 1) must be below 2**60"
-            )
-    elif axis.out < 1:
-        raise ValueError(
-            f"on axis {dim} the window spans {axis.span} (window {axis.window}, dilation "
-            f"{axis.dilation}) but the padded input has {axis.size + axis.before + axis.after}; "
-            f"x has shape {shape}, padding is {(axis.before, axis.after)}"
-        )
-    elif axis.span > LARGEST:
-        raise ValueError(
-            f"on axis {dim} the window spans {axis.span} (window {axis.window}, dilation "
-            f"{axis.dilation}), but the limit is 2**40"
-        )

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .axis import MAX_VOLUME
 from .dtypes import INT32, INT64, DType, as_dtype
 from .jobs import Job, Spec
-from .problem import MAX_RANK, MAX_VOLUME
+from .problem import MAX_RANK
 
 
 @dataclass(frozen=True)

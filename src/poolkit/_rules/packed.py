@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.convert import half_name, widen
 from poolkit._ir.values import I16, I32, Number, Type, Value, all_of, maximum, select
-from poolkit._problem.axis import Windows
 from poolkit._problem.dtypes import BFLOAT16
 from poolkit._problem.problem import Problem
 from poolkit._stencil.access import Window
@@ -30,8 +29,8 @@ def packs(problem: Problem) -> bool:
     reduction, furthest = problem.reduction, 0
     if not (problem.dtype.is_float and problem.dtype.bits == 16):
         return False
-    for axis in problem.axes:
-        if not isinstance(axis, Windows):
+    for axis in [axis.regular for axis in problem.axes]:
+        if not axis:
             return False
         tile = _LONGEST_TILE * axis.stride + 2 * axis.span + abs(axis.before)
         furthest = furthest * axis.window + tile

@@ -1,6 +1,6 @@
 """Which sources each target reads along one dimension, forward and backward.
 
-Every method takes and gives Python ints or generated values alike.
+Every method takes and returns Python ints or generated values alike.
 """
 
 import functools
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from poolkit._ir.values import Number, ceil_div, equal, maximum, minimum
-from poolkit._problem.axis import Axis, Bins, Size, Windows
+from poolkit._problem.axis import Axis, Size, Windows
 
 from .parameters import Static
 
@@ -17,10 +17,11 @@ _NONE = Static(0)
 
 @dataclass(frozen=True)
 class Pooled:
-    """A pooled axis, its place among them, and what a kernel may assume whatever its sizes.
+    """A pooled axis, with the facts that a kernel may assume of it whatever its sizes.
 
-    No window's first `early_taps` lie past the input's end.
-    In a slice of a pass, `skipped` outputs come before the first target.
+    rank: its position among the problem's pooled axes.
+    early_taps: so many of each window's first taps never lie past the input's end.
+    skipped: in a slice of a pass, the outputs that come before the first target.
     """
 
     axis: Axis
@@ -33,10 +34,10 @@ class Pooled:
     @staticmethod
     def of(axis: Axis, rank: int) -> "Pooled":
         early_taps = 0
-        if isinstance(axis, Windows):
+        if windows := axis.regular:
             # Rounded to the padding, so that all sizes agree.
-            beyond = 0 if axis.all_real else max(axis.beyond, axis.after)
-            early_taps = ceil_div(max(axis.span - beyond, 0), axis.dilation)
+            beyond = 0 if windows.all_real else max(windows.beyond, windows.after)
+            early_taps = ceil_div(max(windows.span - beyond, 0), windows.dilation)
         return Pooled(axis, rank, axis.all_real, axis.none_empty, early_taps)
 
 
@@ -49,10 +50,8 @@ class Window:
 
     @functools.cached_property
     def start(self) -> Number:
-        axis = self.pooled.axis
-        if isinstance(axis, Bins):
-            return 0 if _is_one(axis.out) else self.index * axis.size // axis.out
-        return self.index * axis.stride - axis.before
+        """The position of the first tap, real or not."""
+        return self.pooled.axis.start(self.index)
 
     def _taps_below(self, limit: Number) -> Number:
         axis = self.pooled.axis
@@ -60,34 +59,27 @@ class Window:
 
     @property
     def first_real(self) -> Number:
+        """The first real tap."""
         return 0 if self.pooled.all_real else self._taps_below(0)
 
     @property
     def real_end(self) -> Number:
         """One past the last real tap."""
         axis = self.pooled.axis
-        if isinstance(axis, Windows):
-            return axis.window if self.pooled.all_real else self._taps_below(axis.size)
-        if _is_one(axis.out):
-            return axis.size
-        return ceil_div((self.index + 1) * axis.size, axis.out) - self.start
+        return axis.taps(self.index) if self.pooled.all_real else self._taps_below(axis.size)
 
     def count(self, taps: str) -> Number:
         """How many of its taps are "real", are real or "padded", or are in the "window" at all."""
-        axis = self.pooled.axis
-        if isinstance(axis, Bins) or taps == "real":
+        windows = self.pooled.axis.regular
+        if not windows or taps == "real":
             return self.real_end - self.first_real
-        if taps == "window" or (self.pooled.all_real and axis.after >= 0):
-            return axis.window
-        return self._taps_below(axis.size + axis.after)
-
-
-def _is_one(number: Number) -> bool:
-    return isinstance(number, int) and number == 1
+        if taps == "window" or (self.pooled.all_real and windows.after >= 0):
+            return windows.window
+        return self._taps_below(windows.size + windows.after)
 
 
 def tap_weights(pooled: list[Pooled], within: str) -> list[Number]:
-    """What one tap along each axis adds to a winner's number "within" its "window" or "plane"."""
+    """What one tap along each axis adds to a winner's index "within" its "window" or "plane"."""
     weights, weight = [], 1
     for axis in reversed([entry.axis for entry in pooled]):
         weights.append(weight * axis.dilation if within == "plane" else weight)
@@ -96,32 +88,62 @@ def tap_weights(pooled: list[Pooled], within: str) -> list[Number]:
 
 
 @dataclass(frozen=True)
-class Taps:
-    """Targets are outputs. With `parts`, that many targets share a window, `part` taps each.
-
-    Taps that are not `numbered` hold earlier results, whose winners are numbered already.
-    """
+class _Access:
+    """What both directions share. `Taps` documents the members that each defines."""
 
     pooled: Pooled
-    parts: int = 1
-    part: Size = 1
-    numbered: bool = True
-
-    cell = 1
 
     @property
     def axis(self) -> Axis:
         return self.pooled.axis
 
     @property
+    def regular(self) -> Windows | None:
+        """The axis as equally spaced windows of one length, or None if they are not."""
+        return self.pooled.axis.regular
+
+    @property
+    def windows(self) -> Windows:
+        """The axis, for a caller that already knows it to be `regular` or `periodic`."""
+        assert self.regular
+        return self.regular
+
+
+@dataclass(frozen=True)
+class Taps(_Access):
+    """The forward access: targets are outputs, and each reads the taps of its window.
+
+    In a split reduction, `parts` targets share a window and read `part` taps each. Taps that are
+    not `numbered` hold partial results, whose winners have their indices already.
+    """
+
+    parts: int = 1
+    part: Size = 1
+    numbered: bool = True
+
+    forward = True
+    """Whether each target reads one window of sources."""
+
+    shares_loop = False
+    """Whether neighbouring targets can go through one loop over their sources together."""
+
+    cell = 1
+    """The targets in one period of a `periodic` access."""
+
+    @property
     def periodic(self) -> bool:
-        """Each `cell` targets read the same `pattern`, `step` sources further on."""
-        return isinstance(self.axis, Windows) and self.parts == 1
+        """Whether each `cell` targets read the same `pattern`, `step` sources further on."""
+        return bool(self.regular) and self.parts == 1
+
+    @property
+    def all_real(self) -> bool:
+        """Whether every source in a real target's `pattern` exists."""
+        return self.pooled.all_real
 
     @property
     def step(self) -> int:
-        assert isinstance(self.axis, Windows)
-        return self.axis.stride
+        """The sources in one period of a `periodic` access."""
+        return self.windows.stride
 
     @property
     def length(self) -> int:
@@ -130,107 +152,114 @@ class Taps:
 
     @property
     def offsets(self) -> Sequence[int]:
-        """Of the sources that cell 0 reads, in ascending order."""
-        axis = self.axis
-        assert isinstance(axis, Windows)
-        return range(-axis.before, axis.span - axis.before, axis.dilation)
+        """The positions of the sources that cell 0 reads, in ascending order."""
+        windows = self.windows
+        return range(-windows.before, windows.span - windows.before, windows.dilation)
+
+    @property
+    def late_offsets(self) -> Sequence[int]:
+        """Those `offsets` at which some cell may read past the last source."""
+        return self.offsets[self.pooled.early_taps :]
 
     def pattern(self, phase: int) -> list[tuple[int, int]]:
-        """(source offset, tap) pairs in ascending order, for one target of cell 0."""
+        """The (source offset, tap) pairs of one target of cell 0, in ascending order."""
         return [(offset, tap) for tap, offset in enumerate(self.offsets)]
 
-    def turns(self, target: Number, last: Number) -> tuple[Number, Number]:
-        """The range of a loop over the target's real taps."""
+    def loop_range(self, target: Number, last: Number) -> tuple[Number, Number]:
+        """The range of a loop over the sources of the targets from `target` to `last`.
+
+        The two differ only if the access `shares_loop`.
+        """
         window = Window(self.pooled, target // self.parts)
         if self.parts == 1:
             return window.first_real, window.real_end
         first = target % self.parts * self.part
         return maximum(window.first_real, first), minimum(window.real_end, first + self.part)
 
-    def turn(self, target: Number, turn: Number, alone: bool) -> tuple[Number, Number, Number]:
-        """(source, tap, whether they belong to the target) on one turn of that loop.
+    def source_at(
+        self, target: Number, iteration: Number, alone: bool
+    ) -> tuple[Number, Number, Number]:
+        """The source and tap of one iteration of that loop, and whether the target reads them.
 
         A target that is not `alone` shares the loop with its neighbours.
         """
         start = Window(self.pooled, target // self.parts).start
-        return start + turn * self.axis.dilation, turn, True
+        return start + iteration * self.axis.dilation, iteration, True
 
 
 @dataclass(frozen=True)
-class TransposedTaps:
-    """Targets are inputs, and each reads the outputs whose windows cover it."""
+class TransposedTaps(_Access):
+    """The backward access: targets are inputs, and each reads the outputs that cover it."""
 
-    pooled: Pooled
-
+    forward = False
+    all_real = False
     step = 1
     parts = 1
     numbered = True
 
     @property
-    def axis(self) -> Axis:
-        return self.pooled.axis
-
-    @property
     def periodic(self) -> bool:
-        return isinstance(self.axis, Windows)
+        return bool(self.regular)
 
     @property
     def cell(self) -> int:
-        assert isinstance(self.axis, Windows)
-        return self.axis.stride
+        return self.windows.stride
 
     @property
     def length(self) -> int:
         return self.axis.overlap
 
     @property
-    def turns_by_tap(self) -> bool:
-        """Widely spaced taps are fewer than the outputs that they lie among."""
-        return isinstance(self.axis, Windows) and self.axis.dilation > self.axis.stride
+    def shares_loop(self) -> bool:
+        # Widely spaced taps are fewer than the outputs that they lie among, so each target then
+        # loops over its own taps.
+        return not self.regular or self.regular.dilation <= self.regular.stride
 
     @functools.cached_property
     def offsets(self) -> Sequence[int]:
         return tuple(sorted({at for phase in range(self.cell) for at, _ in self.pattern(phase)}))
 
+    @property
+    def late_offsets(self) -> Sequence[int]:
+        return self.offsets
+
     def pattern(self, phase: int) -> list[tuple[int, int]]:
-        axis = self.axis
-        assert isinstance(axis, Windows)
+        axis = self.windows
         starts = [(phase + axis.before - tap * axis.dilation, tap) for tap in range(axis.window)]
         return [(at // axis.stride, tap) for at, tap in starts[::-1] if at % axis.stride == 0]
 
-    def turns(self, target: Number, last: Number) -> tuple[Number, Number]:
-        """The range of a loop over the windows that cover any target up to `last`."""
-        axis = self.axis
-        if isinstance(axis, Bins):
-            if _is_one(axis.out):
-                return 0, 1
-            return target * axis.out // axis.size, ceil_div((last + 1) * axis.out, axis.size)
-        if self.turns_by_tap:
-            beyond = target + axis.before - (axis.out - 1) * axis.stride
-            first = ceil_div(maximum(beyond, 0), axis.dilation)
-            end = ceil_div(maximum(last + (axis.before + 1), 0), axis.dilation)
-            return first, minimum(end, axis.window)
-        return self.outputs(target, last)
+    def loop_range(self, target: Number, last: Number) -> tuple[Number, Number]:
+        if self.shares_loop:
+            return self.outputs(target, last)
+        axis = self.windows
+        beyond = target + axis.before - (axis.out - 1) * axis.stride
+        first = ceil_div(maximum(beyond, 0), axis.dilation)
+        end = ceil_div(maximum(last + (axis.before + 1), 0), axis.dilation)
+        return first, minimum(end, axis.window)
 
     def outputs(self, target: Number, last: Number) -> tuple[Number, Number]:
-        """The range of the regular windows whose spans meet any target up to `last`."""
+        """The range of the outputs whose spans meet any target from `target` to `last`."""
         axis = self.axis
-        assert isinstance(axis, Windows)
+        if not isinstance(axis, Windows):
+            return axis.covering(target, last)
+        # Padding needs clamps, which an axis cannot generate with operators alone.
         first = ceil_div(maximum(target + (axis.before - axis.span + 1), 0), axis.stride)
         return first, minimum(ceil_div(maximum(last + (axis.before + 1), 0), axis.stride), axis.out)
 
-    def turn(self, target: Number, turn: Number, alone: bool) -> tuple[Number, Number, Number]:
-        axis = self.axis
-        if isinstance(axis, Windows) and self.turns_by_tap:
-            start = target + axis.before - turn * axis.dilation
-            source = minimum(maximum(start, 0) // axis.stride, axis.out - 1)
-            return source, turn, equal(source * axis.stride, start)
-        window = Window(self.pooled, turn)
+    def source_at(
+        self, target: Number, iteration: Number, alone: bool
+    ) -> tuple[Number, Number, Number]:
+        if not self.shares_loop:
+            windows = self.windows
+            start = target + windows.before - iteration * windows.dilation
+            source = minimum(maximum(start, 0) // windows.stride, windows.out - 1)
+            return source, iteration, equal(source * windows.stride, start)
+        axis, window = self.axis, Window(self.pooled, iteration)
         distance, inside = target - window.start, True
-        if not alone and not (isinstance(axis, Bins) and _is_one(axis.out)):
-            span = axis.span if isinstance(axis, Windows) else window.real_end
+        if not alone and not axis.is_global:
+            span = self.regular.span if self.regular else window.real_end
             inside, distance = (distance >= 0) & (distance < span), maximum(distance, 0)
-        return turn, distance // axis.dilation, inside & equal(distance % axis.dilation, 0)
+        return iteration, distance // axis.dilation, inside & equal(distance % axis.dilation, 0)
 
 
 Access = Taps | TransposedTaps

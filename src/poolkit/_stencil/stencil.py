@@ -12,7 +12,7 @@ from poolkit._ir.values import Number
 from poolkit._problem.axis import Bins, Size, Windows
 from poolkit._problem.layout import dense_strides
 
-from .access import Access, Pooled, Taps, TransposedTaps
+from .access import Access, Pooled
 from .parameters import Bytes, Dynamic, Static, Strides
 from .rule import Operand, Rule
 
@@ -46,6 +46,17 @@ class Dim:
     access: Access | None = None
     pooled: Pooled | None = None
 
+    @property
+    def regular(self) -> Windows | None:
+        """The equally spaced windows that the dimension is reduced by, if it is."""
+        return self.access.regular if self.access else None
+
+    @property
+    def windows(self) -> Windows:
+        """The same, for a caller that already knows the dimension to be `regular`."""
+        assert self.access
+        return self.access.windows
+
     def extent(self, operand: Operand) -> Size:
         return self.sources if operand.is_source else self.targets
 
@@ -64,7 +75,7 @@ class Dim:
         """One window takes in the whole dimension."""
         if not self.access or self.access.pooled != self.pooled:
             return False
-        return isinstance(self.access.axis, Bins) and self.access.axis.out == 1 == self.access.parts
+        return self.access.axis.is_global and self.access.parts == 1
 
 
 @dataclass(frozen=True)
@@ -169,7 +180,7 @@ class Stencil:
         axes = [dim.pooled.axis for dim in dims if dim.pooled]
         axes += [dim.access.axis for dim in dims if dim.access]
         numbers = [*(axis.extent for axis in axes), *(dim.targets for dim in dims)]
-        numbers += [max(a.stride, a.dilation) for a in axes if isinstance(a, Windows)]
+        numbers += [max(axis.regular.stride, axis.dilation) for axis in axes if axis.regular]
         windows = math.prod(dim.pooled.axis.window for dim in dims if dim.pooled)
         wide = max(*numbers, windows, self.rule.largest_number) >= 1 << 30
         return replace(self, dims=tuple(dims), wide=wide)
@@ -184,7 +195,7 @@ class Stencil:
             return None
         if not any([outer.pooled, outer.access, inner.pooled, inner.access]):
             return Dim(sources, targets, inner.strides)
-        if outer.pooled and inner.pooled and outer.is_whole and inner.is_whole:
+        if outer.pooled and inner.pooled and inner.access and outer.is_whole and inner.is_whole:
             between = range(outer.pooled.rank + 1, inner.pooled.rank)
             skipped = [d for d in self.dims if d.pooled and d.pooled.rank in between]
             # Where lanes do not share it, one long run of additions would lose accuracy.
@@ -192,13 +203,13 @@ class Stencil:
             drifts = alone and sources > _JOINED_RUN
             if outer.pooled.rank < inner.pooled.rank and not skipped and not drifts:
                 pooled = Pooled.of(Bins(sources * targets, Static(1)), outer.pooled.rank)
-                access = Taps(pooled) if isinstance(inner.access, Taps) else TransposedTaps(pooled)
+                access = type(inner.access)(pooled)
                 return Dim(sources, targets, inner.strides, access, pooled)
         return None
 
     @property
     def layer(self) -> object:
         """What stays the same when only the input's size changes."""
-        axes = [dim.access.axis for dim in self.dims if dim.access]
-        windows = [(a.window, a.stride, a.dilation) if isinstance(a, Windows) else () for a in axes]
+        axes = [dim.access.regular for dim in self.dims if dim.access]
+        windows = [(axis.window, axis.stride, axis.dilation) if axis else () for axis in axes]
         return type(self.rule), self.operands, *windows

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from poolkit._problem.axis import Windows
-from poolkit._stencil.access import Access, Taps, TransposedTaps
+from poolkit._stencil.access import Access, Taps
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.stencil import Dim, Stencil
 
@@ -57,7 +57,7 @@ def slides(stencil: Stencil, dim: Dim) -> bool:
 
 def shares_loop(dim: Dim) -> bool:
     """Neighbouring targets can go through one loop together."""
-    return isinstance(dim.access, TransposedTaps) and not dim.access.turns_by_tap
+    return bool(dim.access and dim.access.shares_loop)
 
 
 def divides(dim: Dim, split: Split) -> bool:

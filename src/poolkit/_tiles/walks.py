@@ -137,12 +137,14 @@ class Looped(Walk):
         self._builder, self._access, self._unroll = builder, dim.access, unroll
         self.targets = _vectors(builder, dim, first, count, lanes)
         last = self.targets[-1].position + (lanes - 1)
-        self._turns = dim.access.turns(self.targets[0].position, last)
+        self._turns = dim.access.loop_range(self.targets[0].position, last)
         self._alone = count * lanes == 1
 
     def _loop(self, carried: States, body: Callable[[States, list[_Turn]], States]) -> States:
         def turn(number: Number, states: States) -> States:
-            turns = [self._access.turn(at.coordinate, number, self._alone) for at in self.targets]
+            turns = [
+                self._access.source_at(at.coordinate, number, self._alone) for at in self.targets
+            ]
             return body(states, [(Index(at, at, valid), tap) for at, tap, valid in turns])
 
         return carry(self._builder, *self._turns, carried, turn, unroll=self._unroll)
@@ -331,8 +333,10 @@ class Cooperative(Walk):
         self._builder, self._lanes, self._unroll, self._size = builder, lanes, unroll, dim.sources
         self._aligned, self._member, self._team = aligned, member, team
         self.targets = [Index(target, target)]
-        self._start = dim.access.turn(target, 0, alone=True)[0]
-        self._first, self._stop = (self._start + tap for tap in dim.access.turns(target, target))
+        self._start = dim.access.source_at(target, 0, alone=True)[0]
+        self._first, self._stop = (
+            self._start + tap for tap in dim.access.loop_range(target, target)
+        )
 
     def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
         lanes, first, stop = self._lanes, self._first, self._stop

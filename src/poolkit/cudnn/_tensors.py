@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from poolkit._problem.axis import MAX_VOLUME
 from poolkit._problem.layout import Layout, dense_strides
-from poolkit._problem.problem import MAX_VOLUME
 
 from . import _arguments as arguments
 from ._enums import DataType, TensorFormat
