@@ -85,6 +85,17 @@ def test_one_compilation_serves_all_sizes(function, expected, make):
         assert_trains_alike(compiled, expected, make(4, 3, 13, 10))
 
 
+def test_output_sizes_may_become_symbols_at_a_second_shape():
+    def halved(module, x):
+        height, width = x.shape[2:]
+        return module.adaptive_avg_pool2d(x, (height // 2, width // 2))
+
+    compiled = torch.compile(halved, fullgraph=True, backend="aot_eager")
+    for size in (8, 8), (10, 13):
+        x = torch.randn(2, 3, *size)
+        assert_close(compiled(P, x), halved(F, x))
+
+
 def test_a_window_may_be_a_traced_size():
     def function(x):
         return P.avg_pool2d(x, x.size(3)), poolkit.max_pool(x, x.shape[2:])
@@ -287,8 +298,17 @@ class TestCallsThatMustNotGoStraightToAKernel:
         assert_close(pool(escaped[0]), F.max_pool2d(self.x, 2))
 
     def test_sparse_tensor(self, pool):
-        with pytest.raises((TypeError, NotImplementedError), match="sparse"):
+        with pytest.raises((TypeError, NotImplementedError), match="is a sparse tensor"):
             pool(self.x.to_sparse())
+
+    def test_nested_tensor(self, pool):
+        with pytest.raises((TypeError, NotImplementedError), match="is a nested tensor"):
+            pool(torch.nested.as_nested_tensor(list(self.x), layout=torch.jagged))
+
+    @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="built without MKL-DNN")
+    def test_mkldnn_tensor(self, pool):
+        with pytest.raises((TypeError, NotImplementedError), match="is an MKL-DNN tensor"):
+            pool(self.x.to_mkldnn())
 
 
 def test_symbolic_tracing_of_a_converted_model():

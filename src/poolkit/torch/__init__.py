@@ -1,6 +1,12 @@
-"""poolkit in the place of PyTorch's pooling. Importing it registers the `poolkit::` operators."""
+"""A replacement for PyTorch's pooling. Importing it registers the `poolkit::` operators."""
 
-from . import functional, nn
-from ._swap import convert, override
+import torch as _torch
+
+from poolkit._problem import versions as _versions
+
+_versions.require("torch", _torch.__version__, "2.11")
+
+from . import functional, nn  # noqa: E402
+from ._swap import convert, override  # noqa: E402
 
 __all__ = ["convert", "functional", "nn", "override"]

@@ -10,6 +10,7 @@ from poolkit._pool import Pool
 from poolkit._problem.arguments import check_like
 from poolkit._problem.unpool import Unpool
 
+from . import _jit
 from ._autograd import derivative_arguments, saved_by
 from ._eager import Bound, bound_layers, is_plain
 from ._layer import layer_of
@@ -42,6 +43,8 @@ def _into(out: Any, result: Tensor) -> Tensor:
 
 
 class DifferentiableAdapter(TorchAdapter):
+    """This adapter lets autograd, the tracers and the transforms see a call."""
+
     def takes_over(self, array: Tensor) -> bool:
         return not is_plain(array) or (array.requires_grad and torch.is_grad_enabled())
 
@@ -54,7 +57,7 @@ class DifferentiableAdapter(TorchAdapter):
             bound = bound_layers.get(key) or bound_layers.keep(key, Bound(layer_of(pool, x), x))
             return bound.run(x)
         refuse_unusable(x, "x")
-        outputs = POOL(x, *layer_of(pool, x))
+        outputs = _jit.call(POOL, x, *layer_of(pool, x))
         y = _into(out, outputs[0])
         return (y, outputs[1]) if pool.return_indices else y
 
@@ -65,21 +68,22 @@ class DifferentiableAdapter(TorchAdapter):
             raise TypeError(
                 f"x has dtype {x.dtype} and dtype is {pool.dtype}, but only floats have gradients"
             )
-        outputs = TRAIN(x, *layer)
+        outputs = _jit.call(TRAIN, x, *layer)
         values = *derivative_arguments(x, layer), *saved_by(x, layer, outputs)
         like = outputs[0].new_empty(()).expand(outputs[0].shape)
 
         def backward(dy: Tensor, *, out: Tensor | None = None) -> Tensor:
             _check_like(dy, "dy", like)
-            return _into(out, VJP(dy, *values))
+            return _into(out, _jit.call(VJP, dy, *values))
 
-        return (outputs[0], outputs[1]) if pool.return_indices else outputs[0], backward
+        result = (outputs[0], outputs[1]) if pool.return_indices else outputs[0]
+        return result, backward
 
     def unpool(self, job: Unpool, y: Tensor, indices: Tensor, check: bool | None) -> Any:
         refuse_unusable(y, "y")
         refuse_unusable(indices, "indices")
         axes = [dim - y.dim() for dim in job.dims]
-        return UNPOOL(y, indices, axes, None, job.sizes, check, False)
+        return _jit.call(UNPOOL, y, indices, axes, None, job.sizes, check, False)
 
 
 ADAPTER = DifferentiableAdapter()

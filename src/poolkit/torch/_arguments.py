@@ -1,4 +1,4 @@
-"""PyTorch's arguments -> layers, with its rules and its types of exception.
+"""This turns PyTorch's arguments into layers, with its rules and its types of exception.
 
 Dynamo traces all of this, and any size may be symbolic.
 """
@@ -14,7 +14,9 @@ from poolkit._options import bin_count
 from poolkit._problem import arguments
 from poolkit._problem.dtypes import DTYPES
 
+from ._jit import is_traced_size
 from ._layer import Layer
+from ._memory import refuse_rocm, why_not_dense
 
 _DTYPES = tuple(getattr(torch, name) for name in DTYPES)
 
@@ -24,31 +26,45 @@ def check_input(name: str, input: Any, rank: int) -> None:
         raise TypeError(f"{name}: input is a {type(input).__name__}, but must be a tensor")
     if input.dtype not in _DTYPES or ("avg" in name and input.dtype == torch.bool):
         raise NotImplementedError(f"{name}: input has dtype {input.dtype}, which it cannot pool")
-    if input.layout != torch.strided or input.is_nested:
-        raise NotImplementedError(f"{name}: input is a sparse or nested tensor, but must be dense")
+    kind = why_not_dense(input)
+    if kind is not None:
+        raise NotImplementedError(f"{name}: input is {kind}, but must be a dense, strided one")
+    refuse_rocm(input, f"{name}: input", NotImplementedError)
     if input.dim() not in (rank + 1, rank + 2):
         raise RuntimeError(
             f"{name}: input has shape {tuple(input.shape)}, "
             f"but must have {rank + 1} dimensions, or {rank + 2} with a batch"
         )
     # PyTorch's adaptive layers take an input with no channels.
-    if any(size == 0 for size in input.shape[-rank - ("adaptive" not in name) :]):
+    needed = rank if "adaptive" in name else rank + 1
+    if any(size == 0 for size in input.shape[-needed:]):
         raise RuntimeError(
             f"{name}: input has shape {tuple(input.shape)}, but only its batch may be empty"
         )
 
 
 def dim_order(input: Tensor, rank: int) -> list[int]:
-    """Channels last or contiguous, as PyTorch reads the strides of a batch."""
+    """Choose channels last or contiguous, as PyTorch does from the strides of a batch."""
     contiguous = list(range(input.dim()))
     if input.dim() != rank + 2:
         return contiguous
-    channels_last, strides, covered = [0, *contiguous[2:], 1], input.stride(), 1
-    for dim in channels_last[:0:-1]:
+    channels_last = [0, *contiguous[2:], 1]
+    strides, covered = input.stride(), 1
+    for dim in reversed(channels_last[1:]):
         if strides[dim] < covered:
             return contiguous
         covered = strides[dim] * input.shape[dim]
     return contiguous if strides[0] < covered or covered == strides[1] else channels_last
+
+
+def _size(entry: Any, argument: str, least: int, whole: Any) -> Any:
+    """Check one entry of an argument. A size that `torch.jit.trace` follows stays a tensor."""
+    if is_traced_size(entry):
+        arguments.integer(int(entry), argument, least, whole)
+        return entry
+    if argument == "output_size":
+        return bin_count(entry, argument, whole)
+    return arguments.integer(entry, argument, least, whole)
 
 
 def _each(name: str, argument: str, value: Any, rank: int, least: int = 1) -> list[Any]:
@@ -58,10 +74,7 @@ def _each(name: str, argument: str, value: Any, rank: int, least: int = 1) -> li
             raise ValueError(
                 f"{argument} is {value!r}, but must have one entry, or one for each of {rank} axes"
             )
-        if argument == "output_size":
-            numbers = [bin_count(entry, argument, value) for entry in entries]
-        else:
-            numbers = [arguments.integer(entry, argument, least, value) for entry in entries]
+        numbers = [_size(entry, argument, least, value) for entry in entries]
     except ValueError as error:
         raise RuntimeError(f"{name}: {error}") from None
     return numbers * (rank // len(numbers))
@@ -136,7 +149,7 @@ def _avg(name: str, rank: int, input: Tensor, *values: Any) -> Layer:
         (divisor,) = _each(name, "divisor_override", divisor, 1, -(1 << 40))
         if divisor == 0:
             raise RuntimeError(f"{name}: divisor_override is 0, but must not be")
-        options["divisor"] = float(divisor)
+        options["divisor"] = divisor if is_traced_size(divisor) else float(divisor)
     steps = kernel_size, stride, padding, 1, ceil_mode
     return _windowed(name, rank, input, *steps, "avg", **options)
 
@@ -165,7 +178,7 @@ def _adaptive(name: str, rank: int, input: Tensor, output_size: Any, indices: An
 
 
 def layer_for(name: str, input: Any, values: tuple[Any, ...]) -> Layer:
-    """The layer of `torch.nn.functional`'s function of that name, given all its arguments."""
+    """Make the layer of `torch.nn.functional`'s function of that name, from all its arguments."""
     rank, family = int(name[-2]), name.split("_")[0]
     listed = family == "adaptive" and rank > 1 and isinstance(values[0], (tuple, list))
     if listed and isinstance(input, Tensor) and input.dim() <= len(values[0]):
@@ -192,13 +205,14 @@ def norm_order(name: str, norm_type: Any) -> float:
     return p
 
 
-def window_volume(name: str, kernel_size: Any) -> int:
-    return int(math.prod(_each(name, "kernel_size", kernel_size, int(name[-2]))))
+def window_volume(name: str, kernel_size: Any) -> Any:
+    return math.prod(_each(name, "kernel_size", kernel_size, int(name[-2])))
 
 
 def unpooled_size(name: str, input: Any, indices: Any, *values: Any) -> list[int]:
-    """The pooled sizes of an unpooling's result, once every argument has been checked."""
-    rank, (kernel_size, stride, padding, output_size) = int(name[-2]), values
+    """Check every argument of an unpooling, and give the pooled sizes of its result."""
+    rank = int(name[-2])
+    kernel_size, stride, padding, output_size = values
     check_input(name, input, rank)
     if not isinstance(indices, Tensor):
         raise TypeError(f"{name}: indices is a {type(indices).__name__}, but must be a tensor")
@@ -220,7 +234,7 @@ def unpooled_size(name: str, input: Any, indices: Any, *values: Any) -> list[int
                 f"{name}: output_size is {output_size!r}, but must have the {rank} pooled sizes "
                 "or be a whole shape"
             )
-        given = [bin_count(size, "output_size", output_size) for size in output_size[-rank:]]
+        given = [_size(size, "output_size", 1, output_size) for size in output_size[-rank:]]
         if not all(-strides[n] < given[n] - sizes[n] < strides[n] for n in range(rank)):
             raise ValueError(
                 f"{name}: output_size is {output_size!r}, but must be less than a stride "

@@ -6,46 +6,49 @@ in nested transforms and inside compiled or exported programs.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from . import _nonlinear
+from ._internals import (
+    SingleLevelFunction,
+    any_requires_grad,
+    apply_at_this_level,
+    below_autograd,
+    may_be_in_transform,
+    may_have_tangent,
+    set_forward_mode,
+)
 from ._layer import Layer, order_of
 from ._operators import JVP, LIBRARY, POOL, TRAIN, UNPOOL, UNPOOL_VJP, VJP, split
 
 
-def apply_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, less the Python wrapper that would hand it to `torch.func`."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply
-
-
 def derivative_arguments(x: Tensor, layer: Layer) -> tuple[Any, ...]:
-    """What `JVP` and `VJP` take between their first tensor and the saved ones."""
+    """Give the arguments of `JVP` and `VJP` between their first tensor and the saved ones."""
     layer = layer._replace(dim_order=order_of(x, layer.dim_order), return_indices=False)
     return *layer, [x.shape[axis] for axis in layer.axes], x.dtype
 
 
 def saved_by(x: Tensor, layer: Layer, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """What the derivatives need, given `TRAIN`'s outputs."""
-    return [x] if layer.rereads_input else outputs[1 + layer.return_indices :]
+    """Pick the tensors that the derivatives need, from x and `TRAIN`'s outputs."""
+    return [x] if layer.rereads_input else outputs[layer.result_count :]
 
 
 def _may_record(*values: Any) -> bool:
     return (
-        (torch.is_grad_enabled() and torch._C._any_requires_grad(*values))
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
+        (torch.is_grad_enabled() and any_requires_grad(*values))
+        or may_have_tangent(*values)
+        or may_be_in_transform()
     )
 
 
-def _below_autograd(op: Any, *values: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
+def _call_below_autograd(op: Any, *values: Any) -> Any:
+    with below_autograd():
         return op(*values)
 
 
@@ -57,7 +60,7 @@ def _tangent_of_y(tangent: Tensor, values: Sequence[Any], saved: Sequence[Tensor
     return result
 
 
-class _Node(torch.autograd.Function):
+class _Node(SingleLevelFunction):
     """An operator's node in the graph. A subclass names the operator, and gives three rules.
 
     `keep` gives the plain values and the tensors that the other two receive. `vjp_rule` gives the
@@ -71,13 +74,10 @@ class _Node(torch.autograd.Function):
     jvp_rule: ClassVar[Callable[..., Tensor]]
 
     def __init_subclass__(cls) -> None:
-        apply = apply_of(cls)
-
         def record(*values: Any) -> Any:
             if not (values[0].is_floating_point() and _may_record(*values)):
-                return _below_autograd(cls.op, *values)
-            with enable_single_level_autograd_function():
-                outputs = apply(*values)
+                return _call_below_autograd(cls.op, *values)
+            outputs = apply_at_this_level(cls, *values)
             return outputs if isinstance(outputs, Tensor) else list(outputs)
 
         LIBRARY.impl(cls.op, record, "Autograd")  # type: ignore[no-untyped-call]
@@ -85,8 +85,8 @@ class _Node(torch.autograd.Function):
     @classmethod
     def forward(cls, ctx: Any, *values: Any) -> Any:
         # A Function turns both modes off, but the levels of `torch.func` below this one need them.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-            result = _below_autograd(cls.op, *values)
+        with torch.enable_grad(), set_forward_mode(True):
+            result = _call_below_autograd(cls.op, *values)
         outputs = [result] if isinstance(result, Tensor) else result
         ctx.values, saved = cls.keep(outputs, *values)
         ctx.extra_outputs = len(outputs) - 1
@@ -102,9 +102,10 @@ class _Node(torch.autograd.Function):
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
-        with forward_ad._set_fwd_grad_enabled(True):
+        with set_forward_mode(True):
             saved = [forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors]  # type: ignore[no-untyped-call]
-            return cls.jvp_rule(tangents, ctx.values, saved), *[None] * ctx.extra_outputs
+            tangent = cls.jvp_rule(tangents, ctx.values, saved)
+        return (tangent,) + (None,) * ctx.extra_outputs
 
 
 class Pooling(_Node):
@@ -134,18 +135,21 @@ class PoolingTangent(Pooling):
 
 
 class PoolingGradient(_Node):
-    """Linear in dy. Of the layers that read x again, only a norm's also varies with x."""
+    """A gradient is linear in dy. Only a norm's also varies with x."""
 
     op = VJP
 
     @staticmethod
     def keep(outputs: Any, dy: Tensor, *values: Any) -> Any:
         layer, sizes, dtype, saved = split(values)
-        return (*layer, sizes, dtype), [*saved, dy] if layer.kind == "lp" else saved
+        if layer.kind == "lp":
+            saved = [*saved, dy]
+        return (*layer, sizes, dtype), saved
 
     @staticmethod
     def vjp_rule(gradient: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
-        layer, found = split(values)[0], {0: _tangent_of_y(gradient, values, saved)}
+        layer = split(values)[0]
+        found = {0: _tangent_of_y(gradient, values, saved)}
         if layer.kind == "lp":
             found[1 + len(values)] = _nonlinear.curvature(gradient, *saved, layer)  # type: ignore[call-arg]
         return found
@@ -199,12 +203,12 @@ class UnpoolingGradient(_Node):
             return {0: UNPOOL(gradient, indices, axes, order, sizes, False, False)}
         # The transpose of a gather adds what shares a place, which no unpooling does.
         last = tuple(range(-len(axes), 0))
-        sources, places = (t.movedim(tuple(axes), last) for t in (gradient, indices))
-        shape = sources.shape[: last[0]]
-        total = sources.new_zeros(*shape, *sizes)
-        flat = [t.reshape(*shape, t.shape[last[0] :].numel()) for t in (total, places, sources)]
-        added = flat[0].scatter_add(-1, flat[1].long(), flat[2])
-        return {0: added.view(total.shape).movedim(last, tuple(axes))}
+        sources = gradient.movedim(tuple(axes), last)
+        batch, pooled = sources.shape[: -len(axes)], sources.shape[-len(axes) :]
+        sources = sources.reshape(*batch, pooled.numel())
+        places = indices.movedim(tuple(axes), last).reshape(sources.shape).long()
+        total = sources.new_zeros(*batch, math.prod(sizes)).scatter_add(-1, places, sources)
+        return {0: total.view(*batch, *sizes).movedim(last, tuple(axes))}
 
     @staticmethod
     def jvp_rule(tangents: Any, values: Any, saved: Any) -> Tensor:
@@ -217,8 +221,8 @@ def _pool(x: Tensor, *fields: Any) -> Any:
     """Winners are kept only where a derivative may be wanted, and so stay out of exports."""
     layer = Layer(*fields)
     if layer.is_differentiable(x) and _may_record(x):
-        return TRAIN(x, *fields)[: 1 + layer.return_indices]
-    return _below_autograd(POOL, x, *fields)
+        return TRAIN(x, *fields)[: layer.result_count]
+    return _call_below_autograd(POOL, x, *fields)
 
 
 LIBRARY.impl(POOL, _pool, "Autograd")  # type: ignore[no-untyped-call]

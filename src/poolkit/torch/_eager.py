@@ -1,26 +1,27 @@
 """Calls that nothing traces go round the dispatcher, which costs more than a small layer does."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _has_storage,
-    _has_torch_function_unary,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    is_grad_enabled,
-)
-from torch.autograd import forward_ad
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 from poolkit._engine import Call
 from poolkit._problem.jobs import Backward
 from poolkit._problem.recent import Recent
 
-from ._autograd import apply_of, derivative_arguments, saved_by
+from ._autograd import derivative_arguments, saved_by
+from ._internals import (
+    SingleLevelFunction,
+    dispatch_mode_count,
+    has_storage,
+    is_jit_tracing,
+    is_zero_tensor,
+    may_be_in_transform,
+    may_have_tangent,
+)
 from ._layer import Layer, order_of
 from ._memory import signature
 from ._operators import VJP
@@ -29,21 +30,20 @@ _ORDINARY = Tensor, torch.nn.Parameter
 
 
 def is_plain(x: Any) -> bool:
-    """Whether `x` is a tensor whose memory holds its values, and only autograd is watching."""
+    """Tell whether `x` is a tensor whose memory holds its values, and only autograd is watching."""
     return (
         not is_dynamo_compiling()
         and type(x) in _ORDINARY
-        and forward_ad._current_level < 0
         and not (
-            _has_torch_function_unary(x)
-            or _len_torch_dispatch_stack()
-            or _are_functorch_transforms_active()
-            or _is_tracing()
+            has_torch_function_unary(x)
+            or dispatch_mode_count()
+            or may_be_in_transform()
+            or is_jit_tracing()
             or x.is_nested
         )
-        and _has_storage(x)
+        and has_storage(x)
         and (x.is_cpu or x.is_cuda)
-        and not (x.is_neg() or x._is_zerotensor())
+        and not (x.is_neg() or is_zero_tensor(x) or may_have_tangent(x))
     )
 
 
@@ -54,8 +54,10 @@ class Bound:
         self.layer, self._order = layer, order_of(x, layer.dim_order)
         self.values = derivative_arguments(x, layer)
         self.train = Call(layer.forward(x, train=True), [x], order=self._order)
-        self._infer = Call(job := layer.forward(x), [x], order=self._order)
-        self._gradient, self._differentiable = Backward(job.problem), layer.is_differentiable(x)
+        job = layer.forward(x)
+        self._infer = Call(job, [x], order=self._order)
+        self._gradient = Backward(job.problem)
+        self._differentiable = layer.is_differentiable(x)
         self._backwards: Recent[Hashable, Call] = Recent(16)
 
     def run(self, x: Tensor) -> Any:
@@ -72,7 +74,9 @@ class Bound:
         return call(tensors)[0]
 
 
-class Pool(torch.autograd.Function):
+class Pool(SingleLevelFunction):
+    """The node in autograd's graph of a call that went round the dispatcher."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, bound: Bound) -> Any:
         outputs = bound.train((x,))
@@ -90,7 +94,7 @@ class Pool(torch.autograd.Function):
         return VJP(dy, *ctx.bound.values, *ctx.saved_tensors), None
 
 
-_record = apply_of(Pool)
+_record: Callable[..., Any] = Pool.apply
 
 bound_layers: Recent[Hashable, Bound] = Recent(1024)
-"""By whatever spells the layer, and the tensor's signature."""
+"""The bound layers, keyed by whatever spells the layer and by the tensor's signature."""

@@ -48,7 +48,7 @@ class Layer(NamedTuple):
     truncate: bool = False
 
     def problem(self, shape: Sequence[int], dtype: torch.dtype) -> Problem:
-        """Sizes may be symbolic."""
+        """State the layer's problem for an input whose sizes may be symbolic."""
         problem = self._pool()._unchecked_problem(tuple(shape), as_dtype(dtype, "x's dtype"))
         if is_concrete(*shape, *self.output_size) or any(axis.out < 1 for axis in problem.axes):
             problem.check()
@@ -57,6 +57,11 @@ class Layer(NamedTuple):
     def forward(self, x: torch.Tensor, train: bool = False) -> Forward:
         indices = Indices() if self.return_indices else None
         return Forward(self.problem(x.shape, x.dtype), indices, train)
+
+    @property
+    def result_count(self) -> int:
+        """The caller gets this many tensors: y, and perhaps the indices."""
+        return 2 if self.return_indices else 1
 
     @property
     def rereads_input(self) -> bool:
@@ -126,7 +131,7 @@ def layer_of(pool: Pool, x: torch.Tensor) -> Layer:
 
 
 def is_concrete(*sizes: Any) -> bool:
-    """Limits are checked on such sizes only: on a symbol, one would narrow the program's range."""
+    """Tell whether no size is a symbol. Checking a limit on one would narrow its range."""
     return not any(isinstance(size, torch.SymInt) for size in sizes)
 
 

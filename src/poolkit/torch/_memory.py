@@ -5,10 +5,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
-    _empty_strided_cpu,
-    _empty_strided_cuda,
-)
 from torch.autograd import forward_ad
 
 from poolkit._arrays.base import Adapter, Array
@@ -16,14 +12,33 @@ from poolkit._cpu.runtime import pages
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import Layout
 
+from ._internals import current_gpu, current_stream, empty_cpu, empty_cuda, may_have_tangent
+
 
 def signature(tensor: Array) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
 
 
+def why_not_dense(tensor: Array) -> str | None:
+    """Say what kind of tensor it is, unless it is an ordinary strided one."""
+    if tensor.is_nested:
+        return "a nested tensor"
+    if tensor.layout == torch.strided:
+        return None
+    return "an MKL-DNN tensor" if tensor.is_mkldnn else "a sparse tensor"
+
+
+def refuse_rocm(tensor: Array, name: str, error: type[Exception] = ValueError) -> None:
+    """Refuse a tensor on an AMD GPU, whose device PyTorch also calls "cuda"."""
+    if tensor.is_cuda and torch.version.hip is not None:
+        raise error(f"{name} is on a ROCm GPU, but must be on the CPU or an NVIDIA GPU")
+
+
 def refuse_unusable(tensor: Array, name: str) -> None:
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} is a sparse or nested tensor, but must be a dense one")
+    kind = why_not_dense(tensor)
+    if kind is not None:
+        raise TypeError(f"{name} is {kind}, but must be a dense, strided one")
+    refuse_rocm(tensor, name)
     if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA GPU")
 
@@ -34,7 +49,7 @@ def _refuse_unreadable(tensor: Array, name: str) -> None:
         raise ValueError(f"{name} is on the meta device, but this call needs its memory")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, but this call cannot record one")
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+    if may_have_tangent(tensor) and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise ValueError(f"{name} has a tangent, but this call cannot carry one forward")
 
 
@@ -65,12 +80,13 @@ class TorchAdapter(Adapter):
         return Layout(tuple(array.shape), tuple(n * dtype.size for n in array.stride()), dtype)
 
     def gpu(self, array: Array) -> int | None:
+        refuse_rocm(array, "a tensor")
         return array.get_device() if array.is_cuda else None
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def locator(self, layout: Layout, name: str) -> Callable[[Array], int]:
-        """Sharded training frees and shrinks storage under its tensors."""
+        """The locator checks the storage, which sharded training frees and shrinks."""
         size, needed = layout.dtype.size, layout.extent[1]
 
         def locate(tensor: Array) -> int:
@@ -88,21 +104,23 @@ class TorchAdapter(Adapter):
         return locate
 
     def allocator(self, layout: Layout, gpu: int | None) -> Callable[[], Array]:
-        """Inductor's allocators, which skip the dispatcher, know only the current device."""
         shape, dtype = tuple(layout.shape), getattr(torch, layout.dtype.name)
         strides = tuple([stride // layout.dtype.size for stride in layout.strides])
         if gpu is None:
-            empty = functools.partial(_empty_strided_cpu, shape, strides, dtype)
+            empty = functools.partial(empty_cpu, shape, strides, dtype)
             size = layout.extent[1]
-            return empty if size < pages.LARGE else lambda: _on_large_pages(empty(), size)
+            if size < pages.LARGE:
+                return empty
+            return lambda: _on_large_pages(empty(), size)
 
         def allocate() -> Array:
-            if torch._C._cuda_getDevice() == gpu:
-                return _empty_strided_cuda(shape, strides, dtype)
+            # `empty_cuda` knows only the current device.
+            if current_gpu() == gpu:
+                return empty_cuda(shape, strides, dtype)
             with torch.cuda.device(gpu):
-                return _empty_strided_cuda(shape, strides, dtype)
+                return empty_cuda(shape, strides, dtype)
 
         return allocate
 
     def stream(self, gpu: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(gpu)
+        return current_stream(gpu)

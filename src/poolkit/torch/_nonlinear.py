@@ -14,7 +14,7 @@ from ._operators import JVP, POOL, TRAIN, VJP
 
 
 def jvp(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
-    """The tangent of y."""
+    """Give the tangent of y for a tangent of x."""
     dtype, layer = layer.dtype or x.dtype, layer._replace(dtype=None)
     x, tangent = x.double(), tangent.double()
     if layer.kind != "lp":
@@ -32,7 +32,7 @@ def jvp(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
 
 
 def curvature(direction: Tensor, x: Tensor, dy: Tensor, layer: Layer) -> Tensor:
-    """How a norm's dx changes as x moves in `direction`. This map is its own transpose."""
+    """Give the change in a norm's dx as x moves in `direction`. This map is its own transpose."""
     if _selects(x, layer):
         return torch.zeros_like(direction)
     dtype, p = x.dtype, layer.p
@@ -56,7 +56,7 @@ def _zeroed(values: Tensor, x: Tensor, layer: Layer) -> Tensor:
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
-    """|x| ** exponent, but 0 with a slope of 0 where x is 0."""
+    """Give |x| ** exponent, but 0 with a slope of 0 where x is 0."""
     ordinary = x != 0
     return torch.where(ordinary, torch.where(ordinary, x, 1).abs() ** exponent, 0)
 

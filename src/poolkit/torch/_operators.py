@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from poolkit._engine import Call
 from poolkit._problem import arguments
@@ -19,6 +18,8 @@ from poolkit._problem.problem import MAX_POOLED_AXES, Problem
 from poolkit._problem.recent import Recent
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 
+from . import _jit
+from ._internals import disable_dynamo
 from ._layer import SCHEMA, Layer, is_concrete, order_of
 from ._memory import signature
 
@@ -38,13 +39,13 @@ class _Operator:
         name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
         self.op = getattr(torch.ops.poolkit, name).default
         self._job_of, self._check = job_of, check
-        self._names = names = [argument.name for argument in self.op._schema.arguments]
+        _jit.schemas[self.op] = schema
+        self._names = names = [name for _, name in _jit.parameters(schema)]
         self._first = names.index("axes")
         self._last = names.index("saved0") if "saved0" in names else len(names)
         self._gives_list = schema.endswith("[]")
         self._calls: Recent[Hashable, Call] = Recent(1024)
-        # Unlike `torch.compiler.disable`, this does not import Dynamo until it is called.
-        kernel = _disable_dynamo(lambda *values: self._run(*values))
+        kernel = disable_dynamo(lambda *values: self._run(*values))
         for backend in "CPU", "CUDA":
             LIBRARY.impl(name, kernel, backend)  # type: ignore[no-untyped-call]
         torch.library.register_fake(self.op, self._allocate, lib=LIBRARY)
@@ -89,14 +90,15 @@ class _Operator:
 
         moved = list(map(batched, values, in_dims))
         axes, order = values[self._first : self._first + 2]
-        moved[self._first] = [axis + (axis >= 0) for axis in axes]
-        moved[self._first + 1] = order and [0, *[dim + 1 for dim in order]]
+        moved[self._first] = [axis + 1 if axis >= 0 else axis for axis in axes]
+        if order is not None:
+            moved[self._first + 1] = [0, *[dim + 1 for dim in order]]
         outputs = self.op(*moved)
         return outputs, [0] * len(outputs) if self._gives_list else 0
 
 
 def split(values: Sequence[Any]) -> tuple[Layer, Sequence[int], torch.dtype, Sequence[Tensor]]:
-    """What follows the first argument of `JVP` and `VJP`."""
+    """Split the arguments of `JVP` and `VJP` that follow the first."""
     count = len(Layer._fields)
     return Layer(*values[:count]), values[count], values[count + 1], values[count + 2 :]
 
@@ -127,8 +129,10 @@ def _unpool(y: Tensor, indices: Tensor, axes: Any, _: Any, output_size: Any, *__
 
 def _check_indices(job: Unpool, y: Tensor, indices: Tensor, *values: Any) -> None:
     wanted, torch_rules = values[-2:]
+    if wanted is None:
+        wanted = y.is_cpu
     # A graph that is being captured cannot wait for the device.
-    if not (y.is_cpu if wanted is None else wanted) or _is_capturing(y) or not y.numel():
+    if not wanted or _is_capturing(y) or not y.numel():
         return
     if not torch_rules:
         job.check_indices(indices)
@@ -159,18 +163,21 @@ _LINEAR = f"(Tensor x, {SCHEMA}, SymInt[] input_size, ScalarType input_dtype, {_
 POOL = _Operator(
     f"pool(Tensor x, {SCHEMA}) -> Tensor[]", lambda x, *layer: Layer(*layer).forward(x)
 ).op
-"""y, then the indices if they are asked for."""
+"""This operator gives y, then the indices if they are asked for."""
 
 TRAIN = _Operator(
     f"_train(Tensor x, {SCHEMA}) -> Tensor[]", lambda x, *layer: Layer(*layer).forward(x, True)
 ).op
-"""As `POOL`, then any winners."""
+"""This operator gives what `POOL` does, then any winners."""
 
 JVP = _Operator(f"_push{_LINEAR}", _jvp).op
-"""A tangent of x -> that of y, for a layer whose derivative does not read x."""
+"""The Jacobian-vector product maps a tangent of x to that of y, where it need not read x."""
 
 VJP = _Operator(f"_pull{_LINEAR}", lambda dy, *values: Backward(_problem(dy, values))).op
-"""dy -> dx. `input_size` has the pooled sizes, and the saved tensors are the winners or x."""
+"""The vector-Jacobian product maps dy to dx.
+
+`input_size` has the pooled sizes, and the saved tensors are the winners or x.
+"""
 
 UNPOOL = _Operator(
     "unpool(Tensor y, Tensor indices, int[] axes, int[]? dim_order, SymInt[] output_size, "

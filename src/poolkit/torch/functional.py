@@ -41,7 +41,7 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """Each window's largest element, as in `torch.nn.functional.max_pool1d`.
+    """Take each window's largest element, as in `torch.nn.functional.max_pool1d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -62,7 +62,7 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """Each window's largest element, as in `torch.nn.functional.max_pool2d`.
+    """Take each window's largest element, as in `torch.nn.functional.max_pool2d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -83,7 +83,7 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """Each window's largest element, as in `torch.nn.functional.max_pool3d`.
+    """Take each window's largest element, as in `torch.nn.functional.max_pool3d`.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -104,7 +104,7 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Any:
-    """Each window's mean, as in `torch.nn.functional.avg_pool1d`.
+    """Take each window's mean, as in `torch.nn.functional.avg_pool1d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -125,7 +125,7 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    """Each window's mean, as in `torch.nn.functional.avg_pool2d`.
+    """Take each window's mean, as in `torch.nn.functional.avg_pool2d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -153,7 +153,7 @@ def avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    """Each window's mean, as in `torch.nn.functional.avg_pool3d`.
+    """Take each window's mean, as in `torch.nn.functional.avg_pool3d`.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -175,7 +175,7 @@ def avg_pool3d(
 def adaptive_max_pool1d(
     input: Tensor, output_size: _OutputSize, return_indices: bool = False
 ) -> Any:
-    """Each bin's largest element, as in `torch.nn.functional.adaptive_max_pool1d`.
+    """Take each bin's largest element, as in `torch.nn.functional.adaptive_max_pool1d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -188,7 +188,7 @@ def adaptive_max_pool1d(
 def adaptive_max_pool2d(
     input: Tensor, output_size: _OutputSize, return_indices: bool = False
 ) -> Any:
-    """Each bin's largest element, as in `torch.nn.functional.adaptive_max_pool2d`.
+    """Take each bin's largest element, as in `torch.nn.functional.adaptive_max_pool2d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -201,7 +201,7 @@ def adaptive_max_pool2d(
 def adaptive_max_pool3d(
     input: Tensor, output_size: _OutputSize, return_indices: bool = False
 ) -> Any:
-    """Each bin's largest element, as in `torch.nn.functional.adaptive_max_pool3d`.
+    """Take each bin's largest element, as in `torch.nn.functional.adaptive_max_pool3d`.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -212,7 +212,7 @@ def adaptive_max_pool3d(
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: _OutputSize) -> Any:
-    """Each bin's mean, as in `torch.nn.functional.adaptive_avg_pool1d`.
+    """Take each bin's mean, as in `torch.nn.functional.adaptive_avg_pool1d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -223,7 +223,7 @@ def adaptive_avg_pool1d(input: Tensor, output_size: _OutputSize) -> Any:
 
 
 def adaptive_avg_pool2d(input: Tensor, output_size: _OutputSize) -> Any:
-    """Each bin's mean, as in `torch.nn.functional.adaptive_avg_pool2d`.
+    """Take each bin's mean, as in `torch.nn.functional.adaptive_avg_pool2d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -234,7 +234,7 @@ def adaptive_avg_pool2d(input: Tensor, output_size: _OutputSize) -> Any:
 
 
 def adaptive_avg_pool3d(input: Tensor, output_size: _OutputSize) -> Any:
-    """Each bin's mean, as in `torch.nn.functional.adaptive_avg_pool3d`.
+    """Take each bin's mean, as in `torch.nn.functional.adaptive_avg_pool3d`.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -251,7 +251,7 @@ def lp_pool1d(
     stride: _Sizes | None = None,
     ceil_mode: bool = False,
 ) -> Any:
-    """The root of each window's sum of powers, as in `torch.nn.functional.lp_pool1d`.
+    """Take the root of each window's sum of powers, as in `torch.nn.functional.lp_pool1d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -268,7 +268,7 @@ def lp_pool2d(
     stride: _Sizes | None = None,
     ceil_mode: bool = False,
 ) -> Any:
-    """The root of each window's sum of powers, as in `torch.nn.functional.lp_pool2d`.
+    """Take the root of each window's sum of powers, as in `torch.nn.functional.lp_pool2d`.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -285,7 +285,7 @@ def lp_pool3d(
     stride: _Sizes | None = None,
     ceil_mode: bool = False,
 ) -> Any:
-    """The root of each window's sum of powers, as in `torch.nn.functional.lp_pool3d`.
+    """Take the root of each window's sum of powers, as in `torch.nn.functional.lp_pool3d`.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -303,7 +303,7 @@ def max_unpool1d(
     padding: _Sizes = 0,
     output_size: Sequence[int] | None = None,
 ) -> Any:
-    """Zeros, with each element at its index, as in `torch.nn.functional.max_unpool1d`.
+    """Put each element at its index among zeros, as in `torch.nn.functional.max_unpool1d`.
 
     >>> import torch, poolkit
     >>> y, indices = torch.tensor([[4.0]]), torch.tensor([[1]])
@@ -321,7 +321,7 @@ def max_unpool2d(
     padding: _Sizes = 0,
     output_size: Sequence[int] | None = None,
 ) -> Any:
-    """Zeros, with each element at its index, as in `torch.nn.functional.max_unpool2d`.
+    """Put each element at its index among zeros, as in `torch.nn.functional.max_unpool2d`.
 
     >>> import torch, poolkit
     >>> y, indices = torch.tensor([[[4.0]]]), torch.tensor([[[1]]])
@@ -339,7 +339,7 @@ def max_unpool3d(
     padding: _Sizes = 0,
     output_size: Sequence[int] | None = None,
 ) -> Any:
-    """Zeros, with each element at its index, as in `torch.nn.functional.max_unpool3d`.
+    """Put each element at its index among zeros, as in `torch.nn.functional.max_unpool3d`.
 
     >>> import torch, poolkit
     >>> y, indices = torch.tensor([[[[4.0]]]]), torch.tensor([[[[1]]]])

@@ -29,7 +29,7 @@ __all__ = [
 
 
 class MaxPool1d(nn.MaxPool1d):
-    """As `torch.nn.MaxPool1d`.
+    """This is `torch.nn.MaxPool1d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -50,7 +50,7 @@ class MaxPool1d(nn.MaxPool1d):
 
 
 class MaxPool2d(nn.MaxPool2d):
-    """As `torch.nn.MaxPool2d`.
+    """This is `torch.nn.MaxPool2d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -71,7 +71,7 @@ class MaxPool2d(nn.MaxPool2d):
 
 
 class MaxPool3d(nn.MaxPool3d):
-    """As `torch.nn.MaxPool3d`.
+    """This is `torch.nn.MaxPool3d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -92,7 +92,7 @@ class MaxPool3d(nn.MaxPool3d):
 
 
 class AvgPool1d(nn.AvgPool1d):
-    """As `torch.nn.AvgPool1d`.
+    """This is `torch.nn.AvgPool1d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -112,7 +112,7 @@ class AvgPool1d(nn.AvgPool1d):
 
 
 class AvgPool2d(nn.AvgPool2d):
-    """As `torch.nn.AvgPool2d`.
+    """This is `torch.nn.AvgPool2d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -133,7 +133,7 @@ class AvgPool2d(nn.AvgPool2d):
 
 
 class AvgPool3d(nn.AvgPool3d):
-    """As `torch.nn.AvgPool3d`.
+    """This is `torch.nn.AvgPool3d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -154,7 +154,7 @@ class AvgPool3d(nn.AvgPool3d):
 
 
 class AdaptiveMaxPool1d(nn.AdaptiveMaxPool1d):
-    """As `torch.nn.AdaptiveMaxPool1d`.
+    """This is `torch.nn.AdaptiveMaxPool1d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -167,7 +167,7 @@ class AdaptiveMaxPool1d(nn.AdaptiveMaxPool1d):
 
 
 class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
-    """As `torch.nn.AdaptiveMaxPool2d`.
+    """This is `torch.nn.AdaptiveMaxPool2d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -180,7 +180,7 @@ class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
 
 
 class AdaptiveMaxPool3d(nn.AdaptiveMaxPool3d):
-    """As `torch.nn.AdaptiveMaxPool3d`.
+    """This is `torch.nn.AdaptiveMaxPool3d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -193,7 +193,7 @@ class AdaptiveMaxPool3d(nn.AdaptiveMaxPool3d):
 
 
 class AdaptiveAvgPool1d(nn.AdaptiveAvgPool1d):
-    """As `torch.nn.AdaptiveAvgPool1d`.
+    """This is `torch.nn.AdaptiveAvgPool1d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -206,7 +206,7 @@ class AdaptiveAvgPool1d(nn.AdaptiveAvgPool1d):
 
 
 class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
-    """As `torch.nn.AdaptiveAvgPool2d`.
+    """This is `torch.nn.AdaptiveAvgPool2d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -219,7 +219,7 @@ class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
 
 
 class AdaptiveAvgPool3d(nn.AdaptiveAvgPool3d):
-    """As `torch.nn.AdaptiveAvgPool3d`.
+    """This is `torch.nn.AdaptiveAvgPool3d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -232,7 +232,7 @@ class AdaptiveAvgPool3d(nn.AdaptiveAvgPool3d):
 
 
 class LPPool1d(nn.LPPool1d):
-    """As `torch.nn.LPPool1d`.
+    """This is `torch.nn.LPPool1d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[1.0, 4.0, 3.0, 2.0]])
@@ -247,7 +247,7 @@ class LPPool1d(nn.LPPool1d):
 
 
 class LPPool2d(nn.LPPool2d):
-    """As `torch.nn.LPPool2d`.
+    """This is `torch.nn.LPPool2d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.tensor([[[1.0, 4.0], [3.0, 2.0]]])
@@ -262,7 +262,7 @@ class LPPool2d(nn.LPPool2d):
 
 
 class LPPool3d(nn.LPPool3d):
-    """As `torch.nn.LPPool3d`.
+    """This is `torch.nn.LPPool3d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> x = torch.arange(8.0).view(1, 2, 2, 2)
@@ -277,7 +277,7 @@ class LPPool3d(nn.LPPool3d):
 
 
 class MaxUnpool1d(nn.MaxUnpool1d):
-    """As `torch.nn.MaxUnpool1d`.
+    """This is `torch.nn.MaxUnpool1d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> y, indices = torch.tensor([[4.0]]), torch.tensor([[1]])
@@ -292,7 +292,7 @@ class MaxUnpool1d(nn.MaxUnpool1d):
 
 
 class MaxUnpool2d(nn.MaxUnpool2d):
-    """As `torch.nn.MaxUnpool2d`.
+    """This is `torch.nn.MaxUnpool2d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> y, indices = torch.tensor([[[4.0]]]), torch.tensor([[[1]]])
@@ -307,7 +307,7 @@ class MaxUnpool2d(nn.MaxUnpool2d):
 
 
 class MaxUnpool3d(nn.MaxUnpool3d):
-    """As `torch.nn.MaxUnpool3d`.
+    """This is `torch.nn.MaxUnpool3d` on poolkit's kernels.
 
     >>> import torch, poolkit
     >>> y, indices = torch.tensor([[[[4.0]]]]), torch.tensor([[[[1]]]])
