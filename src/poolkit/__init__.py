@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from . import _reductions  # noqa: F401 (it registers the kinds of reduction)
 from ._cpu.runtime.threads import get_num_threads, set_num_threads
 from ._functional import (
     adaptive_avg_pool,

@@ -8,18 +8,12 @@ from typing import Any
 from ._problem import arguments
 from ._problem.axis import LARGEST
 from ._problem.dtypes import BOOL, as_dtype
+from ._problem.kinds import KINDS
 
 Ints = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 OutputSize = int | Sequence[int | None]
 
-OF_KIND = {
-    "max": ("return_indices",),
-    "min": ("return_indices",),
-    "avg": ("count_include_pad", "divisor", "dtype"),
-    "sum": ("dtype",),
-    "lp": ("p",),
-}
 OF_WINDOWS = ("stride", "padding", "dilation", "ceil_mode")
 MAY_BE_NONE = ("window", "stride", "output_size", "axes", "divisor", "dtype")
 
@@ -79,7 +73,7 @@ def _result_dtype(value: Any, name: str) -> str:
 
 
 CLEANERS: dict[str, Callable[[Any, str], Any]] = {
-    "kind": lambda value, name: arguments.choice(value, name, tuple(OF_KIND)),
+    "kind": lambda value, name: arguments.choice(value, name, tuple(KINDS)),
     "window": sizes,
     "stride": sizes,
     "padding": lambda value, _: arguments.padding(value),

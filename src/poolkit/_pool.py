@@ -11,8 +11,9 @@ from ._arrays.base import Array
 from ._options import Ints, OutputSize, Padding
 from ._problem import arguments
 from ._problem.axis import Axis, Bins, padded_windows, same_windows
-from ._problem.dtypes import FLOAT32, DType, as_dtype, mean_dtype, sum_dtype
+from ._problem.dtypes import FLOAT32, DType, as_dtype
 from ._problem.jobs import Backward, Forward, Indices
+from ._problem.kinds import KINDS
 from ._problem.layout import alignment
 from ._problem.problem import Divisor, Problem, Reduction
 from ._problem.recent import Recent
@@ -58,7 +59,7 @@ class Pool:
                 f"window is {self.window} and output_size is {self.output_size}, "
                 "but exactly one of them must be given"
             )
-        allowed = ["kind", "window", "output_size", "axes", "nan", *_options.OF_KIND[self.kind]]
+        allowed = ["kind", "window", "output_size", "axes", "nan", *KINDS[self.kind].options]
         if self.window is not None:
             allowed += _options.OF_WINDOWS
         for name, value in self._given().items():
@@ -208,16 +209,13 @@ class Pool:
         ]
 
     def _reduction(self) -> Reduction:
-        kind: Any = "mean" if self.kind == "avg" else self.kind
         counted: Divisor = "padded" if self.count_include_pad else "real"
-        return Reduction(kind, self.nan == "skip", self.divisor or counted, self.p)
+        return Reduction(self.kind, self.nan == "skip", self.divisor or counted, self.p)
 
     def _result(self, dtype: DType) -> DType:
         if self.dtype is not None:
             return as_dtype(self.dtype, "dtype")
-        if self.kind in ("max", "min"):
-            return dtype
-        return sum_dtype(dtype) if self.kind == "sum" else mean_dtype(dtype)
+        return KINDS[self.kind].result(dtype)
 
 
 Pool.__module__ = "poolkit"  # the name that pickles store

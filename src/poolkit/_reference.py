@@ -5,7 +5,7 @@ It judges the kernels, so it shares no index arithmetic with them. It is never a
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ Array = Any
 
 
 class _Window(NamedTuple):
-    """Its place in the output, and for each real tap, in row-major order, where that lies."""
+    """A window's place in the output, and the indices of its real taps in row-major order."""
 
     at: tuple[int, ...]
     in_plane: Array
@@ -55,7 +55,7 @@ def _windows(problem: Problem) -> Iterator[_Window]:
 
 
 def _planes(problem: Problem, array: Array) -> Array:
-    """Pooled axes last, the others as one; floats as long doubles and integers as Python's."""
+    """The array as a list of pooled planes, in long doubles or Python's integers."""
     array = numpy.asarray(array)
     exact = (
         array.astype(numpy.float64).astype(numpy.longdouble)
@@ -101,7 +101,7 @@ def _extremes(problem: Problem, values: Array) -> tuple[Array, Array]:
     return best, column
 
 
-def _norms(problem: Problem, values: Array) -> Array:
+def _norms(problem: Problem, values: Array, window: _Window) -> Array:
     magnitudes = abs(_kept(problem, values)).astype(numpy.longdouble)
     top = magnitudes.max(axis=1, initial=0)
     if problem.reduction.selects:
@@ -113,28 +113,77 @@ def _norms(problem: Problem, values: Array) -> Array:
 
 def _divisors(problem: Problem, values: Array, window: _Window) -> Array:
     reduction = problem.reduction
-    if reduction.kind == "sum":
-        return numpy.ones(len(values))
     skipped = (values != values).sum(axis=1) * reduction.skip_nan
     divisors = window.divisor - skipped * isinstance(reduction.divisor, str)
     return numpy.where((skipped > 0) & (skipped == values.shape[1]), math.nan, divisors)
 
 
-def _reduce(problem: Problem, values: Array, window: _Window) -> Array:
-    kind = problem.reduction.kind
-    if kind in ("max", "min"):
-        return _extremes(problem, values)[0]
-    if kind == "lp":
-        return _norms(problem, values)
-    totals, divisors = _kept(problem, values).sum(axis=1), _divisors(problem, values, window)
+def _sums(problem: Problem, values: Array, window: _Window) -> Array:
+    return _kept(problem, values).sum(axis=1)
+
+
+def _means(problem: Problem, values: Array, window: _Window) -> Array:
+    totals = _sums(problem, values, window)
     if problem.dtype.is_float:
-        return totals / divisors
-    if kind == "sum":
-        return totals
+        return totals / _divisors(problem, values, window)
     return [
         Fraction(total) / Fraction(window.divisor) if window.divisor else math.nan
         for total in totals
     ]
+
+
+def _extreme_gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
+    best, column = _extremes(problem, values)
+    wins = numpy.arange(values.shape[1]) == column[:, None]
+    return numpy.where(values == best[:, None] if problem.reduction.all_ties else wins, dy, 0)
+
+
+def _norm_gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
+    if problem.reduction.selects:
+        signed = numpy.where(values == 0, 0, numpy.where(values < 0, -dy, dy))
+        return _extreme_gradients(problem, abs(values), signed, window)
+    norms, kept = _norms(problem, values, window)[:, None], _kept(problem, values)
+    slopes = numpy.sign(kept) * (abs(kept) / norms) ** (problem.reduction.p - 1)
+    return numpy.where(kept == 0, 0, numpy.where(numpy.isfinite(norms), dy * slopes, math.nan))
+
+
+def _sum_gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
+    return numpy.where((values != values) & problem.reduction.skip_nan, 0, dy)
+
+
+def _mean_gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
+    shares = dy / _divisors(problem, values, window)[:, None]
+    return _sum_gradients(problem, values, shares, window)
+
+
+class _Definition(NamedTuple):
+    """A reduction of one window in every plane. `values` has a row a plane and a column a tap.
+
+    results(problem, values, window): one result a plane.
+    gradients(problem, values, dy, window): what `dy`, a column, gives to each of the values.
+    """
+
+    results: Callable[[Problem, Array, _Window], Array]
+    gradients: Callable[[Problem, Array, Array, _Window], Array]
+
+
+_EXTREMUM = _Definition(
+    lambda problem, values, _: _extremes(problem, values)[0], _extreme_gradients
+)
+_DEFINITIONS = {
+    "max": _EXTREMUM,
+    "min": _EXTREMUM,
+    "avg": _Definition(_means, _mean_gradients),
+    "sum": _Definition(_sums, _sum_gradients),
+    "lp": _Definition(_norms, _norm_gradients),
+}
+
+
+def _definition(problem: Problem) -> _Definition:
+    kind = problem.reduction.kind
+    if kind not in _DEFINITIONS:
+        raise NotImplementedError(f"the reference does not define {kind} pooling")
+    return _DEFINITIONS[kind]
 
 
 def _stored(numbers: Array, dtype: DType, wraps: bool, truncate: bool) -> Array:
@@ -152,10 +201,10 @@ def _stored(numbers: Array, dtype: DType, wraps: bool, truncate: bool) -> Array:
 
 @numpy.errstate(all="ignore")
 def forward(problem: Problem, x: Array) -> Array:
-    planes = _flat(problem, x)
+    planes, results = _flat(problem, x), _definition(problem).results
     y: Array = numpy.zeros((len(planes), *[axis.out for axis in problem.axes]), planes.dtype)
     for window in _windows(problem):
-        y[:, *window.at] = _reduce(problem, planes[:, window.in_plane], window)
+        y[:, *window.at] = results(problem, planes[:, window.in_plane], window)
     wraps = problem.reduction.kind == "sum" and not problem.dtype.is_float
     y = _stored(y, problem.result, wraps, problem.reduction.truncate)
     return _restored(problem, y, problem.out_shape)
@@ -172,29 +221,11 @@ def indices(problem: Problem, x: Array, within: str = "plane") -> Array:
     return _restored(problem, found, problem.out_shape)
 
 
-def _gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
-    """What one window's `dy`, a column, gives to each of its taps."""
-    reduction = problem.reduction
-    if reduction.selects:
-        magnitude = reduction.kind == "lp"
-        best, column = _extremes(problem, abs(values) if magnitude else values)
-        wins = numpy.arange(values.shape[1]) == column[:, None]
-        if magnitude:
-            dy = numpy.where(values == 0, 0, numpy.where(values < 0, -dy, dy))
-        return numpy.where(values == best[:, None] if reduction.all_ties else wins, dy, 0)
-    if reduction.kind == "lp":
-        norms, kept = _norms(problem, values)[:, None], _kept(problem, values)
-        slopes = numpy.sign(kept) * (abs(kept) / norms) ** (reduction.p - 1)
-        return numpy.where(kept == 0, 0, numpy.where(numpy.isfinite(norms), dy * slopes, math.nan))
-    shares = dy / _divisors(problem, values, window)[:, None]
-    return numpy.where((values != values) & reduction.skip_nan, 0, shares)
-
-
 @numpy.errstate(all="ignore")
 def backward(problem: Problem, x: Array, dy: Array) -> Array:
     planes, dy = _flat(problem, x), _planes(problem, dy)
-    dx = numpy.zeros_like(planes)
+    dx, gradients = numpy.zeros_like(planes), _definition(problem).gradients
     for window in _windows(problem):
         values = planes[:, window.in_plane]
-        dx[:, window.in_plane] += _gradients(problem, values, dy[:, *window.at, None], window)
+        dx[:, window.in_plane] += gradients(problem, values, dy[:, *window.at, None], window)
     return _restored(problem, _stored(dx, problem.dtype, False, False), problem.shape)

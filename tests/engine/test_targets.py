@@ -34,7 +34,7 @@ def templates(device, drawn):
 
 
 def every_kind_and_dtype():
-    pairs = [(kind, dtype) for kind in ("max", "mean", "lp") for dtype in DTYPES.values()]
+    pairs = [(kind, dtype) for kind in ("max", "avg", "lp") for dtype in DTYPES.values()]
     return [cases.draw(seed, *pair) for seed, pair in enumerate(pairs)]
 
 

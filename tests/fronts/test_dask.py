@@ -39,7 +39,7 @@ def test_stretches_have_the_windows_of_the_whole_axis():
     """Judged by the reference alone, which can afford many more cases than the compiler."""
 
     def pooled(axis, x, divisor):
-        mean = Reduction("mean", divisor=divisor)
+        mean = Reduction("avg", divisor=divisor)
         return _reference.forward(Problem(x.shape, (0,), (axis,), mean, FLOAT64, FLOAT64), x)
 
     for seed in range(600):

@@ -17,7 +17,7 @@ class Front:
     """
 
     families = (None,)
-    kinds, dtypes, ranks = ("max", "mean"), FLOATS, (1, 2, 3, 4)
+    kinds, dtypes, ranks = ("max", "avg"), FLOATS, (1, 2, 3, 4)
     adapts = False
 
     def __init__(self, name, device, arrays, share=1.0):

@@ -32,7 +32,7 @@ def _is_adaptive(problem):
 
 def _counting(drawn, padding):
     """A mean that counts its real taps, or else as `padding` says."""
-    return Reduction("mean", divisor="real" if drawn.divisor == "real" else padding)
+    return Reduction("avg", divisor="real" if drawn.divisor == "real" else padding)
 
 
 class Own(Front):
@@ -86,13 +86,13 @@ class Own(Front):
             options["return_indices"] = True
         if reduction.kind == "lp":
             options["p"] = reduction.p
-        if reduction.kind in ("mean", "sum"):
+        if reduction.kind in ("avg", "sum"):
             options["dtype"] = problem.result.name
         if reduction.divisor == "padded":
             options["count_include_pad"] = True
         elif reduction.divisor != "real":
             options["divisor"] = reduction.divisor
-        return reduction.kind.replace("mean", "avg"), options
+        return reduction.kind, options
 
     def takes(self, layer):
         """`adaptive_avg_pool` has no divisor."""
@@ -101,7 +101,7 @@ class Own(Front):
 
 
 class TorchFunctional(Front):
-    kinds, ranks, adapts = ("max", "mean", "lp"), (1, 2, 3), True
+    kinds, ranks, adapts = ("max", "avg", "lp"), (1, 2, 3), True
     dtypes = tuple(dtype for dtype in DTYPES.values() if dtype is not BOOL)
 
     def axis(self, axis, problem):
@@ -121,7 +121,7 @@ class TorchFunctional(Front):
         overrides = isinstance(drawn.divisor, float) and len(problem.axes) > 1
         divisor = drawn.divisor if overrides else _counting(drawn, "padded").divisor
         divisor = "real" if _is_adaptive(problem) else divisor
-        return Reduction("mean", divisor=divisor, truncate=not floats)
+        return Reduction("avg", divisor=divisor, truncate=not floats)
 
     def roundings(self, problem):
         return ["floor"] if problem.reduction.kind == "lp" else ["floor", "ceil_drop"]
@@ -215,7 +215,7 @@ class CupyHelpers(Cudnn):
 
 
 class Onnx(Front):
-    kinds, dtypes, adapts = ("max", "mean", "lp"), (*FLOATS, INT8, UINT8), True
+    kinds, dtypes, adapts = ("max", "avg", "lp"), (*FLOATS, INT8, UINT8), True
 
     def axis(self, axis, problem):
         return replace(axis, out=1) if isinstance(axis, Bins) else axis
@@ -224,7 +224,7 @@ class Onnx(Front):
         drawn, is_global = problem.reduction, _is_adaptive(problem)
         if not problem.dtype.is_float and (is_global or drawn.kind != "max"):
             return None
-        if drawn.kind == "mean":
+        if drawn.kind == "avg":
             return _counting(drawn, "real" if is_global else "window")
         return Reduction(drawn.kind, p=drawn.p) if drawn.p.is_integer() else None
 
@@ -235,7 +235,7 @@ class Onnx(Front):
         from onnx.helper import make_node
 
         problem, reduction = trial.problem, trial.problem.reduction
-        name = {"max": "MaxPool", "mean": "AveragePool", "lp": "LpPool"}[reduction.kind]
+        name = {"max": "MaxPool", "avg": "AveragePool", "lp": "LpPool"}[reduction.kind]
         attributes = {"p": int(reduction.p)} if reduction.kind == "lp" else {}
         if _is_adaptive(problem):
             name = "Global" + name
@@ -291,7 +291,7 @@ class Caffe(Front):
     def reduction(self, problem):
         if problem.reduction.kind == "max":
             return Reduction("max", skip_nan=True, finite=True)
-        return Reduction("mean", divisor="padded")
+        return Reduction("avg", divisor="padded")
 
     def roundings(self, problem):
         return ["floor", "ceil_drop" if any(axis.before for axis in problem.axes) else "ceil"]

@@ -13,7 +13,7 @@ from poolkit._problem.problem import Problem, Reduction
 
 FLOATS = [dtypes.FLOAT32, dtypes.FLOAT64, dtypes.FLOAT16, dtypes.BFLOAT16]
 INTEGERS = [dtype for dtype in dtypes.DTYPES.values() if not dtype.is_float]
-KINDS = ["max", "min", "mean", "sum", "lp"]
+KINDS = ["max", "min", "avg", "sum", "lp"]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _windows(rng, size, window, stride, dilation, pads):
 
 def _reduction(rng, kind, dtype):
     reduction = Reduction(kind, skip_nan=rng.random() < 0.25)
-    if kind == "mean":
+    if kind == "avg":
         divisor = rng.choice(["real", "real", "padded", "window", 3.0, -2.0])
         return replace(reduction, divisor=divisor, truncate=rng.random() < 0.3)
     if kind == "lp":
@@ -83,7 +83,7 @@ def _result(rng, kind, dtype):
 def draw(seed, kind=None, dtype=None, family=None):
     """`family` is "long" or "huge" for overlapping windows, or "blocks" for ones that barely do."""
     rng = random.Random(seed)
-    kind = kind or rng.choice([*KINDS, "max", "max", "mean"])
+    kind = kind or rng.choice([*KINDS, "max", "max", "avg"])
     dtype = dtype or rng.choice([*FLOATS * 3, *[dtypes.FLOAT32] * 6, dtypes.UINT8, *INTEGERS])
     rank = rng.choice([1, 1, 2] if family else [1, 1, 2, 2, 2, 2, 3, 4])
     usual = rng.choice([_small, _small, _small, _long, _blocks]) if rank < 3 else _small
@@ -133,7 +133,7 @@ def large_planes():
         ((1, 1, 401, 400), 2),
         ((1, 8, 3, 9000), 1),
     ]
-    reductions = [Reduction("max"), Reduction("mean", skip_nan=True), Reduction("lp")]
+    reductions = [Reduction("max"), Reduction("avg", skip_nan=True), Reduction("lp")]
     for seed, ((shape, out), reduction) in enumerate(itertools.product(shapes, reductions)):
         dims, dtype = tuple(range(2, len(shape))), FLOATS[seed % 2 * 2]
         axes = tuple(Bins(size, out) for size in shape[2:])

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from poolkit._options import OF_KIND
 from poolkit._pool import Pool
 from poolkit._problem import arguments
 from poolkit._problem.dtypes import DTYPES
+from poolkit._problem.kinds import KINDS
 from poolkit._problem.problem import Problem
 
 LAYOUTS = ("first", "last")
@@ -17,7 +17,7 @@ LAYOUTS = ("first", "last")
 Layer = dict[str, Any]
 """An entry of `workloads.json`, with one number for its batch."""
 
-_OPS = (*OF_KIND, *(f"adaptive_{kind}" for kind in OF_KIND))
+_OPS = (*KINDS, *(f"adaptive_{kind}" for kind in KINDS))
 _NUMBERS = ("batch", "channels", "size", "window", "stride", "padding", "dilation", "output_size")
 _FLAGS = ("ceil_mode", "count_include_pad")
 

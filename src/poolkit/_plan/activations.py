@@ -4,8 +4,8 @@ from poolkit._problem.activations import ActivationBackward, ActivationForward
 from poolkit._rules.activations import Activate, ActivationGradient
 from poolkit._stencil.rule import Output
 
-from .lowering import Buffers, lower
-from .program import Program
+from .lowering import lower
+from .program import Buffers, Program
 
 
 @lower.register

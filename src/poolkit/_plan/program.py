@@ -26,8 +26,13 @@ _MOSTLY_PADDING = 16
 
 
 class Buffer(NamedTuple):
-    place: BufferRef
+    """An array of a job, or a temporary one in its scratch."""
+
+    ref: BufferRef
     layout: Layout
+
+
+Buffers = dict[str, Buffer]
 
 
 class Program:
@@ -64,7 +69,7 @@ class Program:
         axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}
         stencil = self._stencil(rule, problem.shape, problem.out_shape, axes, buffers)
         states = math.prod(problem.shape) * rule.state_bytes
-        self._add(stencil, max(states + Scratch.SLACK, SMALL_SCRATCH))
+        self._add(stencil, max(states + Scratch.slack(rule), SMALL_SCRATCH))
 
     def backward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's outputs to its inputs."""
@@ -95,7 +100,7 @@ class Program:
         sources: tuple[int, ...],
         targets: tuple[int, ...],
         axes: Mapping[int, tuple[Access | None, Pooled]],
-        buffers: dict[str, Buffer],
+        buffers: Buffers,
     ) -> Stencil:
         used = [buffers[operand.name] for operand in rule.operands]
         dims = tuple(
@@ -108,7 +113,7 @@ class Program:
             for dim in self.order
         )
         return Stencil(
-            rule, dims, tuple(buffer.place for buffer in used), self._align
+            rule, dims, tuple(buffer.ref for buffer in used), self._align
         ).canonicalised()
 
 

@@ -6,8 +6,8 @@ from poolkit._problem.dtypes import INT32, INT64
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 from poolkit._rules.unpool import Claim, Fill, Gather, Plane
 
-from .lowering import Buffers, lower
-from .program import Buffer, Program
+from .lowering import lower
+from .program import Buffer, Buffers, Program
 
 
 @lower.register

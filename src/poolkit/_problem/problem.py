@@ -6,11 +6,12 @@ from typing import Literal
 
 from .axis import MAX_VOLUME, Axis
 from .dtypes import INT32, INT64, UINT8, DType
+from .kinds import KINDS, Kind, Residual
 
 MAX_RANK = 32
 MAX_POOLED_AXES = 8
 
-# Past this many windows over one element, gathering a gradient in stages is the cheaper way.
+# Past this many windows over one element, a gradient is cheaper one group of axes at a time.
 _JOINT_OVERLAP = 27
 
 Divisor = Literal["real", "padded", "window"] | float
@@ -20,6 +21,7 @@ Divisor = Literal["real", "padded", "window"] | float
 class Reduction:
     """How the elements of a window become one.
 
+    kind: the name of its row in the table of reductions.
     divisor: what a mean divides by: its real taps, those and the padding, all taps, or a number.
     p: the order of "lp", up to infinity.
     finite: a max gives at least the lowest finite value; a window that exceeds it nowhere has no
@@ -28,7 +30,7 @@ class Reduction:
     truncate: an integer mean rounds towards zero, not half to even.
     """
 
-    kind: Literal["max", "min", "sum", "mean", "lp"]
+    kind: str
     skip_nan: bool = False
     divisor: Divisor = "real"
     p: float = 2.0
@@ -36,11 +38,24 @@ class Reduction:
     all_ties: bool = False
     truncate: bool = False
 
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(f"kind is {self.kind!r}, but must be one of {', '.join(KINDS)}")
+
+    @property
+    def row(self) -> Kind:
+        """The kind's row in the table of reductions."""
+        return KINDS[self.kind]
+
     @property
     def selects(self) -> bool:
-        """The result is one of the window's elements, its winner."""
-        # Past 2**60, the p-th root of any number of taps is 1 to the last bit.
-        return self.kind in ("max", "min") or (self.kind == "lp" and self.p > 2.0**60)
+        """Whether each result comes from one of the window's elements, its winner."""
+        return self.row.selects(self)
+
+    @property
+    def residual(self) -> Residual:
+        """What the backward pass needs from the forward pass."""
+        return self.row.residual(self)
 
 
 @dataclass(frozen=True)
@@ -68,39 +83,45 @@ class Problem:
         return volume
 
     @property
-    def residual(self) -> Literal["nothing", "winners", "input"]:
+    def residual(self) -> Residual:
         """What the backward pass needs from the forward pass."""
-        reduction = self.reduction
-        if reduction.kind in ("max", "min"):
-            return "input" if reduction.all_ties else "winners"
-        return "input" if reduction.kind == "lp" or reduction.skip_nan else "nothing"
+        return self.reduction.residual
+
+    @property
+    def skips_nan(self) -> bool:
+        """Whether x can hold NaN and the reduction leaves it out."""
+        return self.reduction.skip_nan and self.dtype.is_float
 
     @property
     def winner_dtype(self) -> DType:
-        """Holds a tap's number within its window, and -1 (all ones) for no winner."""
+        """The type that holds a winner's tap within its window, or -1 (all ones) for no winner."""
         # Bins change with the input's size, and a traced program must keep one type.
         if all(axis.regular for axis in self.axes) and self.volume <= 255:
             return UINT8
         return INT32 if self.volume < 1 << 31 else INT64
 
     def axis_groups(self) -> tuple["Problem", ...]:
-        """The problems, run in turn, that each keep one array of winners for the backward pass."""
-        groups: list[list[int]] = [[]]
-        for number in reversed(range(len(self.axes))):
-            if groups[-1] and _is_crowded([self.axes[n] for n in (number, *groups[-1])]):
-                groups.append([])
-            groups[-1].insert(0, number)
-        if len(groups) == 1:
+        """The problem as a chain of problems over groups of its axes, the last axes first.
+
+        Each keeps its own array of winners, which makes the gradient of crowded windows cheap.
+        """
+        if not self.reduction.row.separable:
             return (self,)
-        stages: list[Problem] = []
-        shape = self.shape
-        for group in groups:
+        spans, end = [], len(self.axes)
+        for first in reversed(range(end - 1)):
+            if _is_crowded(self.axes[first:end]):
+                spans.append(slice(first + 1, end))
+                end = first + 1
+        if not spans:
+            return (self,)
+        groups, shape = [], self.shape
+        for span in [*spans, slice(0, end)]:
             # Clamping early would let a window with no winner beat a real -inf.
-            reduction = replace(self.reduction, finite=self.reduction.finite and 0 in group)
-            dims, axes = self.dims[group[0] :][: len(group)], self.axes[group[0] :][: len(group)]
-            stages.append(Problem(shape, dims, axes, reduction, self.dtype, self.dtype))
-            shape = stages[-1].out_shape
-        return tuple(stages)
+            reduction = replace(self.reduction, finite=self.reduction.finite and span.start == 0)
+            dims, axes = self.dims[span], self.axes[span]
+            groups.append(Problem(shape, dims, axes, reduction, self.dtype, self.dtype))
+            shape = groups[-1].out_shape
+        return tuple(groups)
 
     def check(self) -> None:
         """Refuse what has no output, or numbers that could overflow an offset."""
@@ -124,7 +145,7 @@ class Problem:
             )
 
 
-def _is_crowded(axes: list[Axis]) -> bool:
+def _is_crowded(axes: tuple[Axis, ...]) -> bool:
     overlaps = [axis.overlap for axis in axes if axis.regular]
     reduced = [axis for axis in axes if not axis.regular or axis.window > 1]
     return len(reduced) > 1 and math.prod(overlaps) > _JOINT_OVERLAP

@@ -9,7 +9,8 @@ from poolkit._ir.convert import arithmetic, widen
 from poolkit._ir.elementary import exp, expm1, multiply_add
 from poolkit._ir.values import Value, maximum, minimum, select
 from poolkit._problem.activations import Activation, Kind
-from poolkit._stencil.rule import Operand, Output, Site, pointwise
+from poolkit._stencil.rule import Operand, Output, pointwise
+from poolkit._stencil.sites import Site
 
 from .elementwise import Elementwise
 

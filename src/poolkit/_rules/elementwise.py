@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from poolkit._ir.builder import State
 from poolkit._ir.values import Type, Value
 from poolkit._problem.dtypes import DType
-from poolkit._stencil.rule import Operand, Output, Rule, Site, pointwise
+from poolkit._stencil.rule import Operand, Output, Rule, pointwise
+from poolkit._stencil.sites import Site
 
 
 class Elementwise(Rule):

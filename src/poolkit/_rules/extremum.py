@@ -8,7 +8,8 @@ from poolkit._ir.values import Number, Type, Value, all_of, compare, negate, sel
 from poolkit._problem.dtypes import DType
 from poolkit._problem.jobs import Blend
 from poolkit._stencil.access import Window, tap_weights
-from poolkit._stencil.rule import Operand, Output, Rule, Site, source
+from poolkit._stencil.rule import Operand, Output, Rule, source
+from poolkit._stencil.sites import Site
 
 from .comparators import Comparator
 

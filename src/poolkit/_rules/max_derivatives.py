@@ -7,7 +7,8 @@ from poolkit._ir.convert import arithmetic, storage, widen
 from poolkit._ir.values import F32, U16, Number, Type, Value, compare, equal, select
 from poolkit._problem.dtypes import DType
 from poolkit._problem.jobs import Blend
-from poolkit._stencil.rule import Operand, Output, Rule, Site, pointwise, source
+from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
+from poolkit._stencil.sites import Site
 
 from .elementwise import Elementwise
 

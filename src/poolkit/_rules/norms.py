@@ -16,7 +16,8 @@ from poolkit._ir.elementary import (
 )
 from poolkit._ir.values import F64, Number, Type, Value, equal, is_nan, maximum, select
 from poolkit._problem.dtypes import DType
-from poolkit._stencil.rule import Operand, Output, Rule, Site, pointwise, source
+from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
+from poolkit._stencil.sites import Site
 
 _ZERO_EXPONENT = -1e300
 

@@ -13,7 +13,7 @@ from poolkit._ir.values import I16, I32, Number, Type, Value, all_of, maximum, s
 from poolkit._problem.dtypes import BFLOAT16
 from poolkit._problem.problem import Problem
 from poolkit._stencil.access import Window
-from poolkit._stencil.rule import Site
+from poolkit._stencil.sites import Site
 
 from .extremum import Extremum, Winners
 
@@ -34,8 +34,7 @@ def packs(problem: Problem) -> bool:
             return False
         tile = _LONGEST_TILE * axis.stride + 2 * axis.span + abs(axis.before)
         furthest = furthest * axis.window + tile
-    plain = reduction.kind != "lp" and not reduction.skip_nan and not reduction.finite
-    return plain and furthest < _TAP_ZERO
+    return not reduction.skip_nan and not reduction.finite and furthest < _TAP_ZERO
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ from poolkit._ir.values import (
 )
 from poolkit._problem.dtypes import DType
 from poolkit._problem.problem import Divisor
-from poolkit._stencil.rule import Operand, Output, Rule, Site, pointwise, source
+from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
+from poolkit._stencil.sites import Site
 
 _LOW_LIMB = 0xFFFF_FFFF
 
@@ -47,7 +48,7 @@ def share(site: Site, divisor: Divisor, type: Type) -> Value:
 class Sum(Rule):
     """A sum in `total`, or with a `divisor` a mean, divided once in `quotient`.
 
-    A mean that skips NaN also counts what it kept; with `gives_divisor` it stores what it would
+    A mean that skips NaN also counts what it kept; with `writes_divisor` it stores what it would
     divide by.
     """
 
@@ -58,7 +59,7 @@ class Sum(Rule):
     quotient: Type = F64
     skip_nan: bool = False
     truncate: bool = False
-    gives_divisor: bool = False
+    writes_divisor: bool = False
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -110,7 +111,7 @@ class Sum(Rule):
             else:
                 divisor = divisor - (real - kept) if isinstance(self.divisor, str) else divisor
                 divisor = select(equal(kept, 0) & (real > 0), math.nan, divisor)
-        if self.gives_divisor:
+        if self.writes_divisor:
             return self.output.write(divisor, site)
         mean = divide(state[0].to(self.quotient), divisor)
         return self.output.write(_towards_zero(mean) if self.truncate else mean, site)

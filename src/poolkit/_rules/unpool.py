@@ -14,7 +14,8 @@ from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import I64, Number, Value, equal, select
 from poolkit._problem.dtypes import DType
 from poolkit._stencil.parameters import Sizes, Strides
-from poolkit._stencil.rule import Operand, Output, Site, pointwise
+from poolkit._stencil.rule import Operand, Output, pointwise
+from poolkit._stencil.sites import Site
 
 from .elementwise import Elementwise
 

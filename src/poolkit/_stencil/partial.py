@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.values import Number, Type, Value
 
-from .rule import Operand, Rule, Site
+from .rule import Operand, Rule
+from .sites import Site
 
 
 @dataclass(frozen=True)

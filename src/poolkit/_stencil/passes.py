@@ -8,6 +8,7 @@ from poolkit._problem.layout import dense_strides
 
 from .access import Pooled, Taps
 from .partial import Partial
+from .rule import Rule
 from .stencil import SCRATCH, BufferRef, Dim, Stencil
 
 _ALIGN = 256
@@ -19,9 +20,6 @@ Store = list[tuple[BufferRef, tuple[int, ...]]]
 class Scratch:
     """Hands out offsets from `size` on."""
 
-    SLACK = 2 * _ALIGN
-    """What aligning the fields of a state may add."""
-
     def __init__(self, size: int = 0) -> None:
         self.size = size
 
@@ -29,6 +27,11 @@ class Scratch:
         offset = self.size
         self.size += -(-size // _ALIGN) * _ALIGN
         return offset
+
+    @staticmethod
+    def slack(rule: Rule) -> int:
+        """What aligning may add to an array of states: a gap a field, or a ping-pong buffer."""
+        return max(len(rule.state), 2) * _ALIGN
 
 
 def by_axis(stencil: Stencil, scratch: Scratch, borrows: bool = False) -> list[Stencil]:

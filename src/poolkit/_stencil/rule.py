@@ -1,16 +1,16 @@
 """What a rule offers to schedules, and what it may ask of them."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.convert import arithmetic, narrow, storage, widen
-from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import Number, Type, Value, select
 from poolkit._problem.dtypes import DType
 from poolkit._problem.jobs import Blend
 
-from .access import Window
+if TYPE_CHECKING:
+    from .sites import Site
 
 
 class Operand(NamedTuple):
@@ -44,32 +44,6 @@ def pointwise(name: str, dtype: DType) -> Operand:
     return Operand(name, storage(dtype), "pointwise")
 
 
-class Site(Protocol):
-    """One source or one target, with as many lanes as the schedule likes."""
-
-    builder: Builder
-
-    def load(self, name: str) -> Value:
-        """An operand's bits."""
-
-    def pointer(self, name: str) -> Pointer:
-        """Where an operand's element is."""
-
-    @property
-    def inside(self) -> Number:
-        """Whether the site exists. Results are stored only then; a rule's own stores must ask."""
-
-    @property
-    def windows(self) -> list[Window]:
-        """For a site that is an output: its window on each pooled axis, in logical order."""
-
-    @property
-    def alpha(self) -> Value: ...
-
-    @property
-    def beta(self) -> Value: ...
-
-
 @dataclass(frozen=True)
 class Output:
     """Where a rule's number goes, scaled and blended on the way."""
@@ -83,7 +57,7 @@ class Output:
         role: Literal["update", "result"] = "update" if self.blend is Blend.ADD else "result"
         return Operand(self.name, storage(self.dtype), role)
 
-    def write(self, number: Value, site: Site) -> dict[str, Value]:
+    def write(self, number: Value, site: "Site") -> dict[str, Value]:
         if self.blend is not Blend.PLAIN:
             real = number.type if number.is_float else arithmetic(self.dtype)
             number = number.to(real) * site.alpha.to(real)
@@ -143,7 +117,7 @@ class Rule:
     def identity(self, builder: Builder) -> State:
         return tuple(builder.constant(type, 0) for type in self.state)
 
-    def read(self, site: Site) -> State:
+    def read(self, site: "Site") -> State:
         raise NotImplementedError
 
     def mask(self, state: State, valid: Value) -> State:
@@ -163,7 +137,7 @@ class Rule:
         """`combine` for sources in any order."""
         return self.combine(a, b)
 
-    def pointwise(self, site: Site) -> State:
+    def pointwise(self, site: "Site") -> State:
         """What `gather` needs to know of the target."""
         return ()
 
@@ -171,6 +145,6 @@ class Rule:
         """Take in a source that was `read` as `item`, and is tap `number` of their window."""
         raise NotImplementedError
 
-    def finish(self, state: State, site: Site) -> dict[str, Value]:
+    def finish(self, state: State, site: "Site") -> dict[str, Value]:
         """The bits of each written operand."""
         raise NotImplementedError

@@ -18,8 +18,8 @@ from ._tensors import is_null
 MAX_AXES = 6
 
 _AVERAGES = {
-    PoolingMode.AVERAGE_COUNT_INCLUDE_PADDING: Reduction("mean", divisor="padded"),
-    PoolingMode.AVERAGE_COUNT_EXCLUDE_PADDING: Reduction("mean", divisor="real"),
+    PoolingMode.AVERAGE_COUNT_INCLUDE_PADDING: Reduction("avg", divisor="padded"),
+    PoolingMode.AVERAGE_COUNT_EXCLUDE_PADDING: Reduction("avg", divisor="real"),
 }
 
 

@@ -66,7 +66,7 @@ def _pool(
 def _mean(node: Node) -> Reduction:
     # ONNX's node cases count the overhang of `ceil_mode` as padding, which PyTorch does not.
     all_taps = arguments.flag(node.get("count_include_pad", 0), "count_include_pad")
-    return Reduction("mean", divisor="window" if all_taps else "real")
+    return Reduction("avg", divisor="window" if all_taps else "real")
 
 
 def _norm(node: Node) -> Reduction:

@@ -18,7 +18,7 @@ from ._parameters import Geometry, pair, pool_method
 
 _REDUCTIONS = {
     "MAX": Reduction("max", skip_nan=True, finite=True),
-    "AVE": Reduction("mean", divisor="padded"),
+    "AVE": Reduction("avg", divisor="padded"),
 }
 
 

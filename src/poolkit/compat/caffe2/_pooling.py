@@ -79,7 +79,7 @@ class AveragePool(_Pool):
     def __init__(self, op: OperatorDef) -> None:
         super().__init__(op)
         include = arguments.flag(op.arg.get("count_include_pad", False), "count_include_pad")
-        self._reduction = Reduction("mean", divisor="window" if include else "real")
+        self._reduction = Reduction("avg", divisor="window" if include else "real")
         self._cudnn_mode = (
             cudnn.PoolingMode.AVERAGE_COUNT_INCLUDE_PADDING
             if include

@@ -63,9 +63,7 @@ class Operation:
     def average_pooling(self, pad_value: Any) -> Any:
         if pad_value is not None and not (isinstance(pad_value, numbers.Real) and pad_value == 0):
             raise ValueError(f"pad_value is {pad_value!r}, but must be 0 or None")
-        problem = self._pooling(
-            Reduction("mean", divisor="real" if pad_value is None else "window")
-        )
+        problem = self._pooling(Reduction("avg", divisor="real" if pad_value is None else "window"))
         return self._result(*pool(problem, self._x, None, self._tracked))
 
     def unpooling(self, outsize: Any) -> Any:

@@ -1,0 +1,45 @@
+"""The Lp norm. At an infinite p it selects the element of the largest magnitude."""
+
+import functools
+
+from poolkit._ir.convert import float_dtype
+from poolkit._plan.program import Buffers, Program
+from poolkit._problem.jobs import Backward
+from poolkit._problem.problem import Problem
+from poolkit._rules.norms import Norm, NormGradient, Powers
+from poolkit._stencil.rule import Output, Rule
+
+from . import Lowering
+from .extrema import extremum
+from .sums import float_total
+from .winners import winner_gradient
+
+_largest_magnitude = functools.partial(extremum, magnitude=True)
+
+
+def _powers(problem: Problem) -> Powers:
+    total = float_total(problem, [axis.window for axis in problem.axes])
+    return Powers.of(float(problem.reduction.p), problem.dtype, total)
+
+
+def _rule(problem: Problem, output: Output, program: Program) -> Rule:
+    if problem.reduction.selects:
+        return _largest_magnitude(problem, output, program)
+    return Norm(problem.dtype, _powers(problem), output, problem.skips_nan)
+
+
+def _gradient(job: Backward, program: Program, buffers: Buffers) -> None:
+    problem = job.problem
+    if problem.reduction.selects:
+        winner_gradient(job, program, buffers, signed=True)
+        return
+    powers = _powers(problem)
+    norms = program.temporary(problem.out_shape, float_dtype(powers.type))
+    rule = _rule(problem, Output("norms", norms.layout.dtype), program)
+    program.forward(rule, problem, norms=norms, **buffers)
+    dx = Output("dx", problem.dtype, job.blend)
+    gradient = NormGradient(problem.dtype, powers, dx, problem.skips_nan)
+    program.backward(gradient, problem, norms=norms, **buffers)
+
+
+LOWERING = Lowering(_rule, _gradient, winner_rule=_largest_magnitude)
