@@ -130,6 +130,27 @@ def test_exit_functions_may_pool_and_leave_a_program_running():
     assert python(EXITING) == ["1.0"]
 
 
+REFUSED_BY_XLA = """
+import jax, poolkit
+
+def refuse(*_, **__):
+    raise RuntimeError("refused")
+
+register, jax.ffi.register_ffi_target = jax.ffi.register_ffi_target, refuse
+for _ in range(3):
+    try:
+        poolkit.max_pool(jax.numpy.ones(2), 2)
+    except RuntimeError as error:
+        print(error)
+jax.ffi.register_ffi_target = register
+print(poolkit.max_pool(jax.numpy.ones(2), 2)[0])
+"""
+
+
+def test_a_handler_that_failed_to_register_is_tried_again_and_the_process_exits():
+    assert python(REFUSED_BY_XLA) == ["refused"] * 3 + ["1.0"]
+
+
 SHARDED = """
 import jax, numpy, poolkit
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
@@ -159,3 +180,36 @@ print(summed(indices).tolist() == [1, 1])
 
 def test_sharded_arrays():
     assert python(SHARDED, JAX_NUM_CPU_DEVICES="2") == ["True"] * 7
+
+
+UNEVEN = """
+import jax, numpy, poolkit
+from jax.sharding import AxisType, PartitionSpec as P
+jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Explicit,) * 2))
+x = numpy.arange(48, dtype="float32").reshape(4, 12)
+
+def check(vjp, x, spec, out_spec):
+    y, backward = vjp(x)
+    sharded_y, sharded_backward = vjp(jax.device_put(x, spec))
+    dx = sharded_backward(sharded_y)
+    print(numpy.allclose(sharded_y, y) and numpy.allclose(dx, backward(y)))
+    print((jax.typeof(sharded_y).sharding.spec, jax.typeof(dx).sharding.spec) == (out_spec, spec))
+
+check(poolkit.Pool("max", (4,)).vjp, x, P("a", "b"), P("a", None))
+check(poolkit.Pool("avg", (2,)).vjp, x, P("a", "b"), P("a", "b"))
+check(poolkit.Pool("lp", (2,)).vjp, x, P(None, ("a", "b")), P(None, None))
+
+def unpool(y):
+    indices = numpy.tile(numpy.arange(12, dtype="int32"), (4, 1))
+    if not isinstance(y, jax.Array):
+        return poolkit.max_unpool_vjp(y, indices, (13,))
+    indices = jax.device_put(indices, y.sharding)
+    restored, pull_back = jax.vjp(lambda y: poolkit.max_unpool(y, indices, (13,)), y)
+    return restored, lambda dx: pull_back(dx)[0]
+
+check(unpool, x, P("a", "b"), P("a", None))
+"""
+
+
+def test_an_explicitly_sharded_axis_is_gathered_if_its_output_does_not_divide():
+    assert python(UNEVEN, JAX_NUM_CPU_DEVICES="4") == ["True"] * 8

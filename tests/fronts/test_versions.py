@@ -1,9 +1,15 @@
 """A framework that is too old is refused with the version that is needed."""
 
+import importlib
 import re
+import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
+import poolkit
+from poolkit import _arrays
 from poolkit._problem.versions import require
 
 
@@ -30,3 +36,19 @@ def test_an_older_version_is_refused_with_both_numbers(found, least):
     message = f"poolkit needs package {least} or later, but {found} is installed."
     with pytest.raises(ImportError, match=re.escape(message)):
         require("package", found, least)
+
+
+@pytest.mark.parametrize(
+    ("package", "arrays", "old"),
+    [("jax", "jax.numpy", "0.7.2"), ("dask", "dask.array", "2024.8.2")],
+)
+def test_every_call_names_the_version_of_the_extra(package, arrays, old, monkeypatch):
+    project = tomllib.loads(Path(__file__).parents[2].joinpath("pyproject.toml").read_text())
+    least = project["project"]["optional-dependencies"][package][0].split(">=")[1]
+    x = importlib.import_module(arrays).ones(4)
+    monkeypatch.setattr(sys.modules[package], "__version__", old)
+    monkeypatch.delitem(sys.modules, f"poolkit._{package}", raising=False)
+    monkeypatch.setattr(_arrays, "_by_type", {})
+    for _ in range(2):
+        with pytest.raises(ImportError, match=f"needs {package} {least} or later, but {old} is"):
+            poolkit.max_pool(x, 2)

@@ -3,14 +3,18 @@
 import math
 from typing import Any, NoReturn
 
+import dask
 import numpy
 
 from poolkit._arrays import Adapter, adapter_for
 from poolkit._arrays.base import Array
 from poolkit._pool import Pool
 from poolkit._problem.dtypes import as_dtype
+from poolkit._problem.versions import require
 
-from .graph import Graph
+require("dask", dask.__version__, "2025.1")  # type: ignore[attr-defined]
+
+from .graph import Graph  # noqa: E402 (an older Dask fails in this import)
 
 
 def _check(x: Array) -> None:

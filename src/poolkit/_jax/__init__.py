@@ -1,5 +1,7 @@
 """JAX arrays, which only XLA may read or allocate: every call becomes part of a program."""
 
+# mypy: allow-untyped-calls
+
 import functools
 import math
 from collections.abc import Callable
@@ -7,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from poolkit import _engine
 from poolkit._arrays import Adapter
@@ -17,12 +20,15 @@ from poolkit._problem.dtypes import INT32, DType, as_dtype
 from poolkit._problem.jobs import Forward, Indices
 from poolkit._problem.layout import Layout, dense
 from poolkit._problem.unpool import Unpool
+from poolkit._problem.versions import require
 
-from . import primitive
+require("jax", jax.__version__, "0.10")
+
+from . import primitive  # noqa: E402 (an older JAX fails in this import)
 
 
 def _narrowed(dtype: DType) -> DType:
-    """Its 32-bit form, unless `jax_enable_x64` is set."""
+    """The dtype's 32-bit form, unless `jax_enable_x64` is set."""
     return as_dtype(jax.dtypes.canonicalize_dtype(dtype.numpy), "dtype")
 
 
@@ -42,10 +48,28 @@ def _job(pool: Pool, x: Array, train: bool = False) -> Forward:
     return Forward(problem, Indices(dtype=dtype))
 
 
+def _sharded_for(array: Array, out_shape: tuple[int, ...]) -> Array:
+    """The array, gathered along each dimension whose explicit sharding does not divide the output.
+
+    An output is sharded as the input is. Resharding first lets JAX give the gradient the sharding
+    of the original array.
+    """
+    sharding = jax.typeof(array).sharding
+    partitions = list(sharding.spec)
+    for dim, mesh_axes in enumerate(sharding.spec):
+        shards = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(mesh_axes))
+        if out_shape[dim] % shards:
+            partitions[dim] = None
+    if partitions == list(sharding.spec):
+        return array
+    return jax.reshard(array, NamedSharding(sharding.mesh, PartitionSpec(*partitions)))
+
+
 # Under `jit`, a repeated call outside any program skips all of the Python above.
 @functools.partial(jax.jit, static_argnums=0)
 def _pool(pool: Pool, x: Array) -> Any:
-    outputs = primitive.forward(_job(pool, x), x)
+    job = _job(pool, x)
+    outputs = primitive.forward(job, _sharded_for(x, job.problem.out_shape))
     return tuple(outputs) if pool.return_indices else outputs[0]
 
 
@@ -89,7 +113,7 @@ class JaxAdapter(Adapter):
         varying, of_y = (jax.typeof(each).manual_axis_type.varying for each in (indices, y))
         if varying - of_y:
             y = jax.lax.pcast(y, tuple(sorted(varying - of_y)), to="varying")
-        return primitive.run(job, y, indices)[0]
+        return primitive.run(job, _sharded_for(y, job.out_shape), indices)[0]
 
     def adopt(self, array: Any, name: str) -> NoReturn:
         raise TypeError(
@@ -114,7 +138,7 @@ class JaxAdapter(Adapter):
         return None if device.platform == "cpu" else int(device.local_hardware_id)
 
     def address(self, array: Array) -> int:
-        """Only its alignment is of use, and XLA's is as good as any."""
+        """A plan needs only the address's alignment, and XLA's buffers are fully aligned."""
         return 0
 
     def allocator(self, layout: Layout, gpu: int | None) -> Callable[[], Array]:

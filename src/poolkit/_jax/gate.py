@@ -113,7 +113,9 @@ class _Closer:
         self._state = state
 
     def __del__(self) -> None:
-        self._state.count_in(_CLOSED)
+        # An import that failed and was tried again leaves several closers for the one gate.
+        if self._state.inside >= 0:
+            self._state.count_in(_CLOSED)
         while self._state.inside != _CLOSED:
             time.sleep(0.001)
 
