@@ -1,4 +1,4 @@
-"""`poolkit.onnx` against ONNX's node cases, its shape inference and its reference evaluator."""
+"""`poolkit.onnx` against ONNX's node cases, shape inference and evaluator, and other runtimes."""
 
 import collections
 import itertools
@@ -9,6 +9,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from packaging.version import Version
 
 import poolkit.onnx
 from poolkit._plan import Plan
@@ -27,26 +28,72 @@ def model(nodes, shape, opset=22, **extra):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
 
 
-def test_every_pooling_case_of_onnx():
+@pytest.fixture(scope="module")
+def node_cases():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        cases = [case for case in collect_testcases(None) if "pool" in case.name]
+        return {case.name: case for case in collect_testcases(None) if "pool" in case.name}
+
+
+def check_node_case(case):
+    (only,), ((inputs, expected),) = case.model.graph.node, case.data_sets
+    evaluator = ReferenceEvaluator(case.model, new_ops=poolkit.onnx.OPS)
+    for outputs in (
+        run_node(only, inputs, case.model.opset_import[0].version),
+        evaluator.run(None, dict(zip(only.input, inputs, strict=True))),
+    ):
+        for actual, wanted in zip(outputs, expected, strict=True):
+            numpy.testing.assert_allclose(
+                actual, wanted, case.rtol, case.atol, err_msg=case.name, strict=True
+            )
+
+
+OVERHANG_CASE = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+
+
+def test_every_other_pooling_case_of_onnx(node_cases):
     ran = collections.Counter()
-    for case in cases:
-        (only,), ((inputs, expected),) = case.model.graph.node, case.data_sets
-        evaluator = ReferenceEvaluator(case.model, new_ops=poolkit.onnx.OPS)
-        for outputs in (
-            run_node(only, inputs, case.model.opset_import[0].version),
-            evaluator.run(None, dict(zip(only.input, inputs, strict=True))),
-        ):
-            for actual, wanted in zip(outputs, expected, strict=True):
-                numpy.testing.assert_allclose(
-                    actual, wanted, case.rtol, case.atol, err_msg=case.name, strict=True
-                )
-        ran[only.op_type] += 1
+    for case in node_cases.values():
+        if case.name != OVERHANG_CASE:
+            check_node_case(case)
+            ran[case.model.graph.node[0].op_type] += 1
     assert set(ran) == {op.__name__ for op in poolkit.onnx.OPS}
-    assert ran.total() >= 63
+    assert ran.total() >= 62
+
+
+@pytest.mark.xfail(
+    Version(onnx.__version__).release >= (1, 24),
+    reason="ONNX 1.24 counts overhang as padding, unlike ONNX 1.23, ONNX Runtime and PyTorch",
+    raises=AssertionError,
+    strict=True,
+)
+def test_onnxs_case_of_a_mean_that_overhangs(node_cases):
+    check_node_case(node_cases[OVERHANG_CASE])
+
+
+@pytest.mark.parametrize(
+    ("op_type", "opset", "attributes"),
+    [
+        ("MaxPool", 12, {"dilations": [2]}),
+        ("AveragePool", 11, {}),
+        ("AveragePool", 17, {"count_include_pad": 1}),
+        ("AveragePool", 22, {"count_include_pad": 1, "dilations": [2]}),
+        ("LpPool", 18, {}),
+    ],
+)
+def test_ceil_mode_agrees_with_onnx_runtime(op_type, opset, attributes, monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    onnxruntime = pytest.importorskip("onnxruntime")
+    for pads in [0, 0], [1, 1], [0, 2]:
+        pool = node(op_type, kernel_shape=[3], strides=[3], pads=pads, ceil_mode=1, **attributes)
+        network = model([pool], None, opset)
+        network.ir_version = 10
+        session = onnxruntime.InferenceSession(network.SerializeToString())
+        for size in range(5, 8):
+            x = numpy.arange(1, size + 1, dtype="float32").reshape(1, 1, size)
+            (actual,), (expected,) = run_node(pool, [x], opset), session.run(None, {"x": x})
+            numpy.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True)
 
 
 def test_a_whole_model(monkeypatch):
@@ -77,30 +124,33 @@ def test_a_whole_model(monkeypatch):
 
 
 @pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool", "LpPool"])
-def test_sizes_are_those_that_onnx_infers_in_each_opset(op_type):
+def test_sizes_in_every_opset_are_those_that_onnx_infers_for_22(op_type):
     sizes = collections.defaultdict(set)
-    options = [{"pads": [1, 1]}, {}, {"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}]
+    options = [{"pads": pads} for pads in ([0, 0], [1, 1], [0, 5])]
+    options += [{"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}]
     for opset, ceil_mode, option in itertools.product([18, 21, 22], [0, 1], options):
         pool = node(op_type, kernel_shape=[2], strides=[2], ceil_mode=ceil_mode, **option)
-        network = model([pool], X.shape, opset)
-        inferred = onnx.shape_inference.infer_shapes(network).graph.output[0].type.tensor_type
-        (y,) = ReferenceEvaluator(network, new_ops=poolkit.onnx.OPS).run(None, {"x": X})
-        assert list(y.shape) == [dim.dim_value for dim in inferred.shape.dim], (opset, pool)
+        inferred = onnx.shape_inference.infer_shapes(model([pool], X.shape, 22))
+        dims = inferred.graph.output[0].type.tensor_type.shape.dim
+        evaluator = ReferenceEvaluator(model([pool], X.shape, opset), new_ops=poolkit.onnx.OPS)
+        (y,) = evaluator.run(None, {"x": X})
+        assert list(y.shape) == [dim.dim_value for dim in dims], (opset, pool)
         sizes[opset].add(y.shape[2])
-    assert sizes == {18: {2, 3, 4}, 21: {2, 3, 4}, 22: {2, 3}}
+    assert sizes == {opset: {2, 3, 4, 5} for opset in (18, 21, 22)}
 
 
 @pytest.mark.parametrize(
     ("op_type", "opset", "attributes", "expected"),
     [
-        ("MaxPool", 21, {"pads": [1, 1], "ceil_mode": 1}, [1, 3, 5, -numpy.inf]),
+        ("MaxPool", 21, {"pads": [1, 1], "ceil_mode": 1}, [1, 3, 5]),
         ("MaxPool", 22, {"pads": [1, 1], "ceil_mode": 1}, [1, 3, 5]),
         ("MaxPool", 22, {"auto_pad": "VALID", "ceil_mode": 1}, [2, 4]),
         ("MaxPool", 22, {"auto_pad": "SAME_LOWER"}, [1, 3, 5]),
         ("MaxPool", 22, {"auto_pad": "same_upper", "dilations": [3]}, [3, 5, 4]),
         ("AveragePool", 1, {"pads": [1, 0]}, [1, 2.5, 4.5]),
         ("AveragePool", 7, {"pads": [1, 0], "count_include_pad": 1}, [0.5, 2.5, 4.5]),
-        ("AveragePool", 22, {"ceil_mode": 1, "count_include_pad": 1}, [1.5, 3.5, 2.5]),
+        ("AveragePool", 22, {"ceil_mode": 1, "count_include_pad": 1}, [1.5, 3.5, 5]),
+        ("AveragePool", 19, {"pads": [1, 1], "ceil_mode": 1}, [1, 2.5, 4.5]),
         ("AveragePool", 22, {"ceil_mode": 1}, [1.5, 3.5, 5]),
         ("AveragePool", 22, {"auto_pad": "SAME_UPPER", "count_include_pad": 1}, [1.5, 3.5, 2.5]),
         ("LpPool", 1, {"p": 0.5}, [(1 + 2**0.5) ** 2, (3**0.5 + 2) ** 2]),

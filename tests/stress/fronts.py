@@ -225,11 +225,11 @@ class Onnx(Front):
         if not problem.dtype.is_float and (is_global or drawn.kind != "max"):
             return None
         if drawn.kind == "avg":
-            return _counting(drawn, "real" if is_global else "window")
+            return _counting(drawn, "real" if is_global else "padded")
         return Reduction(drawn.kind, p=drawn.p) if drawn.p.is_integer() else None
 
     def roundings(self, problem):
-        return ["floor", "ceil_drop"]
+        return ["floor", "ceil_onnx"]
 
     def run(self, trial, ceil):
         from onnx.helper import make_node
@@ -245,7 +245,7 @@ class Onnx(Front):
             )
             attributes |= zip(("kernel_shape", "strides", "dilations"), steps, strict=True)
             attributes |= {"pads": before + after, "ceil_mode": int(ceil)}
-        if reduction.divisor == "window":
+        if reduction.kind == "avg" and reduction.divisor == "padded":
             attributes["count_include_pad"] = 1
         outputs = ["y", "indices"] if trial.has_indices and name == "MaxPool" else ["y"]
         node = make_node(name, ["x"], outputs, **attributes)

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 Size = Annotated[Any, "size"]
 """An int, which a generic kernel receives as a run-time argument."""
 
-Rounding = Literal["floor", "ceil", "ceil_drop"]
+Rounding = Literal["floor", "ceil", "ceil_drop", "ceil_onnx"]
 
 LARGEST = 1 << 40
 """The limit on a window's span, a stride, a padding and an output size."""
@@ -225,12 +225,15 @@ def padded_windows(
 ) -> Windows:
     """The windows that fit; `out` is below 1 if none does.
 
-    "ceil" lets the last window overhang; "ceil_drop" does too, unless it starts past the input.
+    "ceil" adds to the windows of "floor" one that overhangs the padding, if any of the padded input
+    is left over. "ceil_drop" adds that window only if it starts before the input ends. "ceil_onnx"
+    drops a last window that starts past the input even if "floor" has it, which takes an end
+    padding as long as the window.
     """
     free = size + before + after - dilation * (window - 1) - 1
     out = (free + (0 if rounding == "floor" else stride - 1)) // stride + 1
-    if rounding == "ceil_drop" and (out - 1) * stride >= size + before:
-        out -= 1
+    if rounding in ("ceil_drop", "ceil_onnx") and (out - 1) * stride >= size + before:
+        out = free // stride + 1 if rounding == "ceil_drop" else out - 1
     return Windows(size, out, window, stride, dilation, before, after)
 
 

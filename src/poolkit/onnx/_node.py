@@ -14,7 +14,7 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
 class Node:
-    """`version` is the opset that last changed the operator, and `outputs` how many are wanted."""
+    """A node's checked attributes and inputs. `outputs` is how many outputs it asks for."""
 
     def __init__(
         self, proto: onnx.NodeProto, attributes: dict[str, Any], opset: int | None
@@ -28,9 +28,8 @@ class Node:
         self._schema = schema = onnx.defs.get_schema(proto.op_type, opset)
         self._title = f"{proto.op_type} of opset {opset}"
         self._attributes = attributes
-        self.version = schema.since_version
         # An optional output that is left out may still have a place, with no name.
-        self.outputs = 1 + sum(map(bool, proto.output[1:]))
+        self.outputs = 1 + len([name for name in proto.output[1:] if name])
         if self.outputs > schema.max_output:
             raise ValueError(
                 f"node has outputs {proto.output}, but {self._title} gives {schema.max_output}"

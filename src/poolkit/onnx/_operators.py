@@ -20,9 +20,6 @@ from ._node import Node
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
-# From this opset on, `ceil_mode` drops a last window that would start past the input.
-_DROPS_SINCE = 22
-
 
 def _windows(node: Node, x: Array) -> list[Axis]:
     rank = x.ndim - 2
@@ -35,7 +32,8 @@ def _windows(node: Node, x: Array) -> list[Axis]:
         raise ValueError(f"pads is {list(pads)}, but must be left out with auto_pad {auto_pad}")
     rounding: Rounding = "floor"
     if arguments.flag(node.get("ceil_mode", 0), "ceil_mode") and auto_pad == "NOTSET":
-        rounding = "ceil_drop" if node.version >= _DROPS_SINCE else "ceil"
+        # The text has this rule from opset 22 only, but runtimes and exporters use it in all.
+        rounding = "ceil_onnx"
     if auto_pad.startswith("SAME"):
         return [same_windows(*step, lower=auto_pad == "SAME_LOWER") for step in steps]
     axes: list[Axis] = [
@@ -64,9 +62,8 @@ def _pool(
 
 
 def _mean(node: Node) -> Reduction:
-    # ONNX's node cases count the overhang of `ceil_mode` as padding, which PyTorch does not.
-    all_taps = arguments.flag(node.get("count_include_pad", 0), "count_include_pad")
-    return Reduction("avg", divisor="window" if all_taps else "real")
+    counts_padding = arguments.flag(node.get("count_include_pad", 0), "count_include_pad")
+    return Reduction("avg", divisor="padded" if counts_padding else "real")
 
 
 def _norm(node: Node) -> Reduction:
@@ -87,7 +84,8 @@ def _in_tensor(in_plane: Array, shape: tuple[int, ...], column_major: bool) -> A
     if column_major:
         indices = numpy.ravel_multi_index(numpy.unravel_index(indices, plane), plane, order="F")
     starts = numpy.arange(shape[0] * shape[1], dtype=numpy.int64) * math.prod(plane)
-    return numpy.where(in_plane < 0, -1, indices + starts.reshape(shape[:2] + (1,) * len(plane)))
+    starts = starts.reshape(shape[:2] + (1,) * len(plane))
+    return numpy.where(in_plane < 0, -1, starts + indices)
 
 
 def _max_unpool(node: Node, y: Array, indices: Array, output_shape: Array = None) -> list[Array]:
