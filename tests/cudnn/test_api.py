@@ -2,14 +2,18 @@
 
 import ctypes
 import gc
+import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy
 import pytest
 from support.descriptors import expect
 
 from poolkit import cudnn
-from poolkit.cudnn import api
+from poolkit.compat import cupy as helpers
+from poolkit.cudnn import _handle, api
+from poolkit.cudnn._engine import Engine
 from poolkit.cudnn._resource import look_up
 
 HANDLE = cudnn.Handle()
@@ -55,6 +59,8 @@ INT_ARRAYS = {
     ".ctypes": lambda a: a.ctypes,
     "ctypes array": lambda a: (ctypes.c_int * len(a))(*a),
     "pointer": lambda a: a.ctypes.data_as(ctypes.POINTER(ctypes.c_int)),
+    "unsigned": lambda a: a.view("uintc").ctypes,
+    "bytes": lambda a: a.ctypes.data_as(ctypes.POINTER(ctypes.c_char)),
     "list": lambda a: a.tolist(),
     "int64 array": lambda a: a.astype("int64"),
 }
@@ -125,6 +131,8 @@ SCALARS = {
     ".ctypes": lambda a: a.ctypes,
     "ctypes number": numpy.ctypeslib.as_ctypes,
     "byref": lambda a: ctypes.byref(numpy.ctypeslib.as_ctypes(a)),
+    "pointer": lambda a: ctypes.pointer(numpy.ctypeslib.as_ctypes(a)),
+    "void pointer": lambda a: a.ctypes.data_as(ctypes.c_void_p),
     "0-d array": lambda a: a,
     "1-d array": lambda a: a[None],
     "float": float,
@@ -147,6 +155,70 @@ def test_pooling_with_each_kind_of_scalar(spell, dtype):
         pool.set(1, 0, (2,), 0, 2)
         api.poolingBackward(HANDLE.value, pool.value, alpha, 0, 0, *ys, None, None, 0.0, *dxs)
         assert dx.tolist() == [[[1.25, 1.25, 1.5, 1.5]]]
+
+
+TYPED_POINTERS = {
+    ".ctypes": lambda a: a.ctypes,
+    "byref": lambda a: ctypes.byref(numpy.ctypeslib.as_ctypes(a)),
+    "pointer": lambda a: a.ctypes.data_as(ctypes.POINTER(numpy.ctypeslib.as_ctypes_type(a.dtype))),
+}
+
+
+@pytest.mark.parametrize("spell", TYPED_POINTERS.values(), ids=TYPED_POINTERS)
+@pytest.mark.parametrize("name", ["alpha", "beta"])
+@pytest.mark.parametrize(
+    ("dtype", "given"), [("float32", "float64"), ("float64", "float32"), ("float32", "int32")]
+)
+def test_a_scalars_pointer_of_the_wrong_type(spell, name, dtype, given):
+    x, one = numpy.full((1, 2), 5, dtype), numpy.ones(1, given)
+    alpha, beta = (spell(one), 0.0) if name == "alpha" else (1.0, spell(one))
+    message = f"{name} points to {given}, but must point to {dtype}"
+    with cudnn.TensorDescriptor.from_array(x) as d, expect("BAD_PARAM", message):
+        api.activationForward(HANDLE.value, 1, alpha, d.value, x, beta, d.value, x)
+    assert (x == 5).all()
+
+
+@pytest.mark.parametrize("spell", TYPED_POINTERS.values(), ids=TYPED_POINTERS)
+def test_an_integer_arrays_pointer_of_the_wrong_type(spell):
+    padding, message = numpy.ones(2, "int64"), "paddingA points to int64, but must point to int32"
+    with cudnn.PoolingDescriptor() as pool, expect("BAD_PARAM", message):
+        api.setPoolingNdDescriptor(pool.value, 0, 2, [3, 3], spell(padding), [1, 1])
+
+
+@pytest.mark.parametrize("create", [lambda: api.create("cuda"), helpers.get_handle])
+def test_addresses_follow_cupys_current_stream_unless_one_is_set(create, monkeypatch):
+    """CuPy and the GPU are mocked: `test_cupy_helpers.py` has the real ones."""
+    current, streams = SimpleNamespace(ptr=0), []
+    cuda = SimpleNamespace(
+        get_current_stream=lambda gpu: current,
+        is_available=lambda: True,
+        runtime=SimpleNamespace(getDevice=lambda: 0),
+    )
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(helpers, "_thread", SimpleNamespace())
+    monkeypatch.setattr(_handle, "_open", lambda device, engine: Engine(0))
+    for method in "forward", "backward":
+        monkeypatch.setattr(
+            cudnn.ActivationDescriptor, method, lambda _, handle, *__: streams.append(handle.stream)
+        )
+    handle, descriptor = create(), cudnn.TensorDescriptor("float", (1, 4))
+
+    def streams_of_both_calls(memory):
+        streams.clear()
+        x = descriptor.value, memory
+        api.activationForward(handle, 1, 1.0, *x, 0.0, *x)
+        api.activationBackward(handle, 1, 1.0, *x, *x, *x, 0.0, *x)
+        return streams
+
+    current.ptr = 0x10000
+    assert streams_of_both_calls(0x30000) == [0x10000] * 2
+    for chosen, expected in [(0x20000, 0x20000), (0, 0), (None, 0x10000)]:
+        api.setStream(handle, chosen)
+        assert streams_of_both_calls(0x30000) == [expected] * 2
+        assert api.getStream(handle) == expected
+    # An array has a current stream of its own, which the call then finds.
+    assert streams_of_both_calls(numpy.ones(4, "float32")) == [None, None]
+    api.destroy(handle)
 
 
 @pytest.mark.parametrize("alpha", [0, 1, None])

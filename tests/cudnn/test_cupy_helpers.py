@@ -89,6 +89,31 @@ def test_the_flat_layer_runs_on_cupys_current_stream():
         assert x.tolist() == [[0, 0, 0, 1]]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("create", [api.create, helpers.get_handle])
+def test_an_older_handle_follows_cupys_current_stream(create):
+    """Only work on the capturing stream enters the graph, and so waits for its launch."""
+    cupy = pytest.importorskip("cupy")
+    x = cupy.full((1, 4), -1.0)
+    handle, tensor = create(), helpers.create_tensor_descriptor(x)
+
+    def relu():
+        api.activationForward(handle, 1, 1.0, tensor.value, x.data.ptr, 0.0, tensor.value, x.data)
+
+    relu()
+    x.fill(-1)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        relu()
+        graph = stream.end_capture()
+        cupy.cuda.Device().synchronize()
+        assert x.tolist() == [[-1] * 4]
+        graph.launch()
+        assert x.tolist() == [[0] * 4]
+    api.destroy(handle)
+
+
 def test_refusals():
     x = numpy.zeros((1, 1, 4, 4))
     with pytest.raises(ValueError, match=r"^ksize, stride, and pad must be of same length$"):

@@ -60,9 +60,9 @@ def _owning(descriptor: Any) -> Descriptor:
 
 
 def get_handle() -> int:
-    """This thread's handle for CuPy's current GPU and stream, or for the CPU.
+    """This thread's handle for CuPy's current GPU, or for the CPU if CuPy is not imported.
 
-    It is the CPU's unless CuPy has been imported.
+    Any stream that was set on it is cleared, so each call runs on the stream that is then current.
 
     >>> get_handle() == get_handle()
     True
@@ -72,8 +72,7 @@ def get_handle() -> int:
     handles = vars(_thread).setdefault("handles", {})
     if device not in handles or not handles[device].is_initialized:
         handles[device] = cudnn.Handle(device)
-    if cupy and device != "cpu":
-        handles[device].stream = cupy.cuda.get_current_stream()
+    handles[device].stream = None
     return int(handles[device].value)
 
 

@@ -1,4 +1,4 @@
-"""Arguments as people write them -> clean values, or a `CudnnError`."""
+"""Turns arguments as people write them into clean values, or raises a `CudnnError`."""
 
 import ctypes
 import functools
@@ -33,16 +33,16 @@ DATA_TYPES = {dtype: code for code, dtype in DTYPES.items()}
 NULL_PAGE = 4096
 """No memory lies below this address, so such a number is a null pointer or a mistake."""
 
-_POINTERS = (
-    ctypes.c_void_p,
-    ctypes._Pointer,
-    type(ctypes.byref(ctypes.c_int())),
-    type(numpy.empty(0).ctypes),
-)
+_BYREF: Any = type(ctypes.byref(ctypes.c_int()))
+_NUMPY_POINTER: Any = type(numpy.empty(0).ctypes)
+_POINTERS = (ctypes.c_void_p, ctypes._Pointer, _BYREF, _NUMPY_POINTER)
+
+# The codes that ctypes and NumPy both give to numbers of more than one byte.
+_NUMBER_CODES = tuple("hHiIlLqQefdg")
 
 
 def with_status(clean: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`clean`, with its refusals as BAD_PARAM."""
+    """Wrap `clean` so that its `TypeError` or `ValueError` is raised as BAD_PARAM."""
 
     @functools.wraps(clean)
     def cleaned(*positional: Parameters.args, **named: Parameters.kwargs) -> Result:
@@ -82,7 +82,7 @@ def check_count(count: int, name: str, least: int, most: int) -> None:
 
 
 def member(value: Any, name: str, kind: type[Member]) -> Member:
-    """From a member, its number, or its name in any letter case, with or without the prefix."""
+    """The member that `value` is, numbers or names: in any case and with or without the prefix."""
     if type(value) is kind:
         return value
     is_number = is_integer(value) and type(value) not in PREFIXES
@@ -95,7 +95,7 @@ def member(value: Any, name: str, kind: type[Member]) -> Member:
 
 
 def data_type(value: Any, name: str = "dtype") -> DataType:
-    """From a `DataType` in any spelling, or a framework's dtype. "float" is cuDNN's: 32 bits."""
+    """The `DataType` for any of its spellings, or for a framework's dtype. "float" has 32 bits."""
     label = value.strip().upper().removeprefix(PREFIXES[DataType]) if isinstance(value, str) else ""
     if value is None or is_integer(value) or label in map(str.upper, DataType.__members__):
         code = member(value, name, DataType)
@@ -116,7 +116,7 @@ def tensor_format(value: Any) -> TensorFormat:
 
 
 def address(value: Any, name: str) -> int | None:
-    """What an integer, a ctypes pointer or None (null) points to; None for anything else."""
+    """The address in an integer, a ctypes pointer or None (null); None for anything else."""
     if value is None or isinstance(value, _POINTERS):
         return ctypes.cast(value, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
     if not is_integer(value):
@@ -124,3 +124,19 @@ def address(value: Any, name: str) -> int | None:
     if not 0 <= int(value) < 1 << 63:
         raise bad_param(f"{name} is {value}, but an address must be in [0, 2**63)")
     return int(value)
+
+
+def pointee(pointer: Any) -> numpy.dtype[Any] | None:
+    """The type of the numbers that a pointer points to; None for an address, `void *` or bytes."""
+    if isinstance(pointer, _NUMPY_POINTER):
+        dtype: numpy.dtype[Any] = pointer._arr.dtype
+        return dtype if dtype.char in _NUMBER_CODES else None
+    if isinstance(pointer, _BYREF):
+        element: Any = type(pointer._obj)
+    elif isinstance(pointer, ctypes._Pointer):
+        element = pointer._type_
+    else:
+        return None
+    while issubclass(element, ctypes.Array):
+        element = element._type_
+    return numpy.dtype(element) if getattr(element, "_type_", None) in _NUMBER_CODES else None

@@ -99,3 +99,13 @@ class Handle(Resource[Engine]):
         if not self.is_initialized:
             return super().__repr__()
         return f"Handle({self.device!r}, {self.engine!r}, {self.stream})"
+
+
+class BorrowedHandle(Handle):
+    """Another handle's engine on a given stream, for one call.
+
+    Threads may share the other handle, so its own stream must not change.
+    """
+
+    def __init__(self, handle: Handle, stream: int) -> None:
+        self._state, self._value, self._stream = handle._get(), handle.value, stream

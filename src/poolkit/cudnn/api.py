@@ -106,13 +106,13 @@ def destroy(handle: int) -> None:
 
 
 def setStream(handle: int, stream: Any) -> None:
-    """Later calls with `handle` go to `stream`."""
+    """Send later calls with `handle` to `stream`, or for None to the current stream again."""
     look_up(handle, "handle", Handle).stream = stream
 
 
 def getStream(handle: int) -> int:
-    """The stream's address; 0 if none was set."""
-    return look_up(handle, "handle", Handle).stream or 0
+    """The address of the stream that was set, or else of CuPy's current stream, or else 0."""
+    return _flat.stream_for_addresses(look_up(handle, "handle", Handle))
 
 
 # Tensors
