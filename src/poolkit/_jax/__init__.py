@@ -99,20 +99,24 @@ class JaxAdapter(Adapter):
             check_like("dy", dy.dtype, dy.shape, spec.dtype.numpy, spec.shape)
             return pull_back(dy)[0]
 
-        return (y, *indices) if has_indices else y, backward
+        result = (y, *indices) if has_indices else y
+        return result, backward
 
     def unpool(self, job: Unpool, y: Array, indices: Array, check: bool | None) -> Array:
         traced = isinstance(indices, jax.core.Tracer)
         if traced and check:
             raise ValueError("check_indices is True, but traced indices have no values to check")
-        if not traced and (self.gpu(indices) is None if check is None else check):
+        if check is None:
+            check = not traced and self.gpu(indices) is None
+        if check:
             # Even indices that a program closes over can be read now.
             with jax.ensure_compile_time_eval():
                 job.check_indices(indices)
         # Under `shard_map` a result varies between devices as the first input does.
-        varying, of_y = (jax.typeof(each).manual_axis_type.varying for each in (indices, y))
-        if varying - of_y:
-            y = jax.lax.pcast(y, tuple(sorted(varying - of_y)), to="varying")
+        of_indices = jax.typeof(indices).manual_axis_type.varying
+        missing = of_indices - jax.typeof(y).manual_axis_type.varying
+        if missing:
+            y = jax.lax.pcast(y, tuple(sorted(missing)), to="varying")
         return primitive.run(job, _sharded_for(y, job.out_shape), indices)[0]
 
     def adopt(self, array: Any, name: str) -> NoReturn:

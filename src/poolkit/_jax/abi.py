@@ -20,7 +20,7 @@ def _struct(name: str, /, **fields: Any) -> Any:
 
 
 def _function(arguments: Any) -> Any:
-    """Gives an error or null. These do not block, so they keep the GIL."""
+    """An XLA function's type. It gives an error or null, and keeps the GIL as it never blocks."""
     return ctypes.PYFUNCTYPE(c_void_p, POINTER(arguments))
 
 
@@ -85,7 +85,7 @@ def answer_query(frame: Any) -> bool:
 
 
 def buffers(frame: Any) -> list[Any]:
-    """The arguments and then the results."""
+    """The call's argument buffers, and then its result buffers."""
     groups = frame.arguments, frame.results
     return [pointer[0] for group in groups for pointer in group.each[: group.count]]
 

@@ -30,7 +30,7 @@ def forward(job: Forward, x: Array) -> list[Array]:
 
 
 def _reads_input(job: Forward | Backward) -> bool:
-    """Its gradient needs x. No kernel gives such a pool's forward derivative."""
+    """Whether the job's gradient needs x. No kernel gives such a pool's forward derivative."""
     return job.problem.residual == "input" and job.problem.result.is_float
 
 
@@ -42,7 +42,7 @@ _reverse_only.defvjp(
 
 
 def _abstract(*inputs: Any, job: Job) -> list[Any]:
-    """Outputs are sharded as the first input is."""
+    """The types of the job's outputs, which are sharded as the first input is."""
     return [
         inputs[0].update(shape=spec.shape, dtype=spec.dtype.numpy, weak_type=False)
         for spec in job.outputs
@@ -56,7 +56,8 @@ def _batched(job: Any, dim: int, size: int) -> Any:
     if isinstance(job, Forward | Backward | Select):
         return replace(job, problem=_batched(job.problem, dim, size))
     shape = (*job.shape[:dim], size, *job.shape[dim:])
-    larger = replace(job, shape=shape, dims=tuple(each + (each >= dim) for each in job.dims))
+    dims = tuple(each if each < dim else each + 1 for each in job.dims)
+    larger = replace(job, shape=shape, dims=dims)
     larger.check()
     return larger
 
@@ -84,7 +85,7 @@ def _jvp(inputs: Sequence[Array], tangents: Sequence[Array], *, job: Any) -> Any
         )
     if isinstance(job, Forward) and job.problem.residual == "winners":
         outputs = run(replace(job, train=True), *inputs)
-        positions = outputs[1 + bool(job.indices) :]
+        positions = outputs[2:] if job.indices else outputs[1:]
         outputs, job = outputs[: len(job.outputs)], Select(job.problem)
     else:
         outputs = run(job, *inputs)
@@ -109,7 +110,7 @@ def _transpose(cotangents: Sequence[Array], linear: Any, *positions: Array, job:
     if isinstance(job, Forward) and job.problem.residual != "nothing":
         raise NotImplementedError("only a sum or a mean that keeps NaN is linear")
     cotangent = ad.instantiate_zeros(cotangents[0])
-    return [*run(_transposed(job), cotangent, *positions), *[None] * len(positions)]
+    return run(_transposed(job), cotangent, *positions) + [None] * len(positions)
 
 
 _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))

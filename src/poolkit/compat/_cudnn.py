@@ -11,7 +11,7 @@ Descriptor = cudnn.PoolingDescriptor | cudnn.ActivationDescriptor
 
 
 def takes(x: Input) -> bool:
-    """Whether a tensor descriptor can describe it."""
+    """Whether a tensor descriptor can describe x."""
     return 2 <= len(x.layout.shape) <= 8 and 0 not in x.layout.shape
 
 
@@ -33,12 +33,14 @@ def backward(
 
 @functools.cache
 def handle_at(gpu: int | None) -> cudnn.Handle:
-    """One that nobody gives a stream, so that threads can share it."""
+    """The device's handle. Nobody gives it a stream, so threads can share it."""
     return cudnn.Handle("cpu" if gpu is None else f"cuda:{gpu}")
 
 
 def _tensors(channels_last: bool, *arrays: Array) -> tuple[Array, ...]:
     """Views of logical shape (N, C, ...), by the one method that every framework spells alike."""
-    for dim in reversed(range(2, arrays[0].ndim if channels_last else 0)):
+    if not channels_last:
+        return arrays
+    for dim in reversed(range(2, arrays[0].ndim)):
         arrays = tuple([array.swapaxes(dim - 1, dim) for array in arrays])
     return arrays

@@ -71,7 +71,7 @@ def problem_of(
 
 
 def pool(problem: Problem, x: Input, indices: Indices | None, train: bool) -> tuple[Any, Gradient]:
-    """y or (y, indices) of a max or a mean, and if `train` the function that gives dx."""
+    """Run a max or a mean. Returns y or (y, indices), and dx's function, which needs `train`."""
     outputs = _engine.run(Forward(problem, indices, train), x.array)
     shown = 2 if indices else 1
 
@@ -79,7 +79,8 @@ def pool(problem: Problem, x: Input, indices: Indices | None, train: bool) -> tu
         dy = x.companion(dy, "dy", problem.out_shape).array
         return _engine.run(Backward(problem), dy, *outputs[shown:], order=x.layout.order)[0]
 
-    return tuple(outputs[:shown]) if indices else outputs[0], backward
+    result = tuple(outputs[:shown]) if indices else outputs[0]
+    return result, backward
 
 
 def enumerated(value: Any, name: str, members: tuple[str, ...]) -> str:

@@ -41,7 +41,7 @@ _thread = threading.local()
 
 
 class Descriptor:
-    """Owns the integer `value`: unless that is 0, `destroyer(value)` runs on collection.
+    """The owner of the integer `value`: unless that is 0, `destroyer(value)` runs on collection.
 
     >>> from poolkit.cudnn import api
     >>> tensor = Descriptor(api.createTensorDescriptor(), api.destroyTensorDescriptor)
@@ -55,7 +55,7 @@ class Descriptor:
 
 
 def _owning(descriptor: Any) -> Descriptor:
-    """The destroyer's hold on `descriptor` keeps its value valid."""
+    """Wrap a descriptor object. The destroyer's hold on it keeps its value valid."""
     return Descriptor(descriptor.value, lambda _: descriptor.destroy())
 
 
@@ -89,7 +89,7 @@ def get_data_type(dtype: Any) -> int:
 
 
 def _library(array: Any, name: str) -> Any:
-    """NumPy or CuPy, for a float array of theirs."""
+    """The module, NumPy or CuPy, that a float array belongs to."""
     is_numpy = isinstance(array, numpy.ndarray)
     if not is_numpy and adapter_for(array).kind != "CuPy array":
         raise TypeError(f"{name} is a {type(array).__name__}, but must be a CuPy or NumPy array")
@@ -105,7 +105,7 @@ def _check_contiguous(array: Any, name: str) -> None:
 
 
 def _dims(arr: Any, format: Any) -> tuple[int, ...]:
-    """A 4-d array in NHWC has its channels last in its shape too."""
+    """The array's dimensions as (N, C, ...). A 4-d NHWC array has C last in its shape."""
     _check_contiguous(arr, "arr")
     if arr.ndim == 4 and tensor_format(format) is TensorFormat.NHWC:
         first, height, width, channels = arr.shape
@@ -114,7 +114,7 @@ def _dims(arr: Any, format: Any) -> tuple[int, ...]:
 
 
 def create_tensor_descriptor(arr: Any, format: int = TensorFormat.NCHW) -> Descriptor:
-    """For a C-contiguous array. Only a 4-d one uses `format`.
+    """The descriptor of a C-contiguous array. Only a 4-d one uses `format`.
 
     >>> from poolkit.cudnn import api
     >>> tensor = create_tensor_descriptor(numpy.empty((1, 4, 5, 3), "f"), api.CUDNN_TENSOR_NHWC)
@@ -127,7 +127,7 @@ def create_tensor_descriptor(arr: Any, format: int = TensorFormat.NCHW) -> Descr
 
 
 def create_tensor_nd_descriptor(arr: Any) -> Descriptor:
-    """For a C-contiguous array; an empty one gives the null descriptor.
+    """The descriptor of a C-contiguous array; an empty one gives the null descriptor.
 
     >>> create_tensor_nd_descriptor(numpy.empty((0, 3))).value
     0
@@ -137,7 +137,7 @@ def create_tensor_nd_descriptor(arr: Any) -> Descriptor:
 
 
 def create_filter_descriptor(arr: Any, format: int = TensorFormat.NCHW) -> Descriptor:
-    """For a C-contiguous array of 3 to 8 dimensions.
+    """The filter descriptor of a C-contiguous array of 3 to 8 dimensions.
 
     >>> from poolkit.cudnn import api
     >>> weights = create_filter_descriptor(numpy.empty((8, 3, 5, 5), "f"))
@@ -166,7 +166,7 @@ def _pooling(ksize: Any, stride: Any, pad: Any, mode: int) -> cudnn.PoolingDescr
 def create_pooling_descriptor(
     ksize: Sequence[int], stride: Sequence[int], pad: Sequence[int], mode: int
 ) -> Descriptor:
-    """With NOT_PROPAGATE_NAN. The stride comes before the padding, unlike in cuDNN.
+    """A pooling descriptor with NOT_PROPAGATE_NAN. Unlike in cuDNN, stride precedes padding.
 
     >>> from poolkit.cudnn import api
     >>> pool = create_pooling_descriptor((3, 3), (2, 2), (1, 1), api.CUDNN_POOLING_MAX)
@@ -226,7 +226,7 @@ def pooling_backward(
 
 
 def activation_forward(x: Any, mode: int, coef: float = 0.0) -> Any:
-    """A new array, for an `x` of any rank. A ReLU takes NaN for 0.
+    """The activation of `x`, of any rank, as a new array. A ReLU takes NaN for 0.
 
     >>> from poolkit.cudnn import api
     >>> activation_forward(numpy.array([-1.0, 2.0]), api.CUDNN_ACTIVATION_RELU)

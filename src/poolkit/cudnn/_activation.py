@@ -61,7 +61,7 @@ class ActivationDescriptor(Operation[ActivationFields]):
         coef: float = 0.0,
         swish_beta: float | None = None,
     ) -> None:
-        """`cudnnSetActivationDescriptor`. Without a `swish_beta`, the present one stays."""
+        """Set the fields as `cudnnSetActivationDescriptor` does. `swish_beta` stays if omitted."""
         fields = ActivationFields(
             arguments.member(mode, "mode", ActivationMode),
             arguments.member(nan, "nan", NanPropagation),

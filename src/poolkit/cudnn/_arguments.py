@@ -82,7 +82,7 @@ def check_count(count: int, name: str, least: int, most: int) -> None:
 
 
 def member(value: Any, name: str, kind: type[Member]) -> Member:
-    """The member that `value` is, numbers or names: in any case and with or without the prefix."""
+    """An enum's member, from itself, its number or its name (any letter case, prefix optional)."""
     if type(value) is kind:
         return value
     is_number = is_integer(value) and type(value) not in PREFIXES

@@ -13,8 +13,9 @@ Launch = Callable[[list[int], int, float, float], None]
 
 
 class Request(NamedTuple):
-    """fields: the pooling or activation descriptor's.
+    """A checked call, for an engine to prepare.
 
+    fields: the pooling or activation descriptor's.
     layouts: the tensors by name, in the order of their addresses. The last is the output.
     adapter: that of the first tensor that is an array, if any is.
     """

@@ -112,7 +112,7 @@ def stream_for_addresses(handle: Handle) -> int:
 
 
 def _handle_for(value: Any, *tensors: BoundTensor | None) -> Handle:
-    """The handle for one call. Addresses have no stream, so CuPy's bindings used the current."""
+    """The handle for one call. On addresses alone it follows CuPy, as CuPy's bindings did."""
     handle = look_up(value, "handle", Handle)
     if all(tensor is None or isinstance(tensor.memory, int) for tensor in tensors):
         return BorrowedHandle(handle, stream_for_addresses(handle))

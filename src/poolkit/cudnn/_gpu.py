@@ -22,7 +22,7 @@ def device_label(gpu: int | None) -> str:
 
 
 def open_gpu(gpu: int | None) -> int:
-    """`gpu`, checked; or for None, the GPU of the current context or else the first."""
+    """Check the GPU's ordinal. None means the current context's GPU, or else the first."""
     try:
         count = driver.call("cuDeviceGetCount")
     except (ImportError, driver.DriverError) as error:
@@ -37,7 +37,7 @@ def open_gpu(gpu: int | None) -> int:
 
 @functools.cache
 def _pointer_query() -> Callable[[int], Any] | None:
-    """None where there is no driver. It does not start one: a CPU program may yet fork."""
+    """The driver's pointer query, if any. No driver is started, since a CPU program may fork."""
     try:
         from cuda.bindings import driver as bindings
 
@@ -50,7 +50,7 @@ def _pointer_query() -> Callable[[int], Any] | None:
 
 
 def check_side(address: int, gpu: int | None, name: str) -> None:
-    """Refuse an address that the driver knows `gpu` cannot reach. Any can reach pinned memory."""
+    """Refuse an address that the driver knows `gpu` cannot reach. Pinned memory always passes."""
     query = _pointer_query()
     if query is None:
         return

@@ -44,7 +44,7 @@ def _stream_address(stream: Any) -> int:
 
 
 class Handle(Resource[Engine]):
-    """Where calls run.
+    """The device, engine and stream on which calls run.
 
     device: "cpu", "cuda:N", or "cuda" for the current GPU.
     engine: "poolkit" for generated kernels, or "cudnn" for NVIDIA's library.
@@ -69,12 +69,12 @@ class Handle(Resource[Engine]):
 
     @property
     def device(self) -> str:
-        """Either "cpu" or like "cuda:0"."""
+        """The device's name: "cpu", or one like "cuda:0"."""
         return _gpu.device_label(self._get().gpu)
 
     @property
     def engine(self) -> str:
-        """Either "poolkit" or "cudnn"."""
+        """The engine's name: "poolkit" or "cudnn"."""
         return self._get().name
 
     @property

@@ -17,7 +17,7 @@ _KINDS = ("NumPy array", "CuPy array", "PyTorch tensor")
 
 
 class _Addresses(Adapter):
-    """Lets a call treat an integer as it does an array."""
+    """An adapter that lets a call treat an integer address as it does an array."""
 
     kind = "address"
 
@@ -85,7 +85,7 @@ def as_memory(memory: Any) -> Any:
 
 
 def same_places(a: Layout, b: Layout) -> bool:
-    """Equal, but for the strides of dimensions of length 1."""
+    """Whether two layouts are equal, but for the strides of dimensions of length 1."""
     if a == b:
         return True
     steps = zip(a.shape, a.strides, b.strides, strict=False)

@@ -26,7 +26,7 @@ Fields = TypeVar("Fields")
 FORWARD, BACKWARD = ("x", "y"), ("y", "dy", "x", "dx")
 
 _Tensor = tuple[Layout | None, Adapter, Any]
-"""Its descriptor's layout if it has one, and its memory with the adapter for that."""
+"""A tensor argument: its descriptor's layout if it has one, an adapter, and its memory."""
 
 
 class Operation(Resource[Fields]):
@@ -44,7 +44,7 @@ class Operation(Resource[Fields]):
     def _run(
         self, handle: Handle, names: tuple[str, ...], given: tuple[Any, ...], alpha: Any, beta: Any
     ) -> None:
-        """The last of the tensors is the output."""
+        """Check and run a call. The last of the tensors is the output."""
         if not isinstance(handle, Handle):
             raise bad_param(f"handle is a {type(handle).__name__}, but must be a Handle")
         engine, fields = handle._get(), self._get()
@@ -159,7 +159,7 @@ def _checked(tensor: _Tensor, name: str, gpu: int | None) -> tuple[Layout, Calla
 
 
 def layout_of(tensor: Any, name: str) -> Layout:
-    """That of a descriptor, a bound one or an array."""
+    """The layout of a descriptor, a bound descriptor or an array."""
     if isinstance(tensor, BoundTensor):
         tensor = tensor.descriptor
     return tensor._get() if isinstance(tensor, TensorDescriptor) else array_layout(tensor, name)

@@ -49,7 +49,7 @@ def _check_rank(fields: PoolingFields, shape: tuple[int, ...], name: str) -> Non
 
 
 def _problem(fields: PoolingFields, layouts: dict[str, Layout], x: str, y: str) -> Problem:
-    """The output size is `y`'s, whatever the formula gives."""
+    """The problem for these tensors. Its output size is `y`'s, whatever the formula gives."""
     shape, _, dtype = layouts[x]
     out_shape = layouts[y].shape
     _check_rank(fields, shape, x)
@@ -111,7 +111,7 @@ class PoolingDescriptor(Operation[PoolingFields]):
         padding: Sequence[int] | int,
         stride: Sequence[int] | int,
     ) -> None:
-        """`cudnnSetPoolingNdDescriptor`. One integer `padding` or `stride` serves every axis."""
+        """Set the fields. One integer `padding` or `stride` serves every axis."""
         mode = arguments.member(mode, "mode", PoolingMode)
         nan = arguments.member(nan, "nan", NanPropagation)
         window = arguments.integers(window, "window")
@@ -130,7 +130,7 @@ class PoolingDescriptor(Operation[PoolingFields]):
         stride_h: int,
         stride_w: int,
     ) -> None:
-        """`cudnnSetPooling2dDescriptor`."""
+        """Set a pooling over two axes, as `cudnnSetPooling2dDescriptor` does."""
         self.set(mode, nan, (window_h, window_w), (padding_h, padding_w), (stride_h, stride_w))
 
     def get_2d(self) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ State = TypeVar("State")
 Kind = TypeVar("Kind", bound="Resource[Any]")
 
 FIRST_VALUE = 1 << 16
-"""Above every enum's numbers, since old calls take a mode where new ones take a descriptor."""
+"""Values start above every enum's numbers: old calls take a mode where new ones take a value."""
 
 # A value is never used twice, so a stale one cannot reach a newer object.
 _values = itertools.count(FIRST_VALUE)
@@ -20,7 +20,7 @@ _alive: "weakref.WeakValueDictionary[int, Resource[Any]]" = weakref.WeakValueDic
 
 
 class Resource(Generic[State]):
-    """Unset, then set any number of times, then destroyed: by hand, by `with` or on collection."""
+    """A handle or descriptor. It may be set often, and ends by `destroy`, `with` or collection."""
 
     _unusable = Status.BAD_PARAM
 
@@ -36,11 +36,11 @@ class Resource(Generic[State]):
 
     @property
     def is_initialized(self) -> bool:
-        """It has been set, and not destroyed."""
+        """Whether this object has been set, and not destroyed."""
         return self._state is not None
 
     def destroy(self) -> None:
-        """End its life. Doing so again is harmless, and any other use is an error."""
+        """End this object's life. Doing so again is harmless, and any other use is an error."""
         _alive.pop(self._value, None)
         self._state, self._value = None, 0
 

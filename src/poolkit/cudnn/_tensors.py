@@ -46,7 +46,7 @@ def packed_strides(dims: tuple[int, ...], format: TensorFormat) -> tuple[int, ..
 
 
 def common_format(*layouts: Layout) -> TensorFormat | None:
-    """One in which all are dense, whatever the strides of their dimensions of length 1."""
+    """A format in which all layouts are dense, ignoring the strides of dimensions of length 1."""
 
     def is_dense(layout: Layout, format: TensorFormat) -> bool:
         steps = packed_strides(layout.shape, format)
@@ -95,7 +95,7 @@ class TensorDescriptor(Resource[Layout]):
         strides: Sequence[int] | None = None,
         format: Any = None,
     ) -> None:
-        """With explicit `strides`, or else dense in `format`, which is NCHW by default."""
+        """Describe a tensor with `strides`, or else one dense in `format` (NCHW by default)."""
         code, dims = arguments.data_type(dtype), _dims(dims, 2)
         if strides is None:
             strides = packed_strides(
@@ -110,23 +110,23 @@ class TensorDescriptor(Resource[Layout]):
         self._set(_layout(code, dims, strides))
 
     def set_4d(self, format: Any, dtype: Any, n: int, c: int, h: int, w: int) -> None:
-        """`cudnnSetTensor4dDescriptor`."""
+        """Describe a dense 4-d tensor, as `cudnnSetTensor4dDescriptor` does."""
         self.set(dtype, (n, c, h, w), format=arguments.tensor_format(format))
 
     def get(self) -> TensorFields:
-        """`(dtype, dims, strides)`."""
+        """Return `(dtype, dims, strides)`."""
         dims, strides, dtype = self._get()
         steps = tuple([stride // dtype.size for stride in strides])
         return TensorFields(arguments.DATA_TYPES[dtype], dims, steps)
 
     def get_4d(self) -> tuple[int, ...]:
-        """`(dtype, n, c, h, w, n_stride, c_stride, h_stride, w_stride)`."""
+        """Return `(dtype, n, c, h, w, n_stride, c_stride, h_stride, w_stride)`."""
         dtype, dims, strides = self.get()
         return dtype, *_four(dims), *strides
 
     @property
     def size_in_bytes(self) -> int:
-        """From the first element to the end of the last, gaps included."""
+        """The bytes from the first element to the end of the last, gaps included."""
         return self._get().extent[1]
 
     def bind(self, memory: Any) -> "BoundTensor":
@@ -136,7 +136,7 @@ class TensorDescriptor(Resource[Layout]):
 
 
 class BoundTensor:
-    """Keeps its descriptor and its buffer alive, and follows the descriptor's later changes."""
+    """A descriptor with memory. It keeps both alive, and follows the descriptor's changes."""
 
     __slots__ = ("descriptor", "memory")
 
@@ -145,7 +145,7 @@ class BoundTensor:
 
 
 def is_null(tensor: Any) -> bool:
-    """None, or a descriptor bound to a null address."""
+    """Whether the tensor is None, or a descriptor bound to a null address."""
     if type(tensor) is BoundTensor:
         return type(tensor.memory) is int and tensor.memory == 0
     return tensor is None
@@ -178,20 +178,20 @@ class FilterDescriptor(Resource[FilterFields]):
         return cls(layout.dtype.name, format, dims)
 
     def set(self, dtype: Any, format: Any, dims: Sequence[int]) -> None:
-        """`cudnnSetFilterNdDescriptor`."""
+        """Describe a filter, as `cudnnSetFilterNdDescriptor` does."""
         code, format = arguments.data_type(dtype), arguments.tensor_format(format)
         self._set(FilterFields(code, format, _dims(dims, 3)))
 
     def set_4d(self, dtype: Any, format: Any, k: int, c: int, h: int, w: int) -> None:
-        """`cudnnSetFilter4dDescriptor`."""
+        """Describe a 4-d filter, as `cudnnSetFilter4dDescriptor` does."""
         self.set(dtype, format, (k, c, h, w))
 
     def get(self) -> FilterFields:
-        """`(dtype, format, dims)`."""
+        """Return `(dtype, format, dims)`."""
         return self._get()
 
     def get_4d(self) -> tuple[int, ...]:
-        """`(dtype, format, k, c, h, w)`."""
+        """Return `(dtype, format, k, c, h, w)`."""
         dtype, format, dims = self._get()
         return dtype, format, *_four(dims)
 

@@ -84,7 +84,7 @@ def _activation(value: Any) -> ActivationDescriptor:
 
 
 def getVersion() -> int:
-    """91900: the release of cuDNN whose behaviour this interface has."""
+    """The release of cuDNN whose behaviour this interface has, 91900."""
     return CUDNN_VERSION
 
 
@@ -101,7 +101,7 @@ def create(device: Any = None, engine: str = "poolkit") -> int:
 
 
 def destroy(handle: int) -> None:
-    """Harmless on 0, or on a handle that is already destroyed; so is every `destroy` below."""
+    """End a handle's life. Like every `destroy`, this is harmless on 0 or a second time."""
     _flat.release(handle, "handle", Handle)
 
 
@@ -131,7 +131,7 @@ def destroyTensorDescriptor(tensorDesc: int) -> None:
 def setTensor4dDescriptor(
     tensorDesc: int, format: int, dataType: int, n: int, c: int, h: int, w: int
 ) -> None:
-    """A dense tensor in `format`."""
+    """Describe a dense tensor in `format`."""
     _tensor(tensorDesc).set_4d(format, dataType, n, c, h, w)
 
 
@@ -147,19 +147,19 @@ def setTensor4dDescriptorEx(
     hStride: int,
     wStride: int,
 ) -> None:
-    """A tensor with explicit strides, in elements."""
+    """Describe a tensor with explicit strides, in elements."""
     _tensor(tensorDesc).set(dataType, (n, c, h, w), (nStride, cStride, hStride, wStride))
 
 
 def getTensor4dDescriptor(tensorDesc: int) -> tuple[int, ...]:
-    """`(dataType, n, c, h, w, nStride, cStride, hStride, wStride)`."""
+    """Return `(dataType, n, c, h, w, nStride, cStride, hStride, wStride)`."""
     return _tensor(tensorDesc).get_4d()
 
 
 def setTensorNdDescriptor(
     tensorDesc: int, dataType: int, nbDims: int, dimA: Any, strideA: Any
 ) -> None:
-    """A tensor of 2 to 8 dimensions with explicit strides."""
+    """Describe a tensor of 2 to 8 dimensions with explicit strides."""
     descriptor = _tensor(tensorDesc)
     descriptor.set(dataType, *_flat.int_arrays(nbDims, 2, DIM_MAX, dimA=dimA, strideA=strideA))
 
@@ -167,19 +167,19 @@ def setTensorNdDescriptor(
 def setTensorNdDescriptorEx(
     tensorDesc: int, format: int, dataType: int, nbDims: int, dimA: Any
 ) -> None:
-    """A dense tensor of 2 to 8 dimensions in `format`."""
+    """Describe a dense tensor of 2 to 8 dimensions in `format`."""
     descriptor, (dims,) = _tensor(tensorDesc), _flat.int_arrays(nbDims, 2, DIM_MAX, dimA=dimA)
     descriptor.set(dataType, dims, format=_arguments.tensor_format(format))
 
 
 def getTensorNdDescriptor(tensorDesc: int, nbDimsRequested: int = DIM_MAX) -> tuple[Any, ...]:
-    """`(dataType, nbDims, dimA, strideA)`, with at most `nbDimsRequested` entries in each array."""
+    """Return `(dataType, nbDims, dimA, strideA)`, each array cut to `nbDimsRequested` entries."""
     dtype, dims, strides = _tensor(tensorDesc).get()
     return dtype, len(dims), *_flat.requested(nbDimsRequested, dims, strides)
 
 
 def getTensorSizeInBytes(tensorDesc: int) -> int:
-    """From the first element to the end of the last."""
+    """The tensor's bytes, from the first element to the end of the last."""
     return _tensor(tensorDesc).size_in_bytes
 
 
@@ -199,24 +199,24 @@ def destroyFilterDescriptor(filterDesc: int) -> None:
 def setFilter4dDescriptor_v4(
     filterDesc: int, dataType: int, format: int, k: int, c: int, h: int, w: int
 ) -> None:
-    """A filter in `format`. Unlike a tensor's, its type comes before its format."""
+    """Describe a filter in `format`. Unlike a tensor's, its type comes before its format."""
     _filter(filterDesc).set_4d(dataType, format, k, c, h, w)
 
 
 def setFilter4dDescriptor_v3(
     filterDesc: int, dataType: int, k: int, c: int, h: int, w: int
 ) -> None:
-    """A filter in NCHW."""
+    """Describe a filter in NCHW."""
     _filter(filterDesc).set_4d(dataType, TensorFormat.NCHW, k, c, h, w)
 
 
 def getFilter4dDescriptor(filterDesc: int) -> tuple[int, ...]:
-    """`(dataType, format, k, c, h, w)`."""
+    """Return `(dataType, format, k, c, h, w)`."""
     return _filter(filterDesc).get_4d()
 
 
 def getFilterDescriptor(filterDesc: int) -> tuple[int, ...]:
-    """`(dataType, k, c, h, w)`, as in the oldest bindings."""
+    """Return `(dataType, k, c, h, w)`, as in the oldest bindings."""
     dtype, _, *dims = _filter(filterDesc).get_4d()
     return dtype, *dims
 
@@ -224,18 +224,18 @@ def getFilterDescriptor(filterDesc: int) -> tuple[int, ...]:
 def setFilterNdDescriptor_v4(
     filterDesc: int, dataType: int, format: int, nbDims: int, filterDimA: Any
 ) -> None:
-    """A filter of 3 to 8 dimensions in `format`."""
+    """Describe a filter of 3 to 8 dimensions in `format`."""
     descriptor = _filter(filterDesc)
     descriptor.set(dataType, format, *_flat.int_arrays(nbDims, 3, DIM_MAX, filterDimA=filterDimA))
 
 
 def setFilterNdDescriptor_v3(filterDesc: int, dataType: int, nbDims: int, filterDimA: Any) -> None:
-    """A filter of 3 to 8 dimensions in NCHW."""
+    """Describe a filter of 3 to 8 dimensions in NCHW."""
     setFilterNdDescriptor_v4(filterDesc, dataType, TensorFormat.NCHW, nbDims, filterDimA)
 
 
 def getFilterNdDescriptor(filterDesc: int, nbDimsRequested: int = DIM_MAX) -> tuple[Any, ...]:
-    """`(dataType, format, nbDims, filterDimA)`."""
+    """Return `(dataType, format, nbDims, filterDimA)`."""
     dtype, format, dims = _filter(filterDesc).get()
     return dtype, format, len(dims), *_flat.requested(nbDimsRequested, dims)
 
@@ -273,7 +273,7 @@ def setPooling2dDescriptor_v4(
     verticalStride: int,
     horizontalStride: int,
 ) -> None:
-    """Pooling over two axes."""
+    """Describe a pooling over two axes."""
     window, padding = (windowHeight, windowWidth), (verticalPadding, horizontalPadding)
     stride = verticalStride, horizontalStride
     _pooling(poolingDesc).set(mode, maxpoolingNanOpt, window, padding, stride)
@@ -282,7 +282,7 @@ def setPooling2dDescriptor_v4(
 def setPooling2dDescriptor_v3(
     poolingDesc: int, mode: int, kh: int, kw: int, ph: int, pw: int, sh: int, sw: int
 ) -> None:
-    """Pooling over two axes, with NOT_PROPAGATE_NAN."""
+    """Describe a pooling over two axes, with NOT_PROPAGATE_NAN."""
     _pooling(poolingDesc).set_2d(mode, NanPropagation.NOT_PROPAGATE, kh, kw, ph, pw, sh, sw)
 
 
@@ -300,7 +300,7 @@ def setPoolingNdDescriptor_v4(
     paddingA: Any,
     strideA: Any,
 ) -> None:
-    """Pooling over 1 to 6 axes."""
+    """Describe a pooling over 1 to 6 axes."""
     descriptor = _pooling(poolingDesc)
     arrays = {"windowDimA": windowDimA, "paddingA": paddingA, "strideA": strideA}
     descriptor.set(mode, maxpoolingNanOpt, *_flat.int_arrays(nbDims, 1, MAX_AXES, **arrays))
@@ -309,13 +309,13 @@ def setPoolingNdDescriptor_v4(
 def setPoolingNdDescriptor_v3(
     poolingDesc: int, mode: int, nbDims: int, windowDimA: Any, paddingA: Any, strideA: Any
 ) -> None:
-    """Pooling over 1 to 6 axes, with NOT_PROPAGATE_NAN."""
+    """Describe a pooling over 1 to 6 axes, with NOT_PROPAGATE_NAN."""
     nan = NanPropagation.NOT_PROPAGATE
     setPoolingNdDescriptor_v4(poolingDesc, mode, nan, nbDims, windowDimA, paddingA, strideA)
 
 
 def getPoolingNdDescriptor(poolingDesc: int, nbDimsRequested: int = DIM_MAX) -> tuple[Any, ...]:
-    """`(mode, maxpoolingNanOpt, nbDims, windowDimA, paddingA, strideA)`."""
+    """Return `(mode, maxpoolingNanOpt, nbDims, windowDimA, paddingA, strideA)`."""
     mode, nan, window, padding, stride = _pooling(poolingDesc).get()
     return mode, nan, len(window), *_flat.requested(nbDimsRequested, window, padding, stride)
 
@@ -381,22 +381,22 @@ def destroyActivationDescriptor(activationDesc: int) -> None:
 
 
 def setActivationDescriptor(activationDesc: int, mode: int, reluNanOpt: int, coef: float) -> None:
-    """`coef` is CLIPPED_RELU's ceiling or ELU's alpha."""
+    """Describe an activation. `coef` is CLIPPED_RELU's ceiling or ELU's alpha."""
     _activation(activationDesc).set(mode, reluNanOpt, coef)
 
 
 def getActivationDescriptor(activationDesc: int) -> tuple[int, int, float]:
-    """`(mode, reluNanOpt, coef)`."""
+    """Return `(mode, reluNanOpt, coef)`."""
     return _activation(activationDesc).get()[:3]
 
 
 def setActivationDescriptorSwishBeta(activationDesc: int, swish_beta: float) -> None:
-    """SWISH is `x * sigmoid(swish_beta * x)`."""
+    """Set the factor of SWISH, which is `x * sigmoid(swish_beta * x)`."""
     _activation(activationDesc).swish_beta = swish_beta
 
 
 def getActivationDescriptorSwishBeta(activationDesc: int) -> float:
-    """1.0 until it is set."""
+    """The factor of SWISH, which is 1.0 until it is set."""
     return _activation(activationDesc).swish_beta
 
 
@@ -438,7 +438,7 @@ def activationForward(handle: int, mode: Any, *rest: Any, **named: Any) -> None:
 
 
 def activationBackward(handle: int, mode: Any, *rest: Any, **named: Any) -> None:
-    """`activationBackward_v4` likewise."""
+    """`activationBackward_v4`, with a descriptor or, as in cuDNN 3, a mode that drops NaN."""
     activationBackward_v4(handle, _activation_or_mode(mode), *rest, **named)
 
 

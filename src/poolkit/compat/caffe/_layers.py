@@ -106,7 +106,8 @@ class PoolingLayer(_Layer):
         (_, _, height, width), dtype = problem.shape, problem.dtype
         if dtype.bits < 32:
             raise TypeError(f"x has dtype {dtype}, but return_mask takes float32 or float64")
-        if height * width - 1 > (exact := 2 << dtype.mantissa):
+        exact = 2 ** (dtype.mantissa + 1)
+        if height * width - 1 > exact:
             raise ValueError(
                 f"return_mask is True for x of shape {problem.shape}, "
                 f"but a mask of {dtype} holds positions only up to {exact}"

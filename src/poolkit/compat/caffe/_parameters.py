@@ -19,7 +19,7 @@ def pool_method(value: Any, name: str) -> str:
 
 
 def pair(least: int, **fields: Any) -> Pair | None:
-    """(height, width) from three fields: the single one, or else its `_h` and `_w`."""
+    """Read (height, width) from a single field, or else from its `_h` and `_w` fields."""
     single, height, width = fields
     given = {name: value for name, value in fields.items() if value is not None}
     if list(given) not in ([], [single], [height, width]):

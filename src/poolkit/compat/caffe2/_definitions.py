@@ -31,7 +31,7 @@ def blob_name(blob: Any, argument: str) -> str:
 
 
 def blob_names(blobs: Any, argument: str) -> list[str]:
-    """From one blob, or a list or tuple of them."""
+    """The names of one blob, or of a list or tuple of blobs."""
     if isinstance(blobs, list | tuple):
         return [blob_name(blob, f"an entry of {argument}") for blob in blobs]
     return [blob_name(blobs, argument)]

@@ -20,7 +20,9 @@ def _spelled(args: dict[str, Any], stem: str, sides: str, least: int = 1) -> tup
     names = [stem] * len(sides) if stem in args else group
     complete = all(name in args for name in names)
     if plural not in args:
-        return tuple([arguments.integer(args[name], name, least) for name in names * complete])
+        if not complete:
+            return ()
+        return tuple([arguments.integer(args[name], name, least) for name in names])
     if complete:
         raise ValueError(f"{plural} and {names[0]} are both given, but only one spelling may be")
     entries = arguments.integers(args[plural], plural, least)

@@ -29,8 +29,9 @@ def backward_pass(
             if x in live:
                 added.append(OperatorDef("Sum", [live[x], part], [dx]))
             live[x] = gradients[x] = dx
-        for name in live.keys() & op.output[1:]:
-            raise RuntimeError(f"{op}: blob {name!r} holds indices, which have no gradient")
+        for name in op.output[1:]:
+            if name in live:
+                raise RuntimeError(f"{op}: blob {name!r} holds indices, which have no gradient")
         overwritten.update(op.output)
     return added, gradients
 

@@ -50,7 +50,8 @@ def slots(op: OperatorDef) -> dict[str, str]:
     if op.type not in SCHEMAS:
         raise RuntimeError(unknown(op.type))
     _, inputs, outputs = SCHEMAS[op.type]
-    if (len(op.input), len(op.output), len({*op.output})) != (len(inputs), *[len(outputs)] * 2):
+    repeats_output = len(set(op.output)) < len(op.output)
+    if len(op.input) != len(inputs) or len(op.output) != len(outputs) or repeats_output:
         raise ValueError(f"{op}: the blobs must be ({', '.join(inputs)}) -> {', '.join(outputs)}")
     return dict(zip((*inputs, *outputs), (*op.input, *op.output), strict=True))
 
@@ -98,7 +99,7 @@ class Program:
             present.update(step.op.output)
 
     def run(self, blobs: dict[str, Array]) -> None:
-        """No operator writes into an array, and `blobs` changes only if all of them succeed."""
+        """Run the operators. None writes into an array; `blobs` changes only if all succeed."""
         self.check_inputs(blobs)
         latest = dict(blobs)
         for step in self._steps:

@@ -18,7 +18,7 @@ from ._geometry import Geometry
 
 
 def prefers_cudnn(engine: str, x: Input) -> bool:
-    """An engine is a list of preferences, and Caffe2 has CUDNN only on a GPU."""
+    """Whether the list of preferences `engine` names CUDNN, which Caffe2 has only on a GPU."""
     return x.gpu is not None and "CUDNN" in map(str.strip, engine.upper().split(","))
 
 
@@ -37,7 +37,7 @@ class _Pool:
         return _engine.run(Forward(problem), x.array)
 
     def backward(self, x: Input, *outputs: Input) -> list[Array]:
-        """`outputs` are y and dy."""
+        """The gradient for x. `outputs` are y and dy."""
         problem, descriptor = self._resolve(x)
         y, dy = (x.companion(each.array, each.name, problem.out_shape).array for each in outputs)
         if descriptor:
@@ -57,7 +57,7 @@ class _Pool:
         return problem_of(shape, first, axes, self._reduction, dtype), self._descriptor(x, axes)
 
     def _descriptor(self, x: Input, axes: list[Windows]) -> cudnn.PoolingDescriptor | None:
-        """None unless cuDNN is both preferred and able."""
+        """The cuDNN descriptor, or None unless cuDNN is both preferred and able to run this."""
         able = len(axes) in (2, 3) and all(axis.before == axis.after >= 0 for axis in axes)
         able = able and self._cudnn_mode is not None and _cudnn.takes(x)
         if not (able and prefers_cudnn(self._engine, x)):
@@ -107,7 +107,7 @@ class MaxPoolWithIndex(_Pool):
         return [y, index.reshape(-1)]
 
     def backward(self, x: Input, *outputs: Input) -> list[Array]:
-        """`outputs` are dy and the index. The winners are found again from x."""
+        """The gradient for x. `outputs` are dy and the index; x alone gives the maxima."""
         (problem, _), (dy, index) = self._resolve(x), outputs
         x.companion(index.array, index.name, (math.prod(problem.out_shape),), INT32)
         return self._from_input(problem, x, x.companion(dy.array, dy.name, problem.out_shape).array)

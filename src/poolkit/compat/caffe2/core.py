@@ -94,14 +94,14 @@ class Net:
         _net_names.add(self.Name())
 
     def Name(self) -> str:
-        """The name under which the workspace keeps it."""
+        """The name under which the workspace keeps the net."""
         return self._definition.name
 
     def __str__(self) -> str:
         return self.Name()
 
     def Proto(self) -> NetDef:
-        """Its `name`, and its operators as the list `op`."""
+        """The net's definition: its `name`, and its operators as the list `op`."""
         return self._definition
 
     def __getattr__(self, type: str) -> Callable[..., Any]:

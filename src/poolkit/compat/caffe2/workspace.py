@@ -63,7 +63,7 @@ def FetchBlob(name: str) -> Array:
 
 
 def FetchBlobs(names: Any) -> list[Array]:
-    """`FetchBlob` of each.
+    """A copy of each blob, as `FetchBlob` gives it.
 
     >>> FeedBlob("x", [1.0]), FetchBlobs(["x"])
     (True, [array([1.])])

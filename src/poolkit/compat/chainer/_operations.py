@@ -1,4 +1,4 @@
-"""Chainer's arguments -> problems, and the four operations on them."""
+"""Turns Chainer's arguments into problems, and runs its four operations on them."""
 
 import numbers
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from .._shared import Input, pool, problem_of
 
 @dataclass(frozen=True)
 class Tracked:
-    """Stands for an x whose operation must return its backward function too."""
+    """An x whose operation must return its backward function too."""
 
     array: Array
 
@@ -28,7 +28,8 @@ def pooled_axis(size: int, k: int, s: int, p: int, cover_all: bool, d: int = 1) 
 
 def unpooled_size(size: int, k: int, s: int, p: int, cover_all: bool, d: int = 1) -> int:
     """The smallest size that pools to `size`."""
-    return s * (size - 1) + d * (k - 1) + 1 - 2 * p - (s - 1) * cover_all
+    overhang = s - 1 if cover_all else 0
+    return s * (size - 1) + d * (k - 1) + 1 - 2 * p - overhang
 
 
 class Operation:
@@ -117,7 +118,8 @@ class Operation:
         if min(*sizes, *self._sizes) < 1:
             raise ValueError(f"x has shape {shape}, which unpools to nothing with {self._shown}")
         axes = self._axes(sizes)
-        if (pooled := tuple([axis.out for axis in axes])) != self._sizes:
+        pooled = tuple([axis.out for axis in axes])
+        if pooled != self._sizes:
             raise ValueError(
                 f"outsize is {outsize!r}, which pools to {pooled} with {self._shown}, "
                 f"but must pool to x's {self._sizes}"
