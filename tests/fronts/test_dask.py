@@ -18,7 +18,7 @@ from poolkit._problem.problem import Problem, Reduction
 da = pytest.importorskip("dask.array")
 
 
-from poolkit._dask.cuts import cut  # noqa: E402
+from poolkit._dask.stretches import pooled_stretches  # noqa: E402
 
 
 def random_chunks(rng, size, most):
@@ -48,7 +48,7 @@ def test_stretches_have_the_windows_of_the_whole_axis():
         axis, chunks = random_axis(rng, len(x)), random_chunks(rng, len(x), 12)
         held, results = numpy.split(x, numpy.cumsum(chunks)), []
         divisor = rng.choice(["real", "padded"])
-        for start, part, pieces in cut(axis, chunks):
+        for start, part, pieces in pooled_stretches(axis, chunks):
             joined = numpy.full(part.size, numpy.nan)
             for piece in pieces:
                 joined[piece.place] = held[piece.chunk][piece.taken]

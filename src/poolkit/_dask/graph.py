@@ -18,7 +18,7 @@ from dask.utils import format_bytes, parse_bytes
 from poolkit._arrays.base import Array
 from poolkit._problem.jobs import Forward
 
-from .cuts import Piece, Stretch, cut, whole_chunks
+from .stretches import Piece, Stretch, pooled_stretches, unpooled_stretches
 from .tasks import Block, Region, halo
 
 # A block with its halo may be this many times a chunk, or Dask's idea of a chunk if that is more.
@@ -26,13 +26,15 @@ _MOST_CHUNKS = 8
 
 
 class Graph:
+    """The tasks that run `job` on the Dask array `x`."""
+
     def __init__(self, job: Forward, x: Array) -> None:
         self._job, self._x = job, x
         self._name = f"{job.problem.reduction.kind}_pool-{tokenize(x.name, repr(job))}"
         self._tasks: dict[Any, Task] = {}
         axes = dict(zip(job.problem.dims, job.problem.axes, strict=True))
         self._stretches = [
-            cut(axes[dim], chunks) if dim in axes else whole_chunks(chunks)
+            pooled_stretches(axes[dim], chunks) if dim in axes else unpooled_stretches(chunks)
             for dim, chunks in enumerate(x.chunks)
         ]
 
@@ -87,7 +89,7 @@ class Graph:
         sizes = [along[piece.chunk] for along, piece in zip(self._x.chunks, pieces, strict=True)]
         if 2 * math.prod(each.stop - each.start for each in taken) >= math.prod(sizes):
             return chunk, taken
-        # A small part is cut out where its chunk is, so that only it travels between workers.
+        # A small part is copied out where its chunk is, so that only it travels between workers.
         key = (f"halo-{self._name}", *label)
         self._tasks[key] = Task(key, halo, TaskRef(chunk), taken)
         return key, ()

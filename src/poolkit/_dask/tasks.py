@@ -14,7 +14,7 @@ Region = tuple[slice, ...]
 
 
 def halo(chunk: Array, region: Region) -> Array:
-    """A copy, since a view would keep the whole chunk in memory."""
+    """A copy of a chunk's region. A view would keep the whole chunk in memory."""
     return chunk[region].copy()
 
 
@@ -31,7 +31,7 @@ class Block:
     layout: tuple[tuple[Region, Region], ...]
 
     def __call__(self, *parts: Array) -> Array:
-        """y, or (y, indices)."""
+        """The block's y, or (y, indices)."""
         # Dask already runs a task on each core.
         with threads.limit(1):
             y, *indices = _engine.run(self.job, self._joined(parts))

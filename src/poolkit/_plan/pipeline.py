@@ -1,4 +1,4 @@
-"""Decides whether a separable pass is cut into legs."""
+"""Decides whether an associative pass is split into several."""
 
 import functools
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from .step import Step
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The legs of some slices, which use the same `scratch` bytes in turn."""
+    """The passes of some slices. Each slice reuses the same `scratch` bytes."""
 
     passes: list[Stencil]
     device: Device
@@ -20,38 +20,37 @@ class Pipeline:
 
     @staticmethod
     def of(slices: list[Stencil], device: Device, start: int) -> "Pipeline":
-        """With their scratch from offset `start` on."""
+        """The pipeline whose scratch begins at offset `start`."""
         passes, end = [], start
         for stencil in slices:
-            passes += _in_passes(stencil, device, scratch := Scratch(start))
+            scratch = Scratch(start)
+            passes += _in_passes(stencil, device, scratch)
             end = max(end, scratch.size)
         return Pipeline(passes, device, end - start)
 
     @functools.cached_property
     def steps(self) -> list[Step]:
-        return [Step(leg, self.device) for leg in self.passes]
+        return [Step(stencil, self.device) for stencil in self.passes]
 
     def fits(self, allowed: float) -> bool:
-        # Choosing kernels takes time, so it waits until the legs alone fit.
-        room = allowed - self.scratch
-        return room >= 0 and all(step.kernel.kept_states <= room for step in self.steps)
+        """Whether the states between its passes and within its kernels fit in `allowed` bytes."""
+        # Choosing kernels takes time, so it waits until the passes alone fit.
+        left = allowed - self.scratch
+        return left >= 0 and all(step.kernel.kept_states <= left for step in self.steps)
 
 
 def _in_passes(stencil: Stencil, device: Device, scratch: Scratch) -> list[Stencil]:
-    windowed = [dim for dim in stencil.dims if dim.access]
-    if not stencil.rule.associative or not windowed:
+    accesses = {dim: each.access for dim, each in enumerate(stencil.dims) if each.access}
+    if not stencil.rule.associative or not accesses:
         return [stencil]
-    if len(windowed) > 1 and device.goes_by_axis(stencil):
+    if len(accesses) > 1 and device.goes_by_axis(stencil):
         passes = by_axis(stencil, scratch, borrows=True)
     else:
-        longest = max(windowed, key=lambda dim: dim.length)
-        accesses = [dim.access for dim in windowed if dim.access]
-        whole = all(access.forward and access.parts == 1 for access in accesses)
-        parts = min(device.parts(stencil), longest.length) if whole else 1
+        longest = max(accesses, key=lambda dim: accesses[dim].length)
+        whole = all(access.forward and access.parts == 1 for access in accesses.values())
+        parts = min(device.parts(stencil), accesses[longest].length) if whole else 1
         if parts < 2:
             return [stencil]
         # A power of two, so that few kernels serve all sizes.
-        passes = split_reduction(
-            stencil, stencil.dims.index(longest), 1 << parts.bit_length() - 1, scratch
-        )
-    return [done for leg in passes for done in _in_passes(leg, device, scratch)]
+        passes = split_reduction(stencil, longest, 1 << (parts.bit_length() - 1), scratch)
+    return [final for each in passes for final in _in_passes(each, device, scratch)]

@@ -36,7 +36,10 @@ Buffers = dict[str, Buffer]
 
 
 class Program:
-    """Loops nest in `order`, and temporaries lie in it too. `scratch` is in bytes."""
+    """The passes of a job as its lowering adds them, and the bytes of `scratch` that they need.
+
+    Loops nest in `order`, and temporary arrays lie in that order too.
+    """
 
     def __init__(self, device: Device, align: int, order: Order) -> None:
         self.device, self.order, self._align = device, order, align
@@ -45,6 +48,7 @@ class Program:
         self._temporaries = Scratch()
 
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        """A new dense array in the scratch."""
         offset = self._temporaries.take(math.prod(shape) * dtype.size)
         self.scratch = max(self.scratch, self._temporaries.size)
         return Buffer(BufferRef(SCRATCH, offset), dense(shape, self.order, dtype))
@@ -57,7 +61,7 @@ class Program:
         /,
         **buffers: Buffer,
     ) -> None:
-        """Add a pass with no windows, whose rule knows its place along the `counted` dimensions."""
+        """Add a pass with no windows, whose rule knows where it is along the `counted` dims."""
         axes = {
             dim: (None, Pooled.of(Windows(shape[dim], shape[dim], 1), rank))
             for rank, dim in enumerate(counted)
@@ -80,19 +84,20 @@ class Program:
         self._add(self._stencil(rule, problem.out_shape, problem.shape, axes, buffers))
 
     def _add(self, stencil: Stencil, allowed: float = math.inf) -> None:
-        """In the fewest slices whose legs need only so much scratch."""
+        """Add a stencil, in the fewest slices whose passes need at most `allowed` bytes."""
         start, device = self._temporaries.size, self.device
         for slices in slicings(stencil):
-            if (relays := Pipeline.of(slices, device, start)).fits(allowed):
+            pipeline = Pipeline.of(slices, device, start)
+            if pipeline.fits(allowed):
                 break
         else:
             # One pass needs none, and is quick enough if few of its taps are real.
             sparse = stencil.targets > _MOSTLY_PADDING * math.prod(d.sources for d in stencil.dims)
-            relays = (
+            pipeline = (
                 Pipeline([stencil], device) if sparse else Pipeline.of([stencil], device, start)
             )
-        self.steps += relays.steps
-        self.scratch = max(self.scratch, start + relays.scratch)
+        self.steps += pipeline.steps
+        self.scratch = max(self.scratch, start + pipeline.scratch)
 
     def _stencil(
         self,
@@ -118,6 +123,7 @@ class Program:
 
 
 def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:
+    """The problem's axes by dimension, without those that the rule would not notice."""
     pooled = {}
     for rank, (dim, axis) in enumerate(zip(problem.dims, problem.axes, strict=True)):
         axis = axis.simplified()

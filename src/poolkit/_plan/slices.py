@@ -1,4 +1,4 @@
-"""Cuts a forward pass into slices of its outputs, which take turns with one smaller scratch."""
+"""Splits a forward pass into slices of its outputs, which share one smaller scratch."""
 
 import math
 from collections.abc import Iterator
@@ -20,22 +20,25 @@ def slicings(stencil: Stencil) -> Iterator[list[Stencil]]:
     Along an unpooled dimension or the axis that goes first, no work is done twice.
     """
     yield [stencil]
-    first, *later = fold_order(stencil)[: len(stencil.windowed)][::-1]
-    unpooled = [n for n, dim in enumerate(stencil.dims) if not dim.access and not dim.pooled][:1]
-    for number in [*unpooled, first, *later]:
-        dim = stencil.dims[number]
-        for count in _COUNTS if not dim.access or dim.access.periodic else ():
-            length = ceil_div(dim.targets, count)
-            length = ceil_div(length, _GRAIN) * _GRAIN if length > 4 * _GRAIN else length
-            if count <= dim.targets:
-                starts = range(0, dim.targets, length)
-                yield [_slice(stencil, number, at, min(length, dim.targets - at)) for at in starts]
+    first, *later = reversed(fold_order(stencil)[: len(stencil.windowed)])
+    unpooled = [dim for dim, each in enumerate(stencil.dims) if not (each.access or each.pooled)]
+    for dim in [*unpooled[:1], first, *later]:
+        access, targets = stencil.dims[dim].access, stencil.dims[dim].targets
+        if access and not access.periodic:
+            continue
+        for count in _COUNTS:
+            length = ceil_div(targets, count)
+            if length > 4 * _GRAIN:
+                length = ceil_div(length, _GRAIN) * _GRAIN
+            if count <= targets:
+                starts = range(0, targets, length)
+                yield [_slice(stencil, dim, at, min(length, targets - at)) for at in starts]
 
 
 def _cropped(dim: Dim, first: int, count: int) -> tuple[Dim, int]:
-    """So many targets of it, and their first source.
+    """The dimension of `count` targets from `first` on, and their first source.
 
-    Its reach sees only the sources that it needs, while the rule still counts in the whole.
+    Its access sees only the sources that it needs, while the rule still counts in the whole axis.
     """
     pooled = dim.pooled
     if not pooled:
@@ -48,13 +51,16 @@ def _cropped(dim: Dim, first: int, count: int) -> tuple[Dim, int]:
     return Dim(axis.size, count, dim.strides, Taps(Pooled.of(axis, pooled.rank)), counted), start
 
 
-def _slice(stencil: Stencil, number: int, first: int, count: int) -> Stencil:
-    dims, strides = list(stencil.dims), stencil.dims[number].strides
-    dims[number], low = _cropped(dims[number], first, count)
+def _slice(stencil: Stencil, dim: int, first: int, count: int) -> Stencil:
+    dims, strides = list(stencil.dims), stencil.dims[dim].strides
+    dims[dim], start = _cropped(dims[dim], first, count)
     moves = [
-        stride * (low if operand.is_source else first)
+        stride * (start if operand.is_source else first)
         for operand, stride in zip(stencil.operands, strides, strict=True)
     ]
-    refs = [BufferRef(p.slot, p.offset + move) for p, move in zip(stencil.refs, moves, strict=True)]
+    refs = [
+        BufferRef(ref.slot, ref.offset + move)
+        for ref, move in zip(stencil.refs, moves, strict=True)
+    ]
     align = math.gcd(stencil.align, *moves)
     return Stencil(stencil.rule, tuple(dims), tuple(refs), align).canonicalised()

@@ -15,14 +15,14 @@ def _unpool(job: Unpool, program: Program, buffers: Buffers) -> None:
     owners = _owners(job, program, buffers["indices"])
     plane, y = _indexed(job, "y", buffers["y"])
     rule = Gather(owners.layout.dtype, plane)
-    program.map(rule, job.out_shape, indices=owners, y=y, taken=buffers["x"])
+    program.map(rule, job.out_shape, indices=owners, y=y, gathered=buffers["x"])
 
 
 @lower.register
 def _unpool_backward(job: UnpoolBackward, program: Program, buffers: Buffers) -> None:
     unpool, indices = job.unpool, buffers["indices"]
     values, dx = _indexed(unpool, "dx", buffers["dx"])
-    operands = {"indices": indices, "dx": dx, "taken": buffers["dy"]}
+    operands = {"indices": indices, "dx": dx, "gathered": buffers["dy"]}
     owners = None
     if not job.every_source:
         owners, operands["owners"] = _indexed(unpool, "owners", _owners(unpool, program, indices))
@@ -42,7 +42,7 @@ def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:
 
 
 def _indexed(job: Unpool, name: str, buffer: Buffer) -> tuple[Plane, Buffer]:
-    """A buffer as its pooled dimensions, for a rule to walk, and the rest, for a schedule."""
+    """Split a buffer into its pooled dimensions, which a rule indexes, and the others."""
     shape, strides, dtype = buffer.layout
     plane = Plane.of(name, dtype, [shape[d] for d in job.dims], [strides[d] for d in job.dims])
     across = tuple(0 if dim in job.dims else stride for dim, stride in enumerate(strides))

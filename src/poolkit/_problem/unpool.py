@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from .axis import MAX_VOLUME
 from .dtypes import INT32, INT64, DType, as_dtype
-from .jobs import Job, Spec
+from .jobs import Job, Spec, with_batch
 from .problem import MAX_RANK
 
 
@@ -27,7 +27,7 @@ class Unpool(Job):
 
     @staticmethod
     def of(y: Any, indices: Any, sizes: Mapping[int, int]) -> "Unpool":
-        """For arrays of any framework, and the size of each pooled dimension."""
+        """The job for arrays of any framework, given the size of each pooled dimension."""
         dims = tuple(sorted(sizes))
         return Unpool(
             tuple(y.shape),
@@ -49,6 +49,18 @@ class Unpool(Job):
     @property
     def outputs(self) -> tuple[Spec, ...]:
         return (Spec("x", self.out_shape, self.dtype),)
+
+    def batched(self, dim: int, size: int) -> Self:
+        shape, dims = with_batch(self.shape, self.dims, dim, size)
+        job = replace(self, shape=shape, dims=dims)
+        job.check()
+        return job
+
+    def tangent(self) -> Job:
+        return self
+
+    def transposed(self) -> Job:
+        return UnpoolBackward(self)
 
     def check(self) -> None:
         """Refuse what has nothing to unpool, or numbers that could overflow an offset."""
@@ -100,3 +112,14 @@ class UnpoolBackward(Job):
     @property
     def outputs(self) -> tuple[Spec, ...]:
         return (Spec("dy", self.unpool.shape, self.unpool.dtype),)
+
+    def batched(self, dim: int, size: int) -> Self:
+        return replace(self, unpool=self.unpool.batched(dim, size))
+
+    def tangent(self) -> Job:
+        return self
+
+    def transposed(self) -> Job:
+        if self.every_source:
+            raise NotImplementedError("no unpooling adds up the sources that name one place")
+        return self.unpool

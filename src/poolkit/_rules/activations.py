@@ -33,7 +33,10 @@ def _swish_gradient(dy: Value, x: Value, coef: Value) -> Value:
 
 
 class Expressions(NamedTuple):
-    """`forward(x, coef)` and `gradient(dy, *residuals, coef)`."""
+    """An activation's `forward(x, coef)` and `gradient(dy, *residuals, coef)`.
+
+    If it `rectifies`, `forward` receives x with its negative values as 0.
+    """
 
     forward: Callable[[Value, Value], Value]
     gradient: Callable[..., Value]
@@ -81,7 +84,7 @@ class _Applied(Elementwise):
         raise NotImplementedError
 
     def evaluate(self, expressions: Expressions, *arguments: Value) -> Value:
-        """`arguments` are the inputs and then the coefficient."""
+        """The result, from `arguments` that are the inputs and then the coefficient."""
         raise NotImplementedError
 
     @property

@@ -1,7 +1,7 @@
-"""How max and min compare elements. Each order takes elements to keys that its target is quick on.
+"""How max and min compare elements: as keys that the target processor is quick on.
 
-In every order a propagating NaN beats all else, a skipped one loses to all else, and where ties
-matter the two zeros are equal.
+For every comparator a propagating NaN beats all else, a skipped one loses to all else, and where
+ties matter the two zeros are equal.
 """
 
 import math
@@ -28,7 +28,7 @@ from poolkit._problem.dtypes import DType
 
 @dataclass(frozen=True)
 class Comparator:
-    """The order of integers, and the base of the others."""
+    """The comparator of integers, and the base of the others. A max looks for the `largest`."""
 
     dtype: DType
     largest: bool
@@ -39,9 +39,11 @@ class Comparator:
         return storage(self.dtype)
 
     def key(self, bits: Value) -> Value:
+        """An element as it is compared."""
         return minimum(bits, 1) if self.dtype.kind == "bool" else bits
 
     def bits(self, key: Value) -> Value:
+        """The element that has this key."""
         return key
 
     def element(self, builder: Builder, number: float) -> Value:
@@ -69,15 +71,18 @@ class Comparator:
         return maximum(a, b) if self.largest else minimum(a, b)
 
     def beats(self, b: Value, a: Value) -> Number:
+        """Whether key `b` is strictly better than `a`."""
         return b > a if self.largest else b < a
 
-    def contest(self, a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
-        """The better of two (key, number) pairs, and on a tie the first."""
+    def best_pair(self, a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
+        """The better of two (key, index) pairs, and on a tie the first."""
         return self.best(a[0], b[0]), select(self.beats(b[0], a[0]), b[1], a[1])
 
 
 @dataclass(frozen=True)
 class FloatComparator(Comparator):
+    """Floats that are their own keys."""
+
     def is_worst(self, key: Value) -> Number:
         return is_nan(key) if self.skip_nan else super().is_worst(key)
 
@@ -101,7 +106,7 @@ class FloatComparator(Comparator):
         decider = b if self.skip_nan else a
         return ahead & equal(decider, decider)
 
-    def contest(self, a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
+    def best_pair(self, a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
         wins = self.beats(b[0], a[0])
         return select(wins, b[0], a[0]), select(wins, b[1], a[1])
 
@@ -138,13 +143,14 @@ class _FloatBits(Comparator):
 
     @property
     def _infinity(self) -> int:
-        return self._top >> self.dtype.mantissa << self.dtype.mantissa
+        return (self._top >> self.dtype.mantissa) << self.dtype.mantissa
 
     def _pattern(self, number: float) -> float:
         if math.isnan(number):
             return self._top
-        magnitude = self._infinity - math.isfinite(number)  # infinite, or the largest finite
-        return magnitude - (self._top + 1) * (number < 0)
+        # The only finite numbers that are asked for are the largest and the lowest.
+        magnitude = self._infinity - 1 if math.isfinite(number) else self._infinity
+        return magnitude - (self._top + 1) if number < 0 else magnitude
 
 
 @dataclass(frozen=True)
@@ -156,12 +162,11 @@ class HalfComparator(_FloatBits):
 
     def _wins(self, b: Value, a: Value) -> Value:
         decider = b if self.skip_nan else a
-        return self._test("gtu" if self.largest else "ltu", b, a) & self._test(
-            "eq", decider, decider
-        )
+        ahead = self._test("gtu" if self.largest else "ltu", b, a)
+        return ahead & self._test("eq", decider, decider)
 
     def is_worst(self, key: Value) -> Number:
-        return key & self._top > self._infinity if self.skip_nan else super().is_worst(key)
+        return (key & self._top) > self._infinity if self.skip_nan else super().is_worst(key)
 
     def best(self, a: Value, b: Value) -> Value:
         name = ("max" if self.largest else "min") + ("num" if self.skip_nan else "imum")
@@ -170,34 +175,37 @@ class HalfComparator(_FloatBits):
     def beats(self, b: Value, a: Value) -> Number:
         return compare("ne", self._wins(b, a), 0)
 
-    def contest(self, a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
+    def best_pair(self, a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
         if a[1].type.bits != 16:
-            return super().contest(a, b)
+            return super().best_pair(a, b)
         wins = self._wins(b[0], a[0]).to(a[1].type)
-        return self.best(a[0], b[0]), a[1] ^ (a[1] ^ b[1]) & wins
+        return self.best(a[0], b[0]), a[1] ^ ((a[1] ^ b[1]) & wins)
 
 
 @dataclass(frozen=True)
 class RotatedComparator(_FloatBits):
-    """Keys in the floats' total order, turned so that NaNs of both signs lie at one end."""
+    """Keys in the floats' total order, rotated so that NaNs of both signs lie at one end."""
 
     @property
-    def _turn(self) -> int:
+    def _rotation(self) -> int:
         nans = self._top - self._infinity
         return -nans if self.largest != self.skip_nan else nans
 
     def _flip(self, word: Value) -> Value:
-        return word ^ word >> self.dtype.bits - 1 & self._top
+        """The word with its magnitude's bits inverted if it is negative."""
+        sign = word >> (self.dtype.bits - 1)
+        return word ^ (sign & self._top)
 
     def key(self, bits: Value) -> Value:
-        return (self._flip(bits.bitcast(self.type)) + self._turn).wrapping()
+        return (self._flip(bits.bitcast(self.type)) + self._rotation).wrapping()
 
     def bits(self, key: Value) -> Value:
-        return self._flip(key - self._turn).bitcast(storage(self.dtype))
+        return self._flip(key - self._rotation).bitcast(storage(self.dtype))
 
     def worst(self, builder: Builder) -> Value:
         if self.skip_nan:
-            return builder.constant(self.type, self.type.range[not self.largest])
+            lowest, highest = self.type.range
+            return builder.constant(self.type, lowest if self.largest else highest)
         return super().worst(builder)
 
 
@@ -207,18 +215,19 @@ class SignedComparator(_FloatBits):
 
     def key(self, bits: Value) -> Value:
         word = bits.bitcast(self.type)
-        magnitude, sign = word & self._top, word >> self.dtype.bits - 1
+        magnitude, sign = word & self._top, word >> (self.dtype.bits - 1)
         nan = self._top if self.largest != self.skip_nan else -self._top
         return select(magnitude > self._infinity, nan, (magnitude ^ sign) - sign)
 
     def bits(self, key: Value) -> Value:
-        return (abs(key) | key & -self._top - 1).bitcast(storage(self.dtype))
+        sign_bit = -self._top - 1
+        return (abs(key) | (key & sign_bit)).bitcast(storage(self.dtype))
 
 
 def comparator_for(
     dtype: DType, largest: bool, skip_nan: bool, target: Target, ties: bool, paired: bool
 ) -> Comparator:
-    """The quickest order on `target`.
+    """The quickest comparator on `target`.
 
     `ties` says that equal elements need equal keys, and `paired` that a GPU thread will have
     several lanes.

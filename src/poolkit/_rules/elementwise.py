@@ -1,4 +1,4 @@
-"""Rules with no window: each target is a function of the operands at its own place."""
+"""Rules with no window: each target is a function of the operands at its position."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from poolkit._stencil.sites import Site
 
 
 class Elementwise(Rule):
-    """Needs only `operands`, none of them a source, and `finish`."""
+    """A subclass gives only `operands`, none of them a source, and `finish`."""
 
     in_place = True
 

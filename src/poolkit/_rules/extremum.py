@@ -16,7 +16,7 @@ from .comparators import Comparator
 
 @dataclass(frozen=True)
 class Winners:
-    """Where winners go, what they are numbered `within`, and the type that carries them."""
+    """Where winners' indices go, what they count `within`, and the type that carries them."""
 
     output: Output
     within: str
@@ -25,13 +25,13 @@ class Winners:
 
 @dataclass(frozen=True)
 class Extremum(Rule):
-    """The state is the best key so far and, if winners are wanted, its tap's number.
+    """A max or min. Its state is the best key so far and, if winners are wanted, that key's index.
 
-    With `magnitude` the elements' absolute values compete, as the order's dtype.
+    With `magnitude` it compares the elements' absolute values, in the comparator's dtype.
     """
 
     dtype: DType
-    order: Comparator
+    comparator: Comparator
     output: Output | None
     winners: Winners | None = None
     finite: bool = False
@@ -44,7 +44,9 @@ class Extremum(Rule):
 
     @property
     def state(self) -> tuple[Type, ...]:
-        return (self.order.type, self.winners.type) if self.winners else (self.order.type,)
+        return (
+            (self.comparator.type, self.winners.type) if self.winners else (self.comparator.type,)
+        )
 
     @property
     def idempotent(self) -> bool:
@@ -55,66 +57,67 @@ class Extremum(Rule):
         return self.winners.within if self.winners else None
 
     @property
-    def largest_number(self) -> int:
+    def largest_index(self) -> int:
         return 1 << 62 if self.winners and self.winners.type.bits == 64 else 0
 
     @property
     def needs_windows(self) -> bool:
-        return bool(self.winners) or self.order.skip_nan
+        return bool(self.winners) or self.comparator.skip_nan
 
     def identity(self, builder: Builder) -> State:
-        return self.order.worst(builder), *self._no_number(builder)
+        return self.comparator.worst(builder), *self._zero_index(builder)
 
-    def _no_number(self, builder: Builder) -> State:
+    def _zero_index(self, builder: Builder) -> State:
         return tuple(builder.constant(type, 0).wrapping() for type in self.state[1:])
 
     def read(self, site: Site) -> State:
         bits = site.load("x")
         if self.magnitude:
             number = widen(bits, self.dtype).to(arithmetic(self.dtype))
-            bits = narrow(abs(number), self.order.dtype)
-        return self.order.key(bits), *self._no_number(site.builder)
+            bits = narrow(abs(number), self.comparator.dtype)
+        return self.comparator.key(bits), *self._zero_index(site.builder)
 
     def mask(self, state: State, valid: Value) -> State:
         # A masked tap can only win a window of worst keys, whose winner `finish` corrects.
-        return select(valid, state[0], self.order.worst(valid.builder)), *state[1:]
+        return select(valid, state[0], self.comparator.worst(valid.builder)), *state[1:]
 
-    def offset_index(self, state: State, number: Number) -> State:
+    def offset_index(self, state: State, offset: Number) -> State:
         if not self.winners:
             return state
-        if isinstance(number, Value):
-            number = number.wrapping().to(self.winners.type)
-        return state[0], (state[1] + number).wrapping()
+        if isinstance(offset, Value):
+            offset = offset.wrapping().to(self.winners.type)
+        return state[0], (state[1] + offset).wrapping()
 
     def combine(self, a: State, b: State) -> State:
         if not self.winners:
-            return (self.order.best(a[0], b[0]),)
-        return self.order.contest((a[0], a[1]), (b[0], b[1]))
+            return (self.comparator.best(a[0], b[0]),)
+        return self.comparator.best_pair((a[0], a[1]), (b[0], b[1]))
 
     def merge(self, a: State, b: State) -> State:
         if not self.winners:
             return self.combine(a, b)
-        wins = self.order.beats(b[0], a[0]) | negate(self.order.beats(a[0], b[0])) & (b[1] < a[1])
+        beats = self.comparator.beats
+        wins = beats(b[0], a[0]) | (negate(beats(a[0], b[0])) & (b[1] < a[1]))
         return select(wins, b[0], a[0]), select(wins, b[1], a[1])
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
-        order, key, builder = self.order, state[0], site.builder
+        comparator, key, builder = self.comparator, state[0], site.builder
         windows = site.windows if self.needs_windows else []
         found = all_of([w.pooled.none_empty or w.count("real") > 0 for w in windows])
-        if order.skip_nan:
-            key = select(found, key, order.element(builder, order.empty))
+        if comparator.skip_nan:
+            key = select(found, key, comparator.element(builder, comparator.empty))
         if self.finite:
-            lowest = order.element(builder, order.dtype.lowest)
-            found = order.beats(key, lowest)
+            lowest = comparator.element(builder, comparator.dtype.lowest)
+            found = comparator.beats(key, lowest)
             key = select(found, key, lowest)
-        results = self._value(order.bits(key), site)
+        results = self._value(comparator.bits(key), site)
         if self.winners:
-            if order.skip_nan:
-                found &= negate(order.is_worst(key))
-            number = self._number(state, windows, self.winners)
+            if comparator.skip_nan:
+                found &= negate(comparator.is_worst(key))
+            index = self._index(state, windows, self.winners)
             output = self.winners.output
             signed = arithmetic(output.dtype) if output.dtype.is_float else storage(output.dtype)
-            results |= output.write(select(found, number.to(signed), -1), site)
+            results |= output.write(select(found, index.to(signed), -1), site)
         return results
 
     def _value(self, bits: Value, site: Site) -> dict[str, Value]:
@@ -122,24 +125,24 @@ class Extremum(Rule):
             return {}
         if self.output.blend is Blend.PLAIN and not self.magnitude:
             return {self.output.name: bits}
-        number = widen(bits, self.order.dtype)
+        number = widen(bits, self.comparator.dtype)
         if self.magnitude:
-            nothing = compare("lt", number, 0, unordered=self.order.skip_nan)
+            nothing = compare("lt", number, 0, unordered=self.comparator.skip_nan)
             number = select(nothing, 0, number)
         return self.output.write(number, site)
 
-    def _number(self, state: State, windows: list[Window], winners: Winners) -> Value:
-        key, number = state
+    def _index(self, state: State, windows: list[Window], winners: Winners) -> Value:
+        """The winner's index as it is stored."""
+        key, index = state
         weights = tap_weights([window.pooled for window in windows], winners.within)
-        if not self.order.skip_nan:
+        if not self.comparator.skip_nan:
+            # Among worst keys a masked tap may have won, in the place of the first real one.
             first = sum(w.first_real * weight for w, weight in zip(windows, weights, strict=True))
-            blank = self._no_number(key.builder)
-            number = select(
-                self.order.is_worst(key), self.offset_index((key, *blank), first)[1], number
-            )
+            blank = key, *self._zero_index(key.builder)
+            index = select(self.comparator.is_worst(key), self.offset_index(blank, first)[1], index)
         if winners.within == "plane":
             origin = 0
             for window in windows:
                 origin = origin * window.pooled.axis.size + window.start
-            number = self.offset_index((key, number), origin)[1]
-        return number
+            index = self.offset_index((key, index), origin)[1]
+        return index

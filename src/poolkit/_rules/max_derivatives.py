@@ -13,8 +13,8 @@ from poolkit._stencil.sites import Site
 from .elementwise import Elementwise
 
 
-def _is_tap(winner: Value, number: Number) -> Number:
-    return equal(winner, number.wrapping().to(winner.type) if isinstance(number, Value) else number)
+def _is_tap(winner: Value, tap: Number) -> Number:
+    return equal(winner, tap.wrapping().to(winner.type) if isinstance(tap, Value) else tap)
 
 
 def _add_where(mask: Number, state: State | None, term: Value) -> State:
@@ -37,7 +37,7 @@ class _ByWinner(Rule):
         return "window"
 
     def _winner(self, site: Site) -> Value:
-        """In lanes as wide as the state's, so that a comparison's mask fits it."""
+        """The site's winner, in lanes as wide as the state's so that a comparison's mask fits."""
         winner = site.load("winners")
         return winner.to(Type(winner.type.kind, max(winner.type.bits, self.state[0].bits)))
 
@@ -52,7 +52,8 @@ class Epilogue(Elementwise):
 
     @property
     def at_input(self) -> tuple[Operand, ...]:
-        return *[pointwise("x", self.output.dtype)] * self.signed, self.output.operand
+        x = [pointwise("x", self.output.dtype)] if self.signed else []
+        return *x, self.output.operand
 
     @property
     def reads_input(self) -> bool:
@@ -77,7 +78,7 @@ class MaxBackward(_ByWinner):
     """Each input adds up `dy` over the windows that it won.
 
     If windows are `disjoint` there is nothing to add.
-    Winners that poolkit found are `monotone`: a later window's never lies before an earlier one's.
+    If winners are `monotone`, a later window's never lies before an earlier window's.
     """
 
     epilogue: Epilogue
@@ -91,6 +92,7 @@ class MaxBackward(_ByWinner):
 
     @property
     def _moves_bits(self) -> bool:
+        """Whether dx is a bit-for-bit copy of dy or 0, with no arithmetic."""
         plain = self.epilogue.output == Output("dx", self.dtype)
         return self.disjoint and plain and not self.epilogue.signed
 
@@ -99,7 +101,7 @@ class MaxBackward(_ByWinner):
         return (storage(self.dtype) if self._moves_bits else self.total,)
 
     def _pairs(self, winner: Value) -> bool:
-        """A GPU tests one winner against two taps at once."""
+        """Whether the winner is tested against two taps at once, as a GPU can."""
         single = winner.lanes == 1 and self.winners.bits == 8 and not self.disjoint
         return single and winner.builder.target.is_gpu
 
@@ -111,13 +113,13 @@ class MaxBackward(_ByWinner):
     def mask(self, state: State, valid: Value) -> State:
         return state[0], select(valid, state[1], -1)
 
-    def gather(self, state: State | None, item: State, number: Number, pointwise: State) -> State:
+    def gather(self, state: State | None, item: State, tap: Number, pointwise: State) -> State:
         dy, winner = item
-        if self._pairs(winner) and isinstance(number, int):
-            two = winner.builder.vector([number & ~1, number | 1], U16)
-            won = winner.builder.small_equal(winner.to(U16).broadcast(2), two).lane(number & 1)
+        if self._pairs(winner) and isinstance(tap, int):
+            two = winner.builder.vector([tap & ~1, tap | 1], U16)
+            won = winner.builder.small_equal(winner.to(U16).broadcast(2), two).lane(tap & 1)
         else:
-            won = _is_tap(winner, number)
+            won = _is_tap(winner, tap)
         if self._moves_bits:
             return (select(won, dy, state[0] if state else 0),)
         return _add_where(won, state, dy)
@@ -148,8 +150,8 @@ class MaxTangent(_ByWinner):
     def pointwise(self, site: Site) -> State:
         return (self._winner(site),)
 
-    def gather(self, state: State | None, item: State, number: Number, pointwise: State) -> State:
-        return (select(_is_tap(pointwise[0], number), item[0], state[0] if state else 0),)
+    def gather(self, state: State | None, item: State, tap: Number, pointwise: State) -> State:
+        return (select(_is_tap(pointwise[0], tap), item[0], state[0] if state else 0),)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         return {"y": state[0]}
@@ -182,7 +184,7 @@ class MaxBackwardAllTies(Rule):
     def pointwise(self, site: Site) -> State:
         return (widen(site.load("x"), self.dtype),)
 
-    def gather(self, state: State | None, item: State, number: Number, pointwise: State) -> State:
+    def gather(self, state: State | None, item: State, tap: Number, pointwise: State) -> State:
         return _add_where(compare("eq", item[1], pointwise[0]), state, item[0])
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:

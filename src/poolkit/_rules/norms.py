@@ -14,7 +14,7 @@ from poolkit._ir.elementary import (
     scale,
     split,
 )
-from poolkit._ir.values import F64, Number, Type, Value, equal, is_nan, maximum, select
+from poolkit._ir.values import F64, Number, Type, Value, equal, is_nan, maximum, negate, select
 from poolkit._problem.dtypes import DType
 from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
 from poolkit._stencil.sites import Site
@@ -22,9 +22,13 @@ from poolkit._stencil.sites import Site
 _ZERO_EXPONENT = -1e300
 
 
+def _integer_power(base: Value, exponent: int) -> Value:
+    return math.prod([base] * exponent, start=base.builder.constant(base.type, 1))
+
+
 @dataclass(frozen=True)
 class Powers:
-    """Sums of p-th powers. `whole` is p if that is a small integer.
+    """The arithmetic of sums of p-th powers. `whole` is p if that is a small integer.
 
     Where powers could leave the range of `type`, they are `extended`: (m, k) stands for m * 2**k.
     """
@@ -36,7 +40,7 @@ class Powers:
 
     @staticmethod
     def of(p: float, dtype: DType, total: Type) -> "Powers":
-        """For elements of `dtype`, whose plain sum would be taken in `total`."""
+        """The powers of elements of `dtype`, whose plain sum would be taken in `total`."""
         whole = int(p) if p.is_integer() and p <= 8 else None
         exponents = math.log2(dtype.largest + 1) + dtype.mantissa
         if p == 1 or (whole and p * exponents <= 64):
@@ -45,7 +49,7 @@ class Powers:
 
     @property
     def state(self) -> tuple[Type, ...]:
-        return (self.type,) * (1 + self.extended)
+        return (self.type, self.type) if self.extended else (self.type,)
 
     def zero(self, builder: Builder) -> State:
         both = builder.constant(self.type, 0), builder.constant(self.type, _ZERO_EXPONENT)
@@ -54,15 +58,10 @@ class Powers:
     def raised(self, base: Value, less: int = 0) -> State:
         """`base ** (p - less)`, for an ordinary base."""
         if self.whole and not self.extended:
-            return (
-                math.prod([base] * (self.whole - less), start=base.builder.constant(base.type, 1)),
-            )
+            return (_integer_power(base, self.whole - less),)
         fraction, whole = split(base)
         if self.whole:
-            one = base.builder.constant(base.type, 1)
-            return math.prod([fraction] * (self.whole - less), start=one), whole * (
-                self.whole - less
-            )
+            return _integer_power(fraction, self.whole - less), whole * (self.whole - less)
         exponent: Number = self.p - less
         coarse = round_even(whole * exponent)
         rest = multiply_add(whole, exponent, -coarse) + log2_near_one(fraction) * exponent
@@ -89,11 +88,9 @@ class Powers:
             return total
         if self.whole == 2:
             root = total.builder.intrinsic("sqrt", total)
-            return (
-                select(is_ordinary(total), scale(root, state[1] * 0.5), root)
-                if self.extended
-                else root
-            )
+            if not self.extended:
+                return root
+            return select(is_ordinary(total), scale(root, state[1] * 0.5), root)
         fraction, whole = split(total.to(F64))
         whole = whole + state[1] if self.extended else whole
         coarse = round_even(whole / self.p)
@@ -130,6 +127,8 @@ class _OfPowers(Rule):
 
 @dataclass(frozen=True)
 class Norm(_OfPowers):
+    """The p-th root of the sum of the magnitudes' p-th powers."""
+
     @property
     def operands(self) -> tuple[Operand, ...]:
         return source("x", self.dtype), self.output.operand
@@ -139,7 +138,7 @@ class Norm(_OfPowers):
         power = self.powers.raised(magnitude)
         if self.powers.whole and not self.powers.extended:
             return power
-        return self.powers.unless(is_ordinary(magnitude) ^ 1, magnitude, power)
+        return self.powers.unless(negate(is_ordinary(magnitude)), magnitude, power)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         return self.output.write(self.powers.root(state), site)
@@ -147,7 +146,7 @@ class Norm(_OfPowers):
 
 @dataclass(frozen=True)
 class NormGradient(_OfPowers):
-    """`sign(x) * |x|**(p-1)` times the sum of `dy / y**(p-1)`, with y in the powers' type.
+    """dx is `sign(x) * |x|**(p-1)` times the sum of `dy / y**(p-1)`; y has the powers' type.
 
     A zero gets no gradient. Other elements of a window whose norm is not finite get NaN.
     """
@@ -161,7 +160,7 @@ class NormGradient(_OfPowers):
         dy, norm = widen(site.load("dy"), self.dtype).to(self.powers.type), site.load("norms")
         power = self.powers.raised(norm, less=1)
         share = (dy / power[0], *[-whole for whole in power[1:]])
-        return self.powers.unless(is_ordinary(norm) ^ 1, norm - norm, share)
+        return self.powers.unless(negate(is_ordinary(norm)), norm - norm, share)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         x = self._x(site)

@@ -1,8 +1,8 @@
 """Max and min of 16-bit floats with their winners, in one integer maximum a step.
 
-A word holds the element's key above its tap's number, counted downwards, so that of two equal
-elements the earlier is the larger. A GPU compares and selects at half its rate, and a contest of
-(key, number) pairs takes four such instructions.
+A word holds the element's key above its index, counted downwards, so that of two equal elements the
+earlier is the larger. A GPU compares and selects at half its rate, and choosing between two
+(key, index) pairs takes four such instructions.
 """
 
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ from poolkit._stencil.sites import Site
 from .extremum import Extremum, Winners
 
 _TAP_ZERO = 0x7FFF
-_NOTHING = -0x7FF0_0000  # below minus infinity, with any number
+_NOTHING = -0x7FF0_0000  # below minus infinity, with any index
 
 # On the way, taps are numbered from the start of a tile, which has at most this many outputs.
 _LONGEST_TILE = 64
 
 
 def packs(problem: Problem) -> bool:
-    """Whether the problem's elements and every number that a tap may have fit in one word."""
+    """Whether the problem's elements and every index that a tap may have fit in one word."""
     reduction, furthest = problem.reduction, 0
     if not (problem.dtype.is_float and problem.dtype.bits == 16):
         return False
@@ -39,7 +39,7 @@ def packs(problem: Problem) -> bool:
 
 @dataclass(frozen=True)
 class PackedExtremum(Extremum):
-    """Its order is a `HalfComparator`, and its winners are numbered within their window."""
+    """An extremum with a `HalfComparator`, whose winners' indices count within their window."""
 
     @property
     def state(self) -> tuple[Type, ...]:
@@ -49,15 +49,15 @@ class PackedExtremum(Extremum):
         return (builder.constant(I32, _NOTHING).wrapping(),)
 
     def _signed(self, bits: Value) -> Value:
-        """Negated for a min, with one zero and one NaN."""
-        return bits.builder.half_from_zero(self.order.largest, half_name(self.dtype), bits)
+        """The floats, negated for a min, with one pattern for zero and one for NaN."""
+        return bits.builder.half_from_zero(self.comparator.largest, half_name(self.dtype), bits)
 
     def _keys(self, bits: Value) -> Value:
-        """Integers in the floats' order, two to an instruction."""
+        """Integers that compare as the floats do, made two to an instruction."""
         bits, builder = self._signed(bits), bits.builder
         zero = builder.constant(bits.type, 0)
         negative = builder.half_test("lt", half_name(self.dtype), bits, zero)
-        return (bits.bitcast(I32) ^ negative.bitcast(I32) & 0x7FFF_7FFF).bitcast(I16)
+        return (bits.bitcast(I32) ^ (negative.bitcast(I32) & 0x7FFF_7FFF)).bitcast(I16)
 
     def read(self, site: Site) -> State:
         bits = site.load("x")
@@ -68,13 +68,13 @@ class PackedExtremum(Extremum):
         return (keys.bitcast(I32) + _TAP_ZERO,)
 
     def mask(self, state: State, valid: Value) -> State:
-        # Constants wait in the offset, where later tags join them.
+        # Constants wait in the offset, where `offset_index` adds to them.
         (key,) = state
         return (select(valid, key - key.offset, _NOTHING) + key.offset,)
 
-    def offset_index(self, state: State, number: Number) -> State:
-        number = number.wrapping().to(I32) if isinstance(number, Value) else number
-        return ((state[0] - number).wrapping(),)
+    def offset_index(self, state: State, offset: Number) -> State:
+        offset = offset.wrapping().to(I32) if isinstance(offset, Value) else offset
+        return ((state[0] - offset).wrapping(),)
 
     def combine(self, a: State, b: State) -> State:
         return (maximum(a[0], b[0]),)
@@ -83,11 +83,12 @@ class PackedExtremum(Extremum):
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         (key,) = state
-        bits = ((key ^ key >> 31 & 0x7FFF_0000) >> 16).to(I16)
-        bits = bits if self.order.largest else self._signed(bits)
+        flipped = (key >> 31) & 0x7FFF_0000  # the magnitude's bits, if the float is negative
+        bits = ((key ^ flipped) >> 16).to(I16)
+        bits = bits if self.comparator.largest else self._signed(bits)
         found = all_of([w.pooled.none_empty or w.count("real") > 0 for w in site.windows])
-        bits = select(found, bits, self.order.worst(site.builder))
+        bits = select(found, bits, self.comparator.worst(site.builder))
         return super().finish((bits, _TAP_ZERO - (key & 0xFFFF)), site)
 
-    def _number(self, state: State, windows: list[Window], winners: Winners) -> Value:
+    def _index(self, state: State, windows: list[Window], winners: Winners) -> Value:
         return state[1]  # padding loses even to minus infinity

@@ -36,7 +36,7 @@ def count(site: Site, divisor: Divisor, type: Type) -> Value:
 
 
 def share(site: Site, divisor: Divisor, type: Type) -> Value:
-    """One over that, but for its last bits. Neighbouring windows have most factors in common."""
+    """About 1 / `count`, as a product of factors that neighbouring windows mostly share."""
     factors = [w.count(divisor) for w in site.windows] if isinstance(divisor, str) else [divisor]
     fixed = math.prod([n for n in factors if not isinstance(n, Value)])
     varying = [n for n in factors if isinstance(n, Value)]
@@ -67,7 +67,8 @@ class Sum(Rule):
 
     @property
     def state(self) -> tuple[Type, ...]:
-        return (self.total,) * (1 + (self.skip_nan and self.divisor is not None))
+        counts = self.skip_nan and self.divisor is not None
+        return (self.total, self.total) if counts else (self.total,)
 
     @property
     def needs_windows(self) -> bool:
@@ -81,11 +82,12 @@ class Sum(Rule):
         return (select(missing, 0, number), select(missing, 0, one))[: len(self.state)]
 
     def _shifts(self, divisor: Value) -> bool:
-        """Whether an integer mean can be rounded without leaving its lanes."""
+        """Whether an integer mean can be a shift, which keeps its lanes narrow."""
         plain = self.output == Output(self.output.name, self.dtype) and self.divisor == "real"
-        even = divisor.name is None and divisor.offset > 1 and math.frexp(divisor.offset)[0] == 0.5
+        constant = divisor.name is None
+        power_of_two = constant and divisor.offset > 1 and math.frexp(divisor.offset)[0] == 0.5
         return (
-            even
+            power_of_two
             and plain
             and self.state == (self.total,)
             and self.total.kind == "int"
@@ -102,8 +104,9 @@ class Sum(Rule):
         divisor = count(site, self.divisor, self.quotient)
         if self._shifts(divisor):
             half = int(divisor.offset) // 2
-            odd = state[0] >> half.bit_length() & 1
-            return self.output.write(state[0] + (half - 1) + odd >> half.bit_length(), site)
+            shift = half.bit_length()
+            odd = (state[0] >> shift) & 1  # a tie rounds up only from an odd quotient
+            return self.output.write((state[0] + (half - 1) + odd) >> shift, site)
         if self.skip_nan:
             kept, real = state[1].to(self.quotient), count(site, "real", self.quotient)
             if self.divisor == "real":
@@ -126,7 +129,7 @@ def _towards_zero(number: Value) -> Value:
 
 @dataclass(frozen=True)
 class LongSum(Sum):
-    """Integers whose total may pass what a float64 holds exactly, as two sums of 32-bit halves.
+    """A sum of integers that a float64 may not hold exactly, as two sums of 32-bit halves.
 
     If `exact`, the divisor is a whole number below 2**31 and the mean is a 64-bit integer.
     """
@@ -149,14 +152,14 @@ class LongSum(Sum):
         negative, signed = high < 0, count(site, self.divisor, I64).wrapping()
         high = select(negative, (-low >> 32) - high, high)
         low, divisor = select(negative, -low & _LOW_LIMB, low), maximum(abs(signed), 1)
-        rest = high % divisor << 32 | low
-        mean: Number = (high // divisor << 32) + rest // divisor
+        rest = ((high % divisor) << 32) | low
+        mean: Number = ((high // divisor) << 32) + rest // divisor
         if not self.truncate:
             mean = select(rest % divisor * 2 + (mean & 1) > divisor, mean + 1, mean)
-        flipped = negative & (signed > 0) | negate(negative) & (signed < 0)
+        flipped = (negative & (signed > 0)) | (negate(negative) & (signed < 0))
         dtype = self.output.dtype
         limit = select(flipped, site.builder.constant(U64, -dtype.lowest), dtype.largest)
-        past_64_bits = (high // divisor > _LOW_LIMB) | (high // divisor > 0) & equal(mean, 0)
+        past_64_bits = (high // divisor > _LOW_LIMB) | ((high // divisor > 0) & equal(mean, 0))
         mean = select(past_64_bits, limit, minimum(mean.wrapping().to(U64), limit))
         return self.output.write(select(flipped, -mean, mean), site)
 
@@ -178,7 +181,7 @@ class SumGradient(Rule):
     @property
     def operands(self) -> tuple[Operand, ...]:
         divisors = [source("divisors", self.divisors)] if self.divisors else []
-        x = [pointwise("x", self.output.dtype)] * self.skip_nan
+        x = [pointwise("x", self.output.dtype)] if self.skip_nan else []
         return source("dy", self.dy), *divisors, *x, self.output.operand
 
     @property

@@ -1,6 +1,6 @@
 """Rules that follow an index to any place in a plane.
 
-Only integers are scattered: each source claims its place with an atomic max of its own position,
+Only integers are scattered: each source claims its place with an atomic max of its position,
 so the last wins whatever the order of threads. Values then move by gathering.
 """
 
@@ -31,7 +31,7 @@ class Plane:
 
     @staticmethod
     def of(name: str, dtype: DType, sizes: Sequence[int], strides: Sequence[int]) -> "Plane":
-        """With the fewest dimensions, since each after the first costs a division."""
+        """The plane with the fewest dimensions, since each after the first costs a division."""
         dims: list[tuple[int, int]] = []
         for size, stride in zip(sizes, strides, strict=True):
             if dims and (dims[-1][0] == 1 or dims[-1][1] == size * stride):
@@ -63,7 +63,7 @@ class Plane:
 
 
 def _position(site: Site, dtype: DType) -> Value:
-    """The site's own flat index over its counted dimensions."""
+    """The site's flat index over its counted dimensions."""
     position = site.builder.constant(storage(dtype), 0)
     for window in site.windows:
         position = position * window.pooled.axis.out + window.index
@@ -72,7 +72,7 @@ def _position(site: Site, dtype: DType) -> Value:
 
 @dataclass(frozen=True)
 class Fill(Elementwise):
-    """No place has an owner yet."""
+    """Every place starts with no owner, -1."""
 
     dtype: DType
 
@@ -96,7 +96,7 @@ class Claim(Elementwise):
         return pointwise("indices", self.index_dtype), self.owners.operand
 
     @property
-    def largest_number(self) -> int:
+    def largest_index(self) -> int:
         return self.owners.places
 
     @property
@@ -128,11 +128,11 @@ class Gather(Elementwise):
         return (
             pointwise("indices", self.index_dtype),
             *planes,
-            Output("taken", self.values.dtype).operand,
+            Output("gathered", self.values.dtype).operand,
         )
 
     @property
-    def largest_number(self) -> int:
+    def largest_index(self) -> int:
         return self.values.places
 
     @property
@@ -146,4 +146,4 @@ class Gather(Elementwise):
         index = select(found, index, 0)
         if self.owners:
             found &= equal(self.owners.load(site, index), _position(site, self.owners.dtype))
-        return {"taken": select(found, self.values.load(site, index), 0)}
+        return {"gathered": select(found, self.values.load(site, index), 0)}

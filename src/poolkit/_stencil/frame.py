@@ -12,7 +12,7 @@ from .stencil import BufferRef, Stencil
 
 
 class Frame:
-    """A launch's words after the kernel's own arguments: alpha, beta, then each slot's address."""
+    """The arguments that every launch ends with: alpha, beta, then each slot's address."""
 
     def __init__(self, builder: Builder, word: Callable[[int], Value], first: int) -> None:
         self.builder, self._word, self._first = builder, word, first
@@ -26,14 +26,14 @@ class Frame:
         return self._word(self._first + 1).bitcast(F64)
 
     def over(self, slots: Sequence[Pointer]) -> "Frame":
-        """The same alpha and beta, with other addresses."""
+        """A frame with the same alpha and beta, and these addresses in its slots."""
         scalars = [self._word(self._first + n) for n in range(2)]
         return Frame(self.builder, [*scalars, *(slot.address for slot in slots)].__getitem__, 0)
 
-    def pointer(self, place: BufferRef, align: int, constant: bool = False) -> Pointer:
-        address = self._word(self._first + 2 + place.slot)
+    def pointer(self, ref: BufferRef, align: int, constant: bool = False) -> Pointer:
+        address = self._word(self._first + 2 + ref.slot)
         space = GLOBAL if self.builder.target.is_gpu else GENERIC
-        return Pointer.at(address, space, align, constant) + place.offset
+        return Pointer.at(address, space, align, constant) + ref.offset
 
     def bounds(self, stencil: Stencil, operand: Operand) -> tuple[Value, Value]:
         """The address of an operand's first byte, and the one past its last."""
@@ -47,12 +47,12 @@ class Frame:
         return first, end
 
     def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
-        """An operand's element. Schedules use `lanes` only where such vectors are aligned."""
-        number = stencil.number(name)
-        operand = stencil.operands[number]
+        """The pointer to an element. Schedules use `lanes` only where such vectors are aligned."""
+        index = stencil.number(name)
+        operand = stencil.operands[index]
         align = min(stencil.align, operand.size) if lanes == 1 else stencil.align
         constant = not operand.is_written and not stencil.rule.in_place
-        pointer = self.pointer(stencil.refs[number], align, constant)
+        pointer = self.pointer(stencil.refs[index], align, constant)
         for position, stride in itertools.zip_longest(at, stencil.strides(name), fillvalue=0):
             pointer = pointer.step(position, stride)
         return pointer

@@ -1,7 +1,7 @@
 """Which numbers of a kernel are compiled in, and which arrive with each launch.
 
 A kernel is a tree of frozen dataclasses. Its floats and `Dynamic`s are always arguments. Its
-`Size`, `Bytes` and `Flag` fields are constants in a specialised kernel and arguments in a shared
+`Size`, `Bytes` and `Flag` fields are constants in a specialised kernel and arguments in a generic
 one, unless they are `Static`. Everything else is a constant. One `emit` therefore writes both
 kernels.
 """
@@ -34,13 +34,14 @@ class Static(int):
 
 
 class Slot(NamedTuple):
-    """Stands for word `number` of the arguments. A size's reciprocal follows it."""
+    """A placeholder for one `word` of the arguments. A size's reciprocal is the next word."""
 
-    number: int
+    word: int
     kind: str
 
 
 def _rebuild(node: Any, leaf: Callable[[Any, str | None], Any], kind: str | None = None) -> Any:
+    """A copy of a tree, with `leaf(value, kind of its field)` in the place of each value."""
     if type(node) is tuple:
         return tuple([_rebuild(entry, leaf, kind) for entry in node])
     fields = getattr(node, "__dataclass_fields__", None)
@@ -55,9 +56,9 @@ def _rebuild(node: Any, leaf: Callable[[Any, str | None], Any], kind: str | None
 
 
 def _reciprocal(size: int) -> tuple[int, int]:
-    """`(m, s)` such that `n // size == 2 * n * m >> 32 + s` for every n below 2**31."""
+    """`(m, s)` such that `n // size == (2 * n * m) >> (32 + s)` for every n below 2**31."""
     shift = (size - 1).bit_length()
-    return -(-(1 << 31 + shift) // max(size, 1)) % (1 << 32), shift
+    return -(-(1 << (31 + shift)) // max(size, 1)) % (1 << 32), shift
 
 
 def abstract(kernel: Tree, specialise: bool) -> tuple[Tree, bytes]:
@@ -90,8 +91,8 @@ def instantiate(template: Tree, word: Callable[[int], Value]) -> tuple[Tree, int
         nonlocal used
         if not isinstance(slot, Slot):
             return slot
-        used = slot.number + 1 + (slot.kind == "size")
-        value = word(slot.number)
+        used = slot.word + (2 if slot.kind == "size" else 1)
+        value = word(slot.word)
         if slot.kind == "float":
             return value.bitcast(F64)
         if slot.kind == "flag":
@@ -101,9 +102,9 @@ def instantiate(template: Tree, word: Callable[[int], Value]) -> tuple[Tree, int
         if slot.kind == "bytes":
             return value.assume(-(1 << 62), 1 << 62)
         builder = value.builder
-        size = value.to(builder.index_type).assume(1, 1 << builder.index_type.bits - 2)
+        size = value.to(builder.index_type).assume(1, 1 << (builder.index_type.bits - 2))
         if size.type == I32:
-            both = word(slot.number + 1)
+            both = word(slot.word + 1)
             builder.reciprocals[size.name] = both.to(U32), (both >> 32).to(U32)
         return size
 

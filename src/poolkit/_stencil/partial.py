@@ -1,4 +1,4 @@
-"""A separable rule carried out in several passes, which hand on its raw states through memory."""
+"""An associative rule carried out in several passes, which hand on its states through memory."""
 
 from dataclasses import dataclass
 
@@ -11,25 +11,28 @@ from .sites import Site
 
 @dataclass(frozen=True)
 class Partial(Rule):
-    """One leg. It `takes` states in place of reading, and `gives` them in place of finishing.
+    """One pass of `rule`.
 
-    States that are not `ordered` as their sources were are merged.
+    reads_state: its sources are the states that an earlier pass wrote, not the rule's own.
+    writes_state: it stores its states unfinished, for a later pass.
+    ordered: the states that it reads come in their sources' order; otherwise they are merged.
     """
 
     rule: Rule
-    takes: bool
-    gives: bool
+    reads_state: bool
+    writes_state: bool
     ordered: bool = True
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        inner = self.rule.operands
-        taken = [Operand(f"taken{n}", type, "source") for n, type in enumerate(self.state)]
-        given = [Operand(f"given{n}", type, "result") for n, type in enumerate(self.state)]
-        return (
-            *(taken if self.takes else [operand for operand in inner if operand.is_source]),
-            *(given if self.gives else [operand for operand in inner if not operand.is_source]),
-        )
+        sources = [operand for operand in self.rule.operands if operand.is_source]
+        at_target = [operand for operand in self.rule.operands if not operand.is_source]
+        fields = list(enumerate(self.state))
+        if self.reads_state:
+            sources = [Operand(f"state_in{n}", type, "source") for n, type in fields]
+        if self.writes_state:
+            at_target = [Operand(f"state_out{n}", type, "result") for n, type in fields]
+        return *sources, *at_target
 
     @property
     def state(self) -> tuple[Type, ...]:
@@ -48,8 +51,8 @@ class Partial(Rule):
         return self.rule.numbering
 
     @property
-    def largest_number(self) -> int:
-        return self.rule.largest_number
+    def largest_index(self) -> int:
+        return self.rule.largest_index
 
     @property
     def needs_windows(self) -> bool:
@@ -59,15 +62,15 @@ class Partial(Rule):
         return self.rule.identity(builder)
 
     def read(self, site: Site) -> State:
-        if not self.takes:
+        if not self.reads_state:
             return self.rule.read(site)
-        return tuple(site.load(f"taken{n}") for n in range(len(self.state)))
+        return tuple(site.load(f"state_in{n}") for n in range(len(self.state)))
 
     def mask(self, state: State, valid: Value) -> State:
         return self.rule.mask(state, valid)
 
-    def offset_index(self, state: State, number: Number) -> State:
-        return self.rule.offset_index(state, number)
+    def offset_index(self, state: State, offset: Number) -> State:
+        return self.rule.offset_index(state, offset)
 
     def combine(self, a: State, b: State) -> State:
         return self.rule.combine(a, b) if self.ordered else self.merge(a, b)
@@ -76,6 +79,6 @@ class Partial(Rule):
         return self.rule.merge(a, b)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
-        if not self.gives:
+        if not self.writes_state:
             return self.rule.finish(state, site)
-        return {f"given{n}": value for n, value in enumerate(state)}
+        return {f"state_out{n}": value for n, value in enumerate(state)}

@@ -1,29 +1,35 @@
-"""Cuts a separable pass into several: an axis at a time, or a part of each window at a time."""
+"""Splits an associative pass into several: an axis at a time, or a part of a window at a time."""
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from poolkit._problem.axis import Bins
 from poolkit._problem.layout import dense_strides
 
 from .access import Pooled, Taps
 from .partial import Partial
-from .rule import Rule
+from .rule import Operand, Rule
 from .stencil import SCRATCH, BufferRef, Dim, Stencil
 
 _ALIGN = 256
 
-Store = list[tuple[BufferRef, tuple[int, ...]]]
-"""Where some operands are: a place, and a stride for each dimension."""
+
+class _Strided(NamedTuple):
+    """Where an operand is, with its stride along each dimension."""
+
+    ref: BufferRef
+    strides: tuple[int, ...]
 
 
 class Scratch:
-    """Hands out offsets from `size` on."""
+    """An allocator of aligned offsets into scratch memory, from `size` on."""
 
     def __init__(self, size: int = 0) -> None:
         self.size = size
 
     def take(self, size: int) -> int:
+        """The offset of `size` fresh bytes."""
         offset = self.size
         self.size += -(-size // _ALIGN) * _ALIGN
         return offset
@@ -35,99 +41,109 @@ class Scratch:
 
 
 def by_axis(stencil: Stencil, scratch: Scratch, borrows: bool = False) -> list[Stencil]:
-    """The last logical axis goes first, so that the first of tied elements still wins."""
-    ranks = {n: dim.access.pooled.rank for n, dim in enumerate(stencil.dims) if dim.access}
-    shape, steps = [dim.sources for dim in stencil.dims], []
-    for number in sorted(ranks, key=lambda n: -ranks[n]):
-        dims = [Dim(n, n, (), None, dim.pooled) for n, dim in zip(shape, stencil.dims, strict=True)]
-        dims[number] = stencil.dims[number]
-        steps.append(dims)
+    """One pass for each windowed dimension.
+
+    If it `borrows`, states may wait in the memory of the stencil's results.
+    """
+    ranks = {dim: each.access.pooled.rank for dim, each in enumerate(stencil.dims) if each.access}
+    shape, loops = [dim.sources for dim in stencil.dims], []
+    # The last logical axis goes first, so that the first of tied elements still wins.
+    for reduced in sorted(ranks, key=lambda dim: -ranks[dim]):
+        dims = _pointwise_dims(stencil, shape)
+        dims[reduced] = stencil.dims[reduced]
+        loops.append(dims)
         shape = [dim.targets for dim in dims]
-    shapes = [[dim.targets for dim in dims] for dims in steps[:-1]]
-    stores = _alternating(stencil, shapes, scratch, borrows)
-    passes = zip(steps, [None, *stores], [*stores, None], strict=True)
-    return [_partial_pass(stencil, dims, taken, given) for dims, taken, given in passes]
+    shapes = [[dim.targets for dim in dims] for dims in loops[:-1]]
+    states = _ping_pong(stencil, shapes, scratch, borrows)
+    passes = zip(loops, [None, *states], [*states, None], strict=True)
+    return [_partial_pass(stencil, dims, read, written) for dims, read, written in passes]
 
 
-def _alternating(
+def _ping_pong(
     stencil: Stencil, shapes: list[list[int]], scratch: Scratch, borrows: bool
-) -> list[Store]:
-    """Two buffers take turns, and if it `borrows` the results' memory is one where that will do."""
+) -> list[list[_Strided]]:
+    """For each of `shapes`, where each field of its states lies. Two buffers a field alternate."""
     most = max(map(math.prod, shapes))
     results = [operand for operand in stencil.at_target if operand.role == "result"]
     offsets: dict[tuple[int, int], int] = {}
-    stores = []
-    for turn, shape in enumerate(reversed(shapes)):
-        store = []
+    states = []
+    for from_end, shape in enumerate(reversed(shapes)):
+        side, fields = from_end % 2, []
         for field, type in enumerate(stencil.rule.state):
-            lent = results[field : field + 1] if borrows and turn % 2 else []
-            if lent and lent[0].size == type.size and stencil.shape(lent[0]) == shape:
-                store += _store(stencil, [lent[0].name])
+            # The last pass reads side 0 while it writes the results, so only side 1 can borrow.
+            lent = results[field] if borrows and side == 1 and field < len(results) else None
+            if lent and lent.size == type.size and stencil.shape(lent) == shape:
+                fields.append(_in_place(stencil, lent))
                 continue
-            if (turn % 2, field) not in offsets:
-                offsets[turn % 2, field] = scratch.take(most * type.size)
-            store.append(_in_scratch(offsets[turn % 2, field], shape, type.size))
-        stores.append(store)
-    return stores[::-1]
+            if (side, field) not in offsets:
+                offsets[side, field] = scratch.take(most * type.size)
+            fields.append(_in_scratch(offsets[side, field], shape, type.size))
+        states.append(fields)
+    return states[::-1]
 
 
-def split_reduction(stencil: Stencil, number: int, parts: int, scratch: Scratch) -> list[Stencil]:
-    """One leg folds so many `parts` of each window along dimension `number`, and one joins them."""
-    dim = stencil.dims[number]
-    assert isinstance(dim.access, Taps)
-    count, rank = dim.targets * parts, dim.access.pooled.rank
-    access = replace(dim.access, parts=parts, part=-(-dim.length // parts))
+def split_reduction(stencil: Stencil, dim: int, parts: int, scratch: Scratch) -> list[Stencil]:
+    """A pass that reduces so many `parts` of each window along `dim`, and one that joins them."""
+    whole = stencil.dims[dim]
+    assert isinstance(whole.access, Taps)
+    count, rank = whole.targets * parts, whole.access.pooled.rank
+    access = replace(whole.access, parts=parts, part=-(-whole.length // parts))
     first = list(stencil.dims)
-    first[number] = replace(dim, targets=count, access=access)
-    second = [Dim(d.targets, d.targets, (), None, d.pooled) for d in stencil.dims]
-    gather = Taps(Pooled.of(Bins(count, dim.targets), rank), numbered=False)
-    second[number] = replace(dim, sources=count, access=gather)
-    shape = [d.targets for d in first]
-    store = [
+    first[dim] = replace(whole, targets=count, access=access)
+    second = _pointwise_dims(stencil, [each.targets for each in stencil.dims])
+    joining = Taps(Pooled.of(Bins(count, whole.targets), rank), numbered=False)
+    second[dim] = replace(whole, sources=count, access=joining)
+    shape = [each.targets for each in first]
+    states = [
         _in_scratch(scratch.take(math.prod(shape) * type.size), shape, type.size)
         for type in stencil.rule.state
     ]
     return [
-        _partial_pass(stencil, first, None, store),
-        _partial_pass(stencil, second, store, None, ordered=False),
+        _partial_pass(stencil, first, None, states),
+        _partial_pass(stencil, second, states, None, ordered=False),
     ]
 
 
-def _in_scratch(offset: int, shape: list[int], itemsize: int) -> tuple[BufferRef, tuple[int, ...]]:
-    return BufferRef(SCRATCH, offset), dense_strides(shape, range(len(shape)), itemsize)
+def _pointwise_dims(stencil: Stencil, shape: list[int]) -> list[Dim]:
+    """The stencil's dimensions over `shape`, with none of them reduced and no strides yet."""
+    return [Dim(n, n, (), None, dim.pooled) for n, dim in zip(shape, stencil.dims, strict=True)]
 
 
-def _store(stencil: Stencil, names: list[str]) -> Store:
-    return [(stencil.refs[stencil.number(name)], tuple(stencil.strides(name))) for name in names]
+def _in_scratch(offset: int, shape: list[int], itemsize: int) -> _Strided:
+    return _Strided(BufferRef(SCRATCH, offset), dense_strides(shape, range(len(shape)), itemsize))
+
+
+def _in_place(stencil: Stencil, operand: Operand) -> _Strided:
+    ref = stencil.refs[stencil.number(operand.name)]
+    return _Strided(ref, tuple(stencil.strides(operand.name)))
 
 
 def _partial_pass(
     stencil: Stencil,
     dims: list[Dim],
-    taken: Store | None,
-    given: Store | None,
+    read: list[_Strided] | None,
+    written: list[_Strided] | None,
     ordered: bool = True,
 ) -> Stencil:
-    """`stencil` over `dims`, with states in the place of its own sources or results."""
+    """`stencil` over `dims`, with states `read` for its sources and `written` for its results."""
     rule = stencil.rule
-    whole = rule if isinstance(rule, Partial) else Partial(rule, takes=False, gives=False)
-    leg = Partial(
+    whole = rule if isinstance(rule, Partial) else Partial(rule, False, False)
+    partial = Partial(
         whole.rule,
-        whole.takes or bool(taken),
-        whole.gives or bool(given),
-        whole.ordered and ordered,
+        reads_state=whole.reads_state or bool(read),
+        writes_state=whole.writes_state or bool(written),
+        ordered=whole.ordered and ordered,
     )
-    store = (taken or _store(stencil, [operand.name for operand in stencil.sources])) + (
-        given or _store(stencil, [operand.name for operand in stencil.at_target])
-    )
-    dims = [
+    sources = read or [_in_place(stencil, operand) for operand in stencil.sources]
+    at_target = written or [_in_place(stencil, operand) for operand in stencil.at_target]
+    operands = sources + at_target
+    strided = [
         replace(
-            dim,
-            strides=tuple(strides[number] for _, strides in store),
-            pooled=dim.pooled if rule.needs_windows else None,
+            each,
+            strides=tuple(operand.strides[dim] for operand in operands),
+            pooled=each.pooled if rule.needs_windows else None,
         )
-        for number, dim in enumerate(dims)
+        for dim, each in enumerate(dims)
     ]
-    return Stencil(
-        leg, tuple(dims), tuple(place for place, _ in store), stencil.align
-    ).canonicalised()
+    refs = tuple(operand.ref for operand in operands)
+    return Stencil(partial, tuple(strided), refs, stencil.align).canonicalised()

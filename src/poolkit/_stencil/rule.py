@@ -1,4 +1,4 @@
-"""What a rule offers to schedules, and what it may ask of them."""
+"""A rule is a reduction's arithmetic, apart from any loop. This is what it offers to schedules."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -14,9 +14,11 @@ if TYPE_CHECKING:
 
 
 class Operand(NamedTuple):
-    """A "source" is read at each tap. The others lie at the target: read, written, or both.
+    """An array that a rule uses, in one of these roles.
 
-    The exception is an "indexed" one, which the rule reads and writes where it likes, on one lane.
+    source: read at each tap.
+    pointwise, result, update: at the target, and read, written, or both.
+    indexed: read and written where the rule likes, on one lane.
     """
 
     name: str
@@ -46,7 +48,7 @@ def pointwise(name: str, dtype: DType) -> Operand:
 
 @dataclass(frozen=True)
 class Output:
-    """Where a rule's number goes, scaled and blended on the way."""
+    """Where a rule's result goes, scaled and blended on the way."""
 
     name: str
     dtype: DType
@@ -58,6 +60,7 @@ class Output:
         return Operand(self.name, storage(self.dtype), role)
 
     def write(self, number: Value, site: "Site") -> dict[str, Value]:
+        """The bits to store for `number`, as `Rule.finish` returns them."""
         if self.blend is not Blend.PLAIN:
             real = number.type if number.is_float else arithmetic(self.dtype)
             number = number.to(real) * site.alpha.to(real)
@@ -69,13 +72,13 @@ class Output:
 class Rule:
     """A frozen dataclass that turns sources into a target, on values of any number of lanes.
 
-    A separable rule `read`s each source into a state and `combine`s states, in any grouping, so
-    it can go axis by axis. Any other `gather`s each (source, target) pair on its own.
+    An associative rule `read`s each source into a state and `combine`s states, in any grouping, so
+    it can go axis by axis. Any other `gather`s its sources one at a time for each target.
     """
 
     associative = True
     in_place = False
-    """A result may be the very memory of a source."""
+    """Whether a result may be the very memory of a source."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -83,6 +86,7 @@ class Rule:
 
     @property
     def state(self) -> tuple[Type, ...]:
+        """The type of each field of the accumulator."""
         raise NotImplementedError
 
     @property
@@ -91,33 +95,35 @@ class Rule:
 
     @property
     def idempotent(self) -> bool:
-        """Meeting a source twice changes nothing."""
+        """Whether reading a source twice changes nothing."""
         return False
 
     @property
     def bulk(self) -> int:
-        """How many times a sum's code its reads and results take."""
+        """The size of the code that reads and finishes, as a multiple of a sum's."""
         return 1
 
     @property
     def numbering(self) -> str | None:
-        """Whether taps are numbered within their "window" or their "plane", if at all."""
+        """Whether a winner's index counts within its "window" or "plane"; None if there is none."""
         return None
 
     @property
-    def largest_number(self) -> int:
-        """A bound on those numbers."""
+    def largest_index(self) -> int:
+        """A bound on the indices that the rule works out, if they may pass 32 bits."""
         return 0
 
     @property
     def needs_windows(self) -> bool:
-        """It asks its sites for their `windows`."""
+        """Whether it asks its sites for their `windows`."""
         return False
 
     def identity(self, builder: Builder) -> State:
+        """The state of no sources."""
         return tuple(builder.constant(type, 0) for type in self.state)
 
     def read(self, site: "Site") -> State:
+        """The state of one source, or for a rule that gathers the item that it takes in."""
         raise NotImplementedError
 
     def mask(self, state: State, valid: Value) -> State:
@@ -125,24 +131,24 @@ class Rule:
         blanks = self.identity(valid.builder)
         return tuple(select(valid, *pair) for pair in zip(state, blanks, strict=True))
 
-    def offset_index(self, state: State, number: Number) -> State:
-        """Add to the number of the tap that `state` remembers."""
+    def offset_index(self, state: State, offset: Number) -> State:
+        """`state` with `offset` added to its winner's index."""
         return state
 
     def combine(self, a: State, b: State) -> State:
-        """All of `a`'s sources come before `b`'s."""
+        """The state of both states' sources. All of `a`'s come before `b`'s."""
         return tuple(x + y for x, y in zip(a, b, strict=True))
 
     def merge(self, a: State, b: State) -> State:
-        """`combine` for sources in any order."""
+        """The same as `combine`, for sources in any order."""
         return self.combine(a, b)
 
     def pointwise(self, site: "Site") -> State:
         """What `gather` needs to know of the target."""
         return ()
 
-    def gather(self, state: State | None, item: State, number: Number, pointwise: State) -> State:
-        """Take in a source that was `read` as `item`, and is tap `number` of their window."""
+    def gather(self, state: State | None, item: State, tap: Number, pointwise: State) -> State:
+        """`state` with one more source, which was `read` as `item` and is this `tap`."""
         raise NotImplementedError
 
     def finish(self, state: State, site: "Site") -> dict[str, Value]:

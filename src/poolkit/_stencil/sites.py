@@ -1,4 +1,4 @@
-"""The places that a kernel visits, and their operands."""
+"""The elements that a kernel visits, and how it reads and writes their operands."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,37 +12,37 @@ from .stencil import Stencil
 
 
 class Index(NamedTuple):
-    """A place on one dimension: where to load it, its lanes' coordinates, and whether it exists."""
+    """An index on one dimension: where to load, its lanes' coordinates, and whether it exists."""
 
     position: Number
     coordinate: Number
     valid: Number = True
 
 
-def with_index(line: list[Index], number: int, position: Number) -> list[Index]:
-    """The place at `position` on a line that runs along dimension `number`."""
-    return [*line[:number], Index(position, position), *line[number + 1 :]]
+def with_index(line: list[Index], dim: int, position: Number) -> list[Index]:
+    """The element at `position` on a line that runs along `dim`."""
+    return [*line[:dim], Index(position, position), *line[dim + 1 :]]
 
 
 class Operands:
-    """Operands where the caller has them, read and written as vectors along the last dimension."""
+    """Loads and stores of operands in main memory, as vectors along the last dimension."""
 
     def __init__(self, frame: Frame, stencil: Stencil, lanes: int = 1) -> None:
         self.frame, self.stencil, self.lanes = frame, stencil, lanes
 
     def locate(self, name: str, at: Sequence[Index], lanes: int) -> Pointer:
-        return self.frame.locate(self.stencil, name, [point.position for point in at], lanes)
+        return self.frame.locate(self.stencil, name, [each.position for each in at], lanes)
 
     def load(self, name: str, at: Sequence[Index]) -> Value:
-        number = self.stencil.number(name)
-        operand, stride = self.stencil.operands[number], self.stencil.dims[-1].strides[number]
+        index = self.stencil.number(name)
+        operand, stride = self.stencil.operands[index], self.stencil.dims[-1].strides[index]
         repeats = isinstance(stride, int) and stride == 0
         lanes = 1 if repeats else lanes_of(at[-1].coordinate)
         return self.locate(name, at, lanes).load(operand.type.times(lanes))
 
     def store(self, at: Sequence[Index], results: dict[str, Value]) -> None:
         builder, lanes = self.frame.builder, lanes_of(at[-1].coordinate)
-        valid = all_of([point.valid for point in at])
+        valid = all_of([each.valid for each in at])
         if valid is not True:
             results = {name: builder.opaque(value) for name, value in results.items()}
         with builder.when(valid):
@@ -51,23 +51,26 @@ class Operands:
 
 
 class Site:
-    """One source or target, as a rule sees it."""
+    """One source or one target as a rule sees it, with as many lanes as the schedule likes."""
 
-    def __init__(self, memory: Operands, at: Sequence[Index]) -> None:
-        self._memory, self._loaded = memory, dict[str, Value]()
-        self.at, self.frame, self.builder = at, memory.frame, memory.frame.builder
+    def __init__(self, operands: Operands, at: Sequence[Index]) -> None:
+        self._operands, self._loaded = operands, dict[str, Value]()
+        self.at, self.frame, self.builder = at, operands.frame, operands.frame.builder
 
     def load(self, name: str) -> Value:
+        """An operand's bits."""
         if name not in self._loaded:
-            self._loaded[name] = self._memory.load(name, self.at)
+            self._loaded[name] = self._operands.load(name, self.at)
         return self._loaded[name]
 
     def pointer(self, name: str) -> Pointer:
-        return self._memory.locate(name, self.at, 1)
+        """Where an operand's element is."""
+        return self._operands.locate(name, self.at, 1)
 
     @property
     def inside(self) -> Number:
-        return all_of([point.valid for point in self.at])
+        """Whether the site exists. Results are stored only then; a rule's own stores must ask."""
+        return all_of([each.valid for each in self.at])
 
     @property
     def alpha(self) -> Value:
@@ -79,10 +82,11 @@ class Site:
 
     @property
     def windows(self) -> list[Window]:
-        dims = zip(self._memory.stencil.dims, self.at, strict=True)
+        """The window of a site that is an output, on each pooled axis in logical order."""
+        dims = zip(self._operands.stencil.dims, self.at, strict=True)
         windows = [
-            Window(dim.pooled, point.coordinate + dim.pooled.skipped)
-            for dim, point in dims
+            Window(dim.pooled, each.coordinate + dim.pooled.skipped)
+            for dim, each in dims
             if dim.pooled
         ]
         return sorted(windows, key=lambda window: window.pooled.rank)

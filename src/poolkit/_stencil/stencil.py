@@ -1,4 +1,4 @@
-"""One pass over memory: every target is a rule folded over the sources that it reaches.
+"""One pass over memory: every target is a rule folded over the sources that it reads.
 
 Pooling, its gradient and elementwise maps are all stencils, so every schedule serves them all.
 """
@@ -22,11 +22,13 @@ SCRATCH, WORKSPACE, FIRST_ARRAY = range(3)
 _AT_START = Static(0)
 # Whole axes join into one loop of additions only up to this many.
 _JOINED_RUN = 256
+# Positions from here on could overflow 32 bits when two are added.
+_WIDE = 1 << 30
 
 
 @dataclass(frozen=True)
 class BufferRef:
-    """`offset` bytes from the address in one of a call's slots."""
+    """An operand's start: `offset` bytes from the address in one of a launch's slots."""
 
     slot: int
     offset: Bytes = _AT_START
@@ -36,7 +38,7 @@ class BufferRef:
 class Dim:
     """One loop of the pass, with a stride for each operand.
 
-    Without a `access`, a target reads the source of its own coordinate. `pooled` is the axis that
+    Without an `access`, a target reads the source at its coordinate. `pooled` is the axis that
     the rule counts windows along, even in a pass that does not reduce it.
     """
 
@@ -58,6 +60,7 @@ class Dim:
         return self.access.windows
 
     def extent(self, operand: Operand) -> Size:
+        """How many elements an operand has along the dimension."""
         return self.sources if operand.is_source else self.targets
 
     @property
@@ -72,7 +75,7 @@ class Dim:
 
     @property
     def is_whole(self) -> bool:
-        """One window takes in the whole dimension."""
+        """Whether one window covers the whole dimension."""
         if not self.access or self.access.pooled != self.pooled:
             return False
         return self.access.axis.is_global and self.access.parts == 1
@@ -80,7 +83,13 @@ class Dim:
 
 @dataclass(frozen=True)
 class Stencil:
-    """`dims` are in memory order, outermost first. Every address is a multiple of `align`."""
+    """A rule, the loops that it runs in, and where its operands are.
+
+    dims: in memory order, outermost first.
+    refs: one for each of the rule's operands.
+    align: every address is a multiple of this.
+    wide: positions need 64 bits.
+    """
 
     rule: Rule
     dims: tuple[Dim, ...]
@@ -93,8 +102,9 @@ class Stencil:
         return self.rule.operands
 
     def strides(self, name: str) -> list[Number]:
-        number = self.number(name)
-        return [dim.strides[number] for dim in self.dims]
+        """An operand's stride along each dimension, in bytes."""
+        index = self.number(name)
+        return [dim.strides[index] for dim in self.dims]
 
     def number(self, name: str) -> int:
         return [operand.name for operand in self.operands].index(name)
@@ -103,13 +113,13 @@ class Stencil:
         return [dim.extent(operand) for dim in self.dims]
 
     def grid(self, counts: Mapping[int, Number]) -> list[Number]:
-        """The targets along each dimension, but for those that have `counts` by their number."""
-        return [counts.get(number, dim.targets) for number, dim in enumerate(self.dims)]
+        """The targets along each dimension, or the count that `counts` has for it."""
+        return [counts.get(dim, each.targets) for dim, each in enumerate(self.dims)]
 
     @property
     def windowed(self) -> list[int]:
-        """The numbers of the dimensions along which a target reads other sources than its own."""
-        return [number for number, dim in enumerate(self.dims) if dim.access]
+        """The dimensions that have an access, and so are reduced."""
+        return [dim for dim, each in enumerate(self.dims) if each.access]
 
     @property
     def volume(self) -> int:
@@ -155,41 +165,50 @@ class Stencil:
         return [operand for operand in self.operands if not operand.is_source]
 
     def canonicalised(self) -> "Stencil":
-        """With the fewest dimensions, a first one that only counts, and its numbers marked."""
+        """The same pass with the fewest dimensions, of which the first is not pooled.
+
+        That one's size is always an argument of the kernel, and an innermost stride that is dense
+        or 0 is always a constant.
+        """
         dims = [dim for dim in self.dims if dim.pooled or dim.access or dim.targets > 1]
         sizes = [operand.size for operand in self.operands]
         dense = tuple(sizes)
-        for number, dim in reversed(list(enumerate(dims))):
+        for dim, each in reversed(list(enumerate(dims))):
             # The stride of a single element is free; as if dense, it blocks no merge or schedule.
-            choices = zip(self.operands, dim.strides, dense, strict=True)
-            strides = tuple(a if dim.extent(operand) > 1 else b for operand, a, b in choices)
-            dims[number] = replace(dim, strides=strides)
-            dense = self._strides_past(dims[number])
-        for number in reversed(range(len(dims) - 1)):
-            if merged := self._merged(dims[number], dims[number + 1]):
-                dims[number : number + 2] = [merged]
+            choices = zip(self.operands, each.strides, dense, strict=True)
+            strides = tuple(a if each.extent(operand) > 1 else b for operand, a, b in choices)
+            dims[dim] = replace(each, strides=strides)
+            dense = self._strides_past(dims[dim])
+        for dim in reversed(range(len(dims) - 1)):
+            if merged := self._merged(dims[dim], dims[dim + 1]):
+                dims[dim : dim + 2] = [merged]
         if not dims or dims[0].pooled or dims[0].access:
             dims.insert(0, Dim(1, 1, dense))
-        dims[0] = replace(
-            dims[0], sources=Dynamic(dims[0].sources), targets=Dynamic(dims[0].targets)
-        )
-        last = zip(dims[-1].strides, sizes, strict=True)
-        dims[-1] = replace(
-            dims[-1], strides=tuple(Static(s) if s in (0, n) else s for s, n in last)
-        )
+        first = dims[0]
+        dims[0] = replace(first, sources=Dynamic(first.sources), targets=Dynamic(first.targets))
+        innermost = [
+            Static(stride) if stride in (0, size) else stride
+            for stride, size in zip(dims[-1].strides, sizes, strict=True)
+        ]
+        dims[-1] = replace(dims[-1], strides=tuple(innermost))
+        return replace(self, dims=tuple(dims), wide=self._largest_position(dims) >= _WIDE)
+
+    def _largest_position(self, dims: list[Dim]) -> int:
+        """A bound on the positions and indices that a kernel over `dims` works out."""
         axes = [dim.pooled.axis for dim in dims if dim.pooled]
+        volume = math.prod(axis.window for axis in axes)
         axes += [dim.access.axis for dim in dims if dim.access]
-        numbers = [*(axis.extent for axis in axes), *(dim.targets for dim in dims)]
-        numbers += [max(axis.regular.stride, axis.dilation) for axis in axes if axis.regular]
-        windows = math.prod(dim.pooled.axis.window for dim in dims if dim.pooled)
-        wide = max(*numbers, windows, self.rule.largest_number) >= 1 << 30
-        return replace(self, dims=tuple(dims), wide=wide)
+        bounds = [*(axis.extent for axis in axes), *(dim.targets for dim in dims)]
+        bounds += [max(axis.regular.stride, axis.dilation) for axis in axes if axis.regular]
+        return max(*bounds, volume, self.rule.largest_index)
 
     def _strides_past(self, dim: Dim) -> tuple[int, ...]:
+        """The strides that a dimension has if it lies densely just outside `dim`."""
         pairs = zip(self.operands, dim.strides, strict=True)
         return tuple(stride * dim.extent(operand) for operand, stride in pairs)
 
     def _merged(self, outer: Dim, inner: Dim) -> Dim | None:
+        """Two neighbouring dimensions as one, if both are unpooled or both pooled whole."""
         sources, targets = outer.sources * inner.sources, outer.targets * inner.targets
         if outer.strides != self._strides_past(inner):
             return None

@@ -1,4 +1,4 @@
-"""Cuts one axis of a chunked array into stretches that can be pooled apart."""
+"""Splits one axis of a chunked array into stretches that can be pooled apart."""
 
 import bisect
 import itertools
@@ -9,7 +9,7 @@ from poolkit._problem.axis import Axis, Windows
 
 
 class Piece(NamedTuple):
-    """The elements `taken` of chunk number `chunk` go to `place` in a stretch."""
+    """The elements `taken` of one `chunk` go to `place` in a stretch."""
 
     chunk: int
     taken: slice
@@ -17,24 +17,24 @@ class Piece(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """The elements from `start` on, with their halo, and their windows as an axis of its own."""
+    """The elements from `start` on, with their halo, and their windows as an axis."""
 
     start: int
     axis: Axis
     pieces: tuple[Piece, ...]
 
 
-def whole_chunks(chunks: Sequence[int]) -> list[Stretch]:
-    """An axis that is not pooled keeps its chunks."""
+def unpooled_stretches(chunks: Sequence[int]) -> list[Stretch]:
+    """The stretches of an axis that is not pooled, which are its chunks."""
     starts = itertools.accumulate(chunks, initial=0)
     return [
-        Stretch(start, Windows(size, size, 1), (Piece(number, slice(0, size), slice(0, size)),))
-        for number, (start, size) in enumerate(zip(starts, chunks, strict=False))
+        Stretch(start, Windows(size, size, 1), (Piece(chunk, slice(0, size), slice(0, size)),))
+        for chunk, (start, size) in enumerate(zip(starts, chunks, strict=False))
     ]
 
 
-def cut(axis: Axis, chunks: Sequence[int]) -> list[Stretch]:
-    """At most one stretch a chunk, and none without an output."""
+def pooled_stretches(axis: Axis, chunks: Sequence[int]) -> list[Stretch]:
+    """The stretches of a pooled axis: at most one a chunk, and none without an output."""
     edges = list(itertools.accumulate(chunks, initial=0))
     inputs, outputs = axis.period
     periods = axis.out // outputs
