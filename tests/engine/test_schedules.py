@@ -3,7 +3,6 @@
 POOLKIT_TEST_CASES sets how many random cases each gets, for a longer run.
 """
 
-import functools
 import itertools
 import math
 import os
@@ -18,7 +17,7 @@ from support.gpu import GpuBench
 from poolkit._cpu import device as cpu
 from poolkit._cpu.targets import runnable
 from poolkit._gpu import device as gpu
-from poolkit._gpu.schedules import shared
+from poolkit._gpu.schedules.shared import ranked
 from poolkit._problem.dtypes import DTYPES
 from poolkit._tiles.device import Schedule
 
@@ -43,11 +42,14 @@ def forced(device, name):
     """The device with that schedule first, and only the general one behind it."""
     (schedule,) = [schedule for schedule in device.schedules if schedule.name == name]
     if name == "shared":
-        schedule = Schedule(functools.update_wrapper(_always_staged, shared.shared))
+        schedule = Schedule(shared)
     return replace(device, schedules=(schedule, device.schedules[-1]))
 
 
-_always_staged = functools.partial(shared.shared, contested=False)
+def shared(stencil, chip):
+    """The schedule of this name, but it does not decline in favour of a direct kernel."""
+    kernels = ranked(stencil, chip)
+    return kernels if isinstance(kernels, str) else kernels[0][1]
 
 
 def check(bench, case, device):

@@ -14,7 +14,7 @@ from poolkit._cpu.targets import TARGETS
 from poolkit._gpu.device import Gpu
 from poolkit._gpu.kernel import Chip
 from poolkit._gpu.ptx import ptx
-from poolkit._gpu.schedules.direct import Direct
+from poolkit._gpu.schedules.direct import DirectKernel
 from poolkit._gpu.targets import GENERATIONS, target_for
 from poolkit._ir import compiler
 from poolkit._plan import Plan
@@ -81,7 +81,9 @@ def test_selecting_among_bytes_does_not_abort_llvm():
     job, target = Forward(problem, Indices("window")), target_for(90)
     strides = [dense(s.shape, (0, 2, 3, 1), s.dtype).strides for s in (*job.inputs, *job.outputs)]
     (step,) = Plan(job, strides, Gpu(0, "any", target, Chip(1, 64 << 10)), 16).steps
-    kernel = Direct.of(step.kernel.stencil, (Split(), *[Split("unrolled")] * 2, Split(lanes=4)))
+    kernel = DirectKernel.of(
+        step.kernel.stencil, (Split(), *[Split("unrolled")] * 2, Split(lanes=4))
+    )
     assert "st.global" in ptx(abstract(kernel, specialise=False)[0], "kernel", target)
 
 

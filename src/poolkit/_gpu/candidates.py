@@ -1,4 +1,4 @@
-"""The tiles that are worth a look."""
+"""The search space of thread tiles, which the cost model then ranks."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,68 +10,82 @@ from poolkit._tiles.splits import Split
 from .kernel import Chip
 
 Splits = tuple[Split, ...]
+"""A thread tile: one split for each dimension of a stencil."""
 
-_COUNTS = (1, 2, 3, 4, 5, 7, 8, 10, 14, 16)
-_FEW_COUNTS = (1, 2, 4)
-_LONG_COUNTS = (1, 2, 4, 7, 14)
+# The lengths that a tile may have along one dimension, in cells.
+_SHORT_DIM_COUNTS = (1, 2, 3, 4, 5, 7, 8, 10, 14, 16)
+_LONG_DIM_COUNTS = (1, 2, 4, 7, 14)
+_THIRD_DIM_COUNTS = (1, 2, 4)
 _SLIDING_COUNTS = (8, 15, 31)
 
-# Counts that divide a dimension matter only where it is short.
-_SHORT = 128
+# A count that divides its dimension matters only up to this many targets.
+_SHORT_DIM = 128
 
-# Either takes about a second and a half to compile. Loads at 64-bit indices count fourfold.
+# A tile at either limit takes about 1.5 s to compile. Loads at 64-bit indices count fourfold.
 _MAX_CODE = 2400
 _MAX_LOADS = 512
 
 
-def _usual_count(stencil: Stencil, dim: Dim) -> int:
-    """Neighbouring threads lie along the innermost dimension, and tiles across it."""
+def _default_count(stencil: Stencil, dim: Dim) -> int:
+    """Neighbouring threads lie along the innermost dimension, so tiles extend along the others."""
     if dim is stencil.dims[stencil.windowed[-1]]:
         return 1 if dim.overlap <= 3 else 7
     return 4 if len(stencil.windowed) == 2 else 2
 
 
-def is_usual(stencil: Stencil, splits: Splits) -> bool:
-    """Whether it is the tile that all sizes of a layer get unless another is clearly better."""
-    pairs = zip(stencil.dims, splits, strict=True)
-    return all(c.count == _usual_count(stencil, dim) for dim, c in pairs if c.walk == "unrolled")
+def is_default(stencil: Stencil, splits: Splits) -> bool:
+    """Whether this is the tile that all sizes of a layer get unless another is clearly better."""
+    return all(
+        split.count == _default_count(stencil, dim)
+        for dim, split in zip(stencil.dims, splits, strict=True)
+        if split.walk == "unrolled"
+    )
 
 
-def _ways(stencil: Stencil, dim: Dim, counts: tuple[int, ...]) -> Iterator[Split]:
-    """The cuts of one pooled dimension."""
+def _splits(stencil: Stencil, dim: Dim, counts: tuple[int, ...]) -> Iterator[Split]:
+    """The candidate splits of one pooled dimension."""
     assert dim.access
     if unrolls(dim):
         cells = Split("unrolled").tiles(dim)
-        yield from (unrolled(dim, n) for n in [n for n in counts if n <= cells] or [1])
+        fitting = [count for count in counts if count <= cells]
+        yield from (unrolled(dim, count) for count in fitting or [1])
     if slides(stencil, dim) and dim.overlap > 12:
         most = min(dim.length // dim.access.step, dim.targets)
         yield from (Split("sliding", count, unroll=4) for count in _SLIDING_COUNTS if count <= most)
     if not unrolls(dim) or (dim.length > 9 and dim.overlap < 4):
-        innermost = dim is stencil.dims[stencil.windowed[-1]]
-        yield Split(unroll=(8 if dim.length >= 32 else 4) if innermost and dim.length >= 4 else 1)
+        if dim is stencil.dims[stencil.windowed[-1]] and dim.length >= 4:
+            yield Split(unroll=8 if dim.length >= 32 else 4)
+        else:
+            yield Split()
         if shares_loop(dim):
             yield from (Split(count=count) for count in (4, 7) if count <= dim.targets)
 
 
-def _compiles_soon(stencil: Stencil, counted: OpCounts) -> bool:
-    loads = counted.loads * len(stencil.sources) * (4 if stencil.wide else 1)
-    return counted.code <= _MAX_CODE and loads <= _MAX_LOADS
+def _compiles_quickly(stencil: Stencil, counts: OpCounts) -> bool:
+    loads = counts.loads * len(stencil.sources) * (4 if stencil.wide else 1)
+    return counts.code <= _MAX_CODE and loads <= _MAX_LOADS
+
+
+def _counts(stencil: Stencil, chip: Chip, dim: Dim, depth: int) -> tuple[int, ...]:
+    """The tile lengths to try along a pooled dimension that has `depth` others inside it."""
+    if stencil.traffic < chip.small_traffic:
+        return (_default_count(stencil, dim),)
+    if depth == 2:
+        return _THIRD_DIM_COUNTS
+    return _SHORT_DIM_COUNTS if dim.targets <= _SHORT_DIM else _LONG_DIM_COUNTS
 
 
 def candidates(stencil: Stencil, chip: Chip, lanes: int) -> list[tuple[Splits, OpCounts]]:
-    """Only the last three pooled dimensions get tiles, and a small pass only the usual one."""
+    """The tiles with so many lanes, and their work. Only three pooled dimensions are tiled."""
     options = [[Split()] for _ in stencil.dims[:-1]] + [[Split(lanes=lanes)]]
-    plainest = tuple(ways[0] for ways in options)
-    for depth, number in enumerate(stencil.windowed[::-1][:3]):
-        dim = stencil.dims[number]
-        counts = _FEW_COUNTS if depth == 2 else _COUNTS if dim.targets <= _SHORT else _LONG_COUNTS
-        if options[number][0].lanes == 1:
-            small = stencil.traffic < chip.small_traffic
-            usual = (_usual_count(stencil, dim),)
-            options[number] = list(_ways(stencil, dim, usual if small else counts))
+    untiled = tuple(splits[0] for splits in options)
+    for depth, dim_index in enumerate(stencil.windowed[::-1][:3]):
+        dim = stencil.dims[dim_index]
+        if options[dim_index][0].lanes == 1:
+            options[dim_index] = list(_splits(stencil, dim, _counts(stencil, chip, dim, depth)))
     if len(stencil.dims) > 1 and not all(unrolls(stencil.dims[n]) for n in stencil.windowed):
         # Several planes at once share a loop's index arithmetic.
         options[0] += [Split(count=count) for count in (4, 8) if count <= stencil.dims[0].targets]
-    tallied = [(splits, count_ops(stencil, splits)) for splits in itertools.product(*options)]
-    short = [(splits, counted) for splits, counted in tallied if _compiles_soon(stencil, counted)]
-    return short or [(plainest, count_ops(stencil, plainest))]
+    counted = [(splits, count_ops(stencil, splits)) for splits in itertools.product(*options)]
+    quick = [(splits, counts) for splits, counts in counted if _compiles_quickly(stencil, counts)]
+    return quick or [(untiled, count_ops(stencil, untiled))]

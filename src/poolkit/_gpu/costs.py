@@ -1,10 +1,9 @@
-"""Predicts a kernel's time as a multiple of a copy's, to choose among tiles and schedules.
+"""The cost model that chooses among tiles and schedules.
 
-Four things can set it: main memory, issuing instructions, the pipe to shared memory and the level 1
-cache, and the latency of too few blocks. Work is counted in instructions of one thread.
-
-The weights, here and in the schedules' `CostTerms`s, were fitted to 5,500 timed tiles of 90 layers
-on an H200. Among those, the cheapest by this estimate was 2 to 5% slower than the fastest.
+It predicts a kernel's time as a multiple of the time to copy as many bytes. Four things can limit
+a kernel: global memory, instruction issue, the load/store unit that serves shared memory and the
+L1 cache, and the latency of too few resident blocks. A schedule counts what its kernel does in
+`CostTerms`, and `predict` multiplies those by the chip's `Weights`.
 """
 
 import collections
@@ -14,65 +13,83 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from poolkit._ir.values import ceil_div
-from poolkit._stencil.access import Taps
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.stencil import Dim, Stencil
-from poolkit._tiles.counts import OpCounts, divides, span, tiles
+from poolkit._tiles.counts import OpCounts, divides, span
 from poolkit._tiles.splits import Split
 
 from .builder import LINE, SECTOR, WARP
-from .candidates import Splits, is_usual
+from .candidates import Splits, is_default
 from .kernel import Chip
+from .weights import Weights
 
-# What a copy moves while a processor issues one instruction of one thread.
-_BYTES_AN_INSTRUCTION = 0.143
-_LANES_A_CYCLE = 128
-# Limits that are nearly met together cost more than the largest alone.
-_SOFTNESS = 3.4
-# Sizes that share a tile share a kernel, which is worth this much.
-_USUAL = 0.97
+# What an SM has, on an H200.
+_THREADS_PER_CYCLE = 128
+_SM_BLOCKS = 32
+_SM_THREADS = 2048
+_SM_REGISTERS = 65536
+_THREAD_REGISTERS = 255
+_RESERVED_SHARED_BYTES = 1024  # for each block
 
 
-class BlockTerms(NamedTuple):
-    """So many `blocks` of `threads` each take `tiles` and `room` bytes of shared memory.
+class TileTerms(NamedTuple):
+    """The work of one thread's tile. Reads, combines, code and live state count registers."""
 
-    Beside those a block issues `copying` instructions, and it must `wait` so many cycles.
-    """
-
-    blocks: int
-    threads: int
-    tiles: int
-    room: int = 0
-    copying: float = 0
-    wait: int = 0
+    loops: int
+    iterations: float
+    loads: int
+    stores: int
+    reads: int
+    masked_share: float
+    packed: bool
+    combines: int
+    combine_weight: str
+    """The name of the weight that applies to this rule's combines."""
+    code: int
+    live: int
+    is_default: bool
 
 
 class CostTerms(NamedTuple):
-    """What a schedule adds to a tile's own work."""
+    """What a kernel does, counted without any weight. `Weights` explains the terms."""
 
-    read: float
-    """The pipe's time for one source."""
-    write: float
-    """The same for one target."""
-    addressing: float = 1.4
-    """Instructions for one operand of a source."""
-    memory: float = 1
-    """Main memory's time, over a copy's."""
-    block: BlockTerms | None = None
+    tile: TileTerms
+    traffic: int
+    blocks: int
+    threads: int
+    block_tiles: int
+    """The thread tiles of one block."""
+    is_direct: bool
+    """Whether threads access global memory, and not shared memory."""
+    load_steps: int
+    """Over a tile's loads: the cache lines if direct, or else the cycles of the busiest bank."""
+    store_steps: int
+    """Over a tile's stores: the sectors if direct, or else the cycles of the busiest bank."""
+    halo: float = 0
+
+    # Of direct kernels.
+    unread: float = 0
+    """The share of the traffic that is never loaded."""
+    wasted_loads: float = 0
+    wasted_stores: float = 0
+    narrow_loads: bool = False
+
+    # Of kernels that copy block tiles to shared memory, for one block.
+    shared_bytes: int = 0
+    copied_bytes: int = 0
+    copied_elements: int = 0
+    runs: int = 0
+    unaligned_runs: int = 0
 
 
 def source_share(stencil: Stencil) -> float:
-    """Of the stencil's traffic."""
+    """The share of a stencil's traffic that its sources make up."""
     sizes = [math.prod(stencil.shape(operand)) * operand.size for operand in stencil.sources]
     return float(sum(sizes) / stencil.traffic)
 
 
-def state_registers(stencil: Stencil, lanes: int) -> int:
-    return sum(max(type.size * lanes // 4, 1) for type in stencil.rule.state)
-
-
 class WarpAccess(NamedTuple):
-    """What one access of a warp meets: sectors, cache lines, and the most words of one bank."""
+    """The sectors and cache lines that a warp's access touches, and its most words in one bank."""
 
     sectors: int
     lines: int
@@ -80,18 +97,22 @@ class WarpAccess(NamedTuple):
 
 
 def warp_access(
-    stencil: Stencil, splits: Splits, box: Sequence[int], operand: Operand, pitches: Sequence[int]
+    stencil: Stencil,
+    splits: Splits,
+    block_tile: Sequence[int],
+    operand: Operand,
+    pitches: Sequence[int],
 ) -> WarpAccess:
-    """Of a box's first warp to an operand."""
+    """One access to an operand by the first warp of a block."""
     spread, threads = [], 1
-    for dim, split, count, pitch in reversed(
-        [*zip(stencil.dims, splits, box, pitches, strict=True)]
-    ):
+    dims = list(zip(stencil.dims, splits, block_tile, pitches, strict=True))
+    for dim, split, count, pitch in reversed(dims):
         if threads < WARP and count > 1:
-            regular = divides(dim, split)
-            step = (
-                span(dim, split, operand)[2] if regular else dim.extent(operand) / split.tiles(dim)
-            )
+            step: float
+            if divides(dim, split):
+                _, _, step = span(dim, split, operand)
+            else:
+                step = dim.extent(operand) / split.tiles(dim)
             spread.append((split, min(count, ceil_div(WARP, threads)), step, pitch))
             threads *= count
     return _warp_access(tuple(spread))
@@ -110,59 +131,126 @@ def _warp_access(spread: tuple[tuple[Split, int, float, int], ...]) -> WarpAcces
 
 
 def _padding(dim: Dim, split: Split) -> float:
-    """The share of a tile's sources that may be padding, and so are masked."""
-    access = dim.access
-    real = not access or (isinstance(access, Taps) and access.pooled.all_real)
-    if real or split.walk == "looped" or split.tiles(dim) == 1:
+    """The share of a tile's sources along a dimension that may be padding, and so are masked."""
+    if not dim.access or dim.access.all_real or split.walk == "looped" or split.tiles(dim) == 1:
         return 0
     first, last, step = split.footprint(dim)
     beyond = (split.tiles(dim) - 1) * step + last + 1 - dim.sources
     return min((max(-first, 0) + max(beyond, 0)) / (last - first + 1), 1)
 
 
-def _instructions(stencil: Stencil, splits: Splits, counted: OpCounts, load: CostTerms) -> float:
-    """Of one tile."""
+def tile_terms(stencil: Stencil, splits: Splits, counts: OpCounts) -> TileTerms:
     rule, lanes = stencil.rule, splits[-1].lanes
-    width = state_registers(stencil, lanes)
-    padding = [_padding(stencil.dims[n], splits[n]) for n in stencil.windowed]
-    if not rule.associative:
-        read, step = 0.7 + 2 * (1 - math.prod(1 - n for n in padding)), 1.5 if lanes == 1 else 1.9
+    registers = sum(max(type.size * lanes // 4, 1) for type in rule.state)
+    padding = [_padding(stencil.dims[dim], splits[dim]) for dim in stencil.windowed]
+    if rule.associative:
+        # It folds one dimension at a time, so only the innermost masks each source.
+        masked_share = padding[-1] if padding else 0
+        combine_weight = "combine" if len(rule.state) == 1 else "combine_fields"
     else:
-        packs = bool(rule.numbering) and len(rule.state) == 1
-        read, step = (
-            0.7 + 3.6 * packs + 2 * sum(padding[-1:]),
-            0.75 if len(rule.state) == 1 else 1.1,
-        )
-    total = 23 + 25 * counted.turns + 4.6 * len(stencil.at_target) * counted.targets
-    total += 40 * sum(splits[n].walk == "looped" for n in stencil.windowed)
-    total += (load.addressing * len(stencil.sources) + read * width) * counted.reads
-    return (total + step * width * counted.steps) * (1 + 1e-4 * counted.code * width)
-
-
-def estimate(
-    stencil: Stencil, chip: Chip, splits: Splits, counted: OpCounts, load: CostTerms
-) -> float:
-    tile = _instructions(stencil, splits, counted, load)
-    pipe = load.read * counted.reads + load.write * counted.targets
-    block = load.block or BlockTerms(ceil_div(math.prod(tiles(stencil, splits)), WARP), WARP, WARP)
-    wanted = 32 + 1.1 * counted.live * state_registers(stencil, splits[-1].lanes)
-    registers = min(wanted, 255)
-    resident = min(
-        chip.shared_bytes // (block.room + 1024) or 1,
-        min(2048, 65536 / registers) / block.threads,
-        32,
-        ceil_div(block.blocks, chip.sm_count),
+        masked_share = 1 - math.prod(1 - share for share in padding)
+        combine_weight = "combine_in_order" if lanes == 1 else "combine_vectors_in_order"
+    return TileTerms(
+        loops=sum(splits[dim].walk == "looped" for dim in stencil.windowed),
+        iterations=counts.turns,
+        loads=len(stencil.sources) * counts.reads,
+        stores=len(stencil.at_target) * counts.targets,
+        reads=registers * counts.reads,
+        masked_share=masked_share,
+        packed=rule.associative and bool(rule.numbering) and len(rule.state) == 1,
+        combines=registers * counts.steps,
+        combine_weight=combine_weight,
+        code=registers * counts.code,
+        live=registers * counts.live,
+        is_default=is_default(stencil, splits),
     )
-    serial = tile * ceil_div(block.tiles, block.threads) + block.copying / block.threads
-    busy = ceil_div(block.tiles, WARP) * WARP
-    blocks = max(block.blocks, chip.sm_count)  # the others idle meanwhile
-    limits = [
-        busy * tile + block.copying,
-        busy * pipe,
-        (block.wait + 3 * serial) * _LANES_A_CYCLE / resident,
+
+
+def _tile_instructions(terms: CostTerms, weights: Weights) -> float:
+    tile = terms.tile
+    address = weights.global_address if terms.is_direct else weights.shared_address
+    read = (
+        weights.read + weights.packed_read * tile.packed + weights.masked_read * tile.masked_share
+    )
+    total = (
+        weights.tile
+        + weights.loop * tile.loops
+        + weights.iteration * tile.iterations
+        + weights.store * tile.stores
+        + address * tile.loads
+        + read * tile.reads
+        + getattr(weights, tile.combine_weight) * tile.combines
+    )
+    return total * (1 + weights.long_code * tile.code)
+
+
+def _copy_instructions(terms: CostTerms, weights: Weights) -> float:
+    """What one block issues to copy its block tile."""
+    if not terms.shared_bytes:
+        return 0
+    return (
+        weights.copy_thread * terms.threads
+        + weights.copy_byte * terms.copied_bytes
+        + weights.copy_element * terms.copied_elements
+    )
+
+
+def _load_store_time(terms: CostTerms, weights: Weights) -> float:
+    """The load/store unit's time for one tile, in instructions."""
+    if terms.is_direct:
+        load, store = weights.global_load_line, weights.global_store_sector
+    else:
+        load, store = weights.shared_load_cycle, weights.shared_store_cycle
+    return load * terms.load_steps + store * terms.store_steps
+
+
+def _memory_time(terms: CostTerms, weights: Weights) -> float:
+    """Global memory's time, over a copy's."""
+    if terms.is_direct:
+        return (
+            1
+            - terms.unread
+            + weights.direct_halo * terms.halo
+            + weights.wasted_load * terms.wasted_loads
+            + weights.wasted_store * terms.wasted_stores
+            + weights.direct_code * terms.tile.code
+        )
+    runs = weights.run_bytes * terms.runs + weights.unaligned_run_bytes * terms.unaligned_runs
+    return 1 + weights.shared_halo * terms.halo + runs * terms.blocks / terms.traffic
+
+
+def predict(terms: CostTerms, chip: Chip) -> float:
+    """A kernel's time, over that of a copy with the same traffic."""
+    weights = chip.weights
+    tile, copy = _tile_instructions(terms, weights), _copy_instructions(terms, weights)
+    wanted_registers = weights.base_registers + weights.live_registers * terms.tile.live
+    registers = min(wanted_registers, _THREAD_REGISTERS)
+    resident_blocks = min(
+        chip.shared_bytes // (terms.shared_bytes + _RESERVED_SHARED_BYTES) or 1,
+        min(_SM_THREADS, _SM_REGISTERS / registers) / terms.threads,
+        _SM_BLOCKS,
+        ceil_div(terms.blocks, chip.sm_count),
+    )
+    thread_instructions = tile * ceil_div(terms.block_tiles, terms.threads) + copy / terms.threads
+    cycles = weights.instruction_cycles * thread_instructions
+    if terms.shared_bytes:
+        cycles += weights.copy_cycles
+    tiles = ceil_div(terms.block_tiles, WARP) * WARP
+    block_limits = [
+        tiles * tile + copy,
+        tiles * _load_store_time(terms, weights),
+        cycles * _THREADS_PER_CYCLE / resident_blocks,
     ]
-    times = [load.memory, *(n * blocks * _BYTES_AN_INSTRUCTION / stencil.traffic for n in limits)]
-    total: float = sum(time**_SOFTNESS for time in times) ** (1 / _SOFTNESS)
-    total *= (wanted / registers) ** 2  # the rest spill
-    total *= 1 + 0.12 * (3 * block.room / chip.shared_bytes) ** 3  # few blocks take turns
-    return total * (_USUAL if is_usual(stencil, splits) else 1)
+    blocks = max(terms.blocks, chip.sm_count)  # an SM without a block idles meanwhile
+    times = [limit * blocks * weights.instruction_bytes / terms.traffic for limit in block_limits]
+    times.append(_memory_time(terms, weights))
+    total: float = sum(time**weights.norm for time in times) ** (1 / weights.norm)
+    total *= (wanted_registers / registers) ** 2  # the others spill
+    total *= 1 + weights.few_blocks * (3 * terms.shared_bytes / chip.shared_bytes) ** 3
+    return total * weights.narrow_loads if terms.narrow_loads else total
+
+
+def estimate(terms: CostTerms, chip: Chip) -> float:
+    """The number that candidates are ranked by: the prediction, lowered for the default tile."""
+    time = predict(terms, chip)
+    return time * chip.weights.default_tile if terms.tile.is_default else time

@@ -12,18 +12,24 @@ from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.splits import Split
 
 from .builder import CHUNK, PtxBuilder
+from .weights import Weights
 
 
 class Chip(NamedTuple):
-    """What schedules know of a GPU. A pass with less than `small_traffic` waits on its launch."""
+    """What schedules know of a GPU."""
 
     sm_count: int
     shared_bytes: int
+    """The most shared memory that one block may have."""
     small_traffic: int = 0
+    """A pass that moves fewer bytes is bound by its launch, so it just gets the default tile."""
+    weights: Weights = Weights()
 
 
 @dataclass(frozen=True)
 class GpuKernel:
+    """A pass with all choices made, launched as a 1-d grid of `blocks` of `threads` each."""
+
     stencil: Stencil
 
     @property
@@ -40,6 +46,7 @@ class GpuKernel:
 
     @property
     def workspace(self) -> int:
+        """The bytes of global memory that the kernel needs for itself."""
         return 0
 
     @property
@@ -57,19 +64,19 @@ class GpuKernel:
         text = f"{self.tiling}, grid {self.blocks} blocks x {self.threads} threads"
         return f"{text}, {self.shared_bytes} bytes of shared memory" if self.shared_bytes else text
 
-    def emit(self, block: PtxBuilder, frame: Frame) -> None:
+    def emit(self, builder: PtxBuilder, frame: Frame) -> None:
         raise NotImplementedError
 
     def finalised(self) -> Self:
-        """With 64-bit indices if its threads are too many for 32."""
+        """The kernel with 64-bit indices if its threads are too many for 32."""
         wide = self.stencil.wide or self.blocks * self.threads >= 1 << 30
         return replace(self, stencil=replace(self.stencil, wide=wide))
 
-    def source(self, symbol: str, block: PtxBuilder) -> str:
-        """The text of an abstracted kernel."""
-        kernel, used = instantiate(self, block.word)
-        kernel.emit(block, Frame(block, block.word, used))
-        return block.kernel(symbol)
+    def source(self, symbol: str, builder: PtxBuilder) -> str:
+        """The LLVM IR of a kernel that `abstract` has made a template of."""
+        kernel, used = instantiate(self, builder.word)
+        kernel.emit(builder, Frame(builder, builder.word, used))
+        return builder.kernel(symbol)
 
 
 def describe_tile(outputs: Sequence[int], lanes: int = 1) -> str:
@@ -92,14 +99,23 @@ def describe_segments(stencil: Stencil, dim: int, length: int) -> str:
     return describe_tile([length if other == dim else 1 for other in range(len(stencil.dims))])
 
 
-def counted_grid(grid: Sequence[int]) -> tuple[int, ...]:
-    """A grid whose first extent is never compiled in."""
+def dynamic_grid(grid: Sequence[int]) -> tuple[int, ...]:
+    """The grid with its first extent as a run-time argument, so that batch sizes share code."""
     return Dynamic(grid[0]), *grid[1:]
 
 
-def marked(extents: Sequence[int]) -> tuple[int, ...]:
-    """With inner extents of 1 compiled in, which spares dividing by them."""
+def static_ones(extents: Sequence[int]) -> tuple[int, ...]:
+    """The extents with each inner 1 compiled in, which spares dividing by it."""
     return extents[0], *[Static(1) if extent == 1 else extent for extent in extents[1:]]
+
+
+def _vectors_align(stencil: Stencil, operand: Operand, lanes: int) -> bool:
+    *outer_strides, inner_stride = stencil.strides(operand.name)
+    if not inner_stride:  # one element is broadcast
+        return True
+    row = stencil.shape(operand)[-1] * operand.size
+    vector = min(lanes * operand.size, CHUNK)
+    return all(step % vector == 0 for step in (stencil.align, row, *outer_strides))
 
 
 def aligned_lanes(stencil: Stencil, operands: Sequence[Operand], repeats: bool = False) -> int:
@@ -108,18 +124,8 @@ def aligned_lanes(stencil: Stencil, operands: Sequence[Operand], repeats: bool =
         return 1
     lanes = CHUNK // operands[0].size
     while lanes > 1:
-        numbers = [
-            (number, min(lanes * operand.size, CHUNK))
-            for operand in operands
-            if stencil.strides(operand.name)[-1]
-            for number in (
-                stencil.align,
-                stencil.shape(operand)[-1] * operand.size,
-                *stencil.strides(operand.name)[:-1],
-            )
-        ]
         whole = stencil.dims[-1].extent(operands[0]) % lanes == 0
-        if whole and all(number % size == 0 for number, size in numbers):
+        if whole and all(_vectors_align(stencil, operand, lanes) for operand in operands):
             break
         lanes //= 2
     return lanes

@@ -1,4 +1,4 @@
-"""A kernel as the text that the driver assembles."""
+"""Compiles a kernel to PTX, the text that the driver assembles."""
 
 import re
 
@@ -9,16 +9,23 @@ from .builder import PtxBuilder
 from .kernel import GpuKernel
 
 _STORE = re.compile(r"(st\.\w+\.b(8|16|32)\s+\[[^]]+\], )(%r(s|d|)\d+);")
+_REGISTER_BITS = {"s": 16, "": 32, "d": 64}
+
+
+def _through_move(store: re.Match[str]) -> str:
+    """A store that truncates its register, rewritten to store a copy of that register.
+
+    To store the low bytes of a float instruction's result, CUDA 13.0's assembler converts the
+    float to an integer, but it does not look through a move. The driver holds the assembler, so
+    this may go once every supported driver passes the GPU tests without it.
+    """
+    instruction, stored_bits, register, register_class = store.groups()
+    bits = _REGISTER_BITS[register_class]
+    if int(stored_bits) == bits:
+        return store[0]
+    return f"{{ .reg .b{bits} raw; mov.b{bits} raw, {register}; {instruction}raw; }}"
 
 
 def ptx(template: GpuKernel, symbol: str, target: Target) -> str:
-    def through_move(store: re.Match[str]) -> str:
-        head, stored, register, bits = *store.group(1, 2, 3), {"s": 16, "": 32, "d": 64}[store[4]]
-        if int(stored) == bits:
-            return store[0]
-        return f"{{ .reg .b{bits} raw; mov.b{bits} raw, {register}; {head}raw; }}"
-
     source = template.source(symbol, PtxBuilder(target, template.stencil.wide))
-    # To store the low bytes of a float instruction's result, CUDA 13.0's assembler converts the
-    # float to an integer. It does not look through a move.
-    return _STORE.sub(through_move, compiler.to_assembly(source, target))
+    return _STORE.sub(_through_move, compiler.to_assembly(source, target))

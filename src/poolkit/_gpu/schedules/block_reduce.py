@@ -1,4 +1,8 @@
-"""The schedule for long contiguous windows that barely overlap: a team of threads shares each."""
+"""The schedule for long contiguous windows that barely overlap, as in global pooling.
+
+Several threads reduce each window together. Each folds a strided share of the taps, and they then
+merge their states through shared memory, in one or two rounds.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,95 +21,102 @@ from poolkit._tiles.tile import Tile, merge_lanes
 from poolkit._tiles.walks import Cooperative
 
 _UNROLL = 4
+# The states that one thread merges in the first round.
 _RADIX = 16
+# The shared memory for one field of the rule's state: up to 8 bytes a thread, and as much padding.
+_FIELD_BYTES = 2 * MAX_THREADS * 8
 
 
 @dataclass(frozen=True)
-class BlockReduce(GpuKernel):
+class BlockReduceKernel(GpuKernel):
+    """A kernel in which `window_threads` threads share a window. Each has a rank among them."""
+
     lanes: int
-    team: int
+    window_threads: int
 
     @property
     def threads(self) -> int:
         return MAX_THREADS
 
     @property
-    def _teams(self) -> int:
-        return self.threads // self.team
+    def _windows(self) -> int:
+        """The windows of one block."""
+        return self.threads // self.window_threads
 
     @property
     def blocks(self) -> Number:
-        return ceil_div(self.stencil.targets, self._teams)
+        return ceil_div(self.stencil.targets, self._windows)
 
     @property
     def shared_bytes(self) -> int:
-        return 2 * self.threads * 8 * len(self.stencil.rule.state)
+        return _FIELD_BYTES * len(self.stencil.rule.state)
 
     @property
     def tiling(self) -> str:
         tile = describe_tile([1] * len(self.stencil.dims), self.lanes)
-        return f"{tile}, {self.team} threads a window"
+        return f"{tile}, {self.window_threads} threads a window"
 
-    def _cells(self, block: PtxBuilder, team: Number, member: Number) -> list[Pointer]:
-        """A member's state. An odd pitch between members avoids bank conflicts."""
-        cell = member * (self._teams | 1) + team
-        return [
-            replace(block.shared + field * 2 * self.threads * 8, align=type.size).step(
-                cell, type.size
-            )
-            for field, type in enumerate(self.stencil.rule.state)
-        ]
+    def _locate_state(self, builder: PtxBuilder, window: Number, rank: Number) -> list[Pointer]:
+        """The fields of one thread's state. An odd pitch between ranks avoids bank conflicts."""
+        position = rank * (self._windows | 1) + window
+        pointers = []
+        for field, type in enumerate(self.stencil.rule.state):
+            start = replace(builder.shared + field * _FIELD_BYTES, align=type.size)
+            pointers.append(start.step(position, type.size))
+        return pointers
 
-    def emit(self, block: PtxBuilder, frame: Frame) -> None:
+    def emit(self, builder: PtxBuilder, frame: Frame) -> None:
         stencil, rule = self.stencil, self.stencil.rule
-        first = block.number(self.blocks) * self._teams
+        first = builder.number(self.blocks) * self._windows
 
-        def target(team: Value) -> list[Value]:
-            number = minimum(first + team, stencil.targets - 1)
-            return unravel(number, [dim.targets for dim in stencil.dims])
+        def target(window: Value) -> list[Value]:
+            target_id = minimum(first + window, stencil.targets - 1)
+            return unravel(target_id, [dim.targets for dim in stencil.dims])
 
-        def keep(team: Value, member: Value, state: State) -> None:
-            for cell, value in zip(self._cells(block, team, member), state, strict=True):
-                cell.store(value)
+        def store_state(window: Value, rank: Value, state: State) -> None:
+            for field, value in zip(self._locate_state(builder, window, rank), state, strict=True):
+                field.store(value)
 
         def fold(thread: Value) -> None:
-            team, member = thread // self.team, thread % self.team
-            *outer, inner = target(team)
+            window, rank = thread // self.window_threads, thread % self.window_threads
+            *outer, inner = target(window)
             walks = [
                 Split().start(frame, dim, at) for dim, at in zip(stencil.dims, outer, strict=False)
             ]
-            walks.append(
-                Cooperative(
-                    block, stencil.dims[-1], inner, self.lanes, _UNROLL, True, member, self.team
-                )
-            )
+            dim, threads = stencil.dims[-1], self.window_threads
+            walks.append(Cooperative(builder, dim, inner, self.lanes, _UNROLL, True, rank, threads))
             ((_, state),) = Tile(Operands(frame, stencil, self.lanes), walks).states()
-            keep(team, member, merge_lanes(rule, state))
+            store_state(window, rank, merge_lanes(rule, state))
 
-        def merge(members: int, left: int) -> None:
+        def merge(states: int, left: int) -> None:
+            """Merge each window's `states` until so many are `left`, and finish the last."""
+
             def run(thread: Value) -> None:
-                team, member, state = thread % self._teams, thread // self._teams, None
-                with block.when(member < left):
-                    for other in range(0, members, left):
-                        cells = zip(
-                            self._cells(block, team, member + other), rule.state, strict=True
-                        )
-                        part = tuple(cell.load(type) for cell, type in cells)
+                window, rank = thread % self._windows, thread // self._windows
+                state = None
+                with builder.when(rank < left):
+                    for other in range(0, states, left):
+                        pointers = self._locate_state(builder, window, rank + other)
+                        fields = zip(pointers, rule.state, strict=True)
+                        part = tuple(field.load(type) for field, type in fields)
                         state = rule.merge(state, part) if state else part
                     assert state
                     if left > 1:
-                        keep(team, member, state)
+                        store_state(window, rank, state)
                     else:
-                        real, memory = first + team < stencil.targets, Operands(frame, stencil)
-                        at = [Index(position, position, real) for position in target(team)]
-                        memory.store(at, rule.finish(state, Site(memory, at)))
+                        exists = first + window < stencil.targets
+                        operands = Operands(frame, stencil)
+                        at = [Index(position, position, exists) for position in target(window)]
+                        operands.store(at, rule.finish(state, Site(operands, at)))
 
-            block.phase(self.threads, run)
+            builder.phase(self.threads, run)
 
-        block.phase(self.threads, fold)
-        if self.team > _RADIX:
-            merge(self.team, self.team // _RADIX)
-        merge(self.team // _RADIX if self.team > _RADIX else self.team, 1)
+        builder.phase(self.threads, fold)
+        states = self.window_threads
+        if states > _RADIX:
+            merge(states, states // _RADIX)
+            states //= _RADIX
+        merge(states, 1)
 
 
 def block_reduce(stencil: Stencil, chip: Chip) -> GpuKernel | str:
@@ -115,5 +126,5 @@ def block_reduce(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     if lanes * stencil.operands[0].size < CHUNK and dim.length < 256:
         return "windows are short and not aligned"
     vectors = math.ceil(dim.length / lanes)
-    team = min(stencil.volume / lanes / _UNROLL, vectors, MAX_THREADS)
-    return BlockReduce(stencil, lanes, power_of_two_up_to(team))
+    threads = min(stencil.volume / lanes / _UNROLL, vectors, MAX_THREADS)
+    return BlockReduceKernel(stencil, lanes, power_of_two_up_to(threads))

@@ -3,8 +3,8 @@
 from poolkit._gpu.kernel import Chip, GpuKernel
 from poolkit._stencil.stencil import Stencil
 
-from .direct import Direct, cheapest
+from .direct import DirectKernel, cheapest
 
 
 def general(stencil: Stencil, chip: Chip) -> GpuKernel:
-    return Direct.of(stencil, cheapest(stencil, chip, 1)[1])
+    return DirectKernel.of(stencil, cheapest(stencil, chip, 1)[1])

@@ -1,10 +1,14 @@
-"""The schedule for very long overlapping windows: each thread scans one block of one line."""
+"""The schedule for very long overlapping windows: van Herk/Gil-Werman scans.
+
+Each thread scans one block of outputs along the pooled axis, and keeps its partial results in the
+kernel's workspace.
+"""
 
 import math
 from dataclasses import dataclass
 
 from poolkit._gpu.builder import CHUNK
-from poolkit._gpu.kernel import Chip, GpuKernel, counted_grid, describe_segments
+from poolkit._gpu.kernel import Chip, GpuKernel, describe_segments, dynamic_grid
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import I64, Number, Value
 from poolkit._stencil.frame import Frame
@@ -13,15 +17,15 @@ from poolkit._stencil.stencil import WORKSPACE, BufferRef, Stencil
 from poolkit._tiles.counts import MAX_UNROLLED
 from poolkit._tiles.scan import Scan
 
-from .direct import PerThread
+from .per_thread import PerThreadKernel
 
-# Below this, a tile that slides re-reads less than a scan's spare memory costs. Dilated ones do
-# not slide.
+# Below this overlap, a sliding tile's repeated loads cost less than a scan's workspace. Dilated
+# windows cannot slide, so they are scanned as soon as they are too long to unroll.
 MIN_OVERLAP = 256
 
 
 @dataclass(frozen=True)
-class Scans(PerThread):
+class ScanKernel(PerThreadKernel):
     scan: Scan
 
     @property
@@ -33,21 +37,21 @@ class Scans(PerThread):
     def tiling(self) -> str:
         return describe_segments(self.stencil, self.scan.number, self.scan.held(self.stencil))
 
-    def work(self, frame: Frame, at: list[Value], number: Value) -> None:
-        total = frame.builder.index(math.prod(self.grid)).to(I64)
+    def emit_thread(self, frame: Frame, at: list[Value], thread_id: Value) -> None:
+        all_threads = frame.builder.index(math.prod(self.grid)).to(I64)
         sizes = [type.size for type in self.stencil.rule.state]
 
-        def spare(output: Number, line: int, field: int) -> Pointer:
-            # Wider fields first, for their alignment; neighbouring threads are neighbours here too.
-            before = sum(
-                size for n, size in enumerate(sizes) if (-size, n) < (-sizes[field], field)
-            )
+        def locate_state(output: Number, line: int, field: int) -> Pointer:
+            # Each field has a plane, in which neighbouring threads' states are adjacent.
+            # Wider fields come first, which keeps every plane aligned.
+            before = sum(size for size in sizes if size > sizes[field])
+            before += sizes[field] * sizes[:field].count(sizes[field])
             plane = frame.pointer(BufferRef(WORKSPACE), min(sizes[field], CHUNK))
-            plane = plane.step(total * self.scan.held(self.stencil), before)
-            return plane.step(total * output + number, sizes[field])
+            plane = plane.step(all_threads * self.scan.held(self.stencil), before)
+            return plane.step(all_threads * output + thread_id, sizes[field])
 
         line = [Index(position, position) for position in at]
-        self.scan.emit(Operands(frame, self.stencil), [line], at[self.scan.number], spare)
+        self.scan.emit(Operands(frame, self.stencil), [line], at[self.scan.number], locate_state)
 
 
 def scans(stencil: Stencil, chip: Chip) -> GpuKernel | str:
@@ -55,4 +59,6 @@ def scans(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     scan = Scan.of(stencil, MAX_UNROLLED + 1 if dilated else MIN_OVERLAP)
     if isinstance(scan, str):
         return scan
-    return Scans(stencil, counted_grid(stencil.grid({scan.number: scan.blocks(stencil)})), scan)
+    return ScanKernel(
+        stencil, dynamic_grid(stencil.grid({scan.number: scan.blocks(stencil)})), scan
+    )

@@ -1,4 +1,8 @@
-"""The kernel in which a block stages a box of tiles in shared memory."""
+"""The shared-memory kernel.
+
+A block copies the sources of its block tile to shared memory, its threads compute their tiles
+from there, and it copies the results back. Barriers separate the three phases.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,51 +26,58 @@ from .shared_layout import SharedCopy, SharedLayout
 
 
 class _SharedOperands(Operands):
-    def __init__(self, frame: Frame, stencil: Stencil, stagings: dict[str, SharedCopy]) -> None:
+    """Operands that are accessed in shared memory if they have a copy there."""
+
+    def __init__(self, frame: Frame, stencil: Stencil, copies: dict[str, SharedCopy]) -> None:
         super().__init__(frame, stencil)
-        self._stagings = stagings
+        self._copies = copies
 
     def locate(self, name: str, at: Sequence[Index], lanes: int) -> Pointer:
-        if name not in self._stagings:
+        if name not in self._copies:
             return super().locate(name, at, lanes)
-        return self._stagings[name].locate([point.position for point in at])
+        return self._copies[name].locate([index.position for index in at])
 
 
 @dataclass(frozen=True)
 class SharedKernel(GpuKernel):
-    """Each dimension has `boxes` of `box` tiles, a block to each, or is `whole` in one."""
+    """A kernel with a block for each block tile. `with_block_tile` fills in the defaults."""
 
     splits: tuple[Split, ...]
-    box: Sizes = ()
-    boxes: Sizes = ()
+    block_tile: Sizes = ()
+    """The thread tiles of one block, by dimension."""
+    grid: Sizes = ()
+    """The blocks, by dimension."""
     whole: tuple[bool, ...] = ()
-    stages: tuple[SharedLayout, ...] = ()
-    team: Size = 0
-    room: Size = 0
+    """Whether one block covers the whole dimension."""
+    layouts: tuple[SharedLayout, ...] = ()
+    block_threads: Size = 0
+    allocated: Size = 0
+    """The bytes of shared memory."""
 
-    stages_results = False
+    copies_all_results = False
     """Whether results go through shared memory even where threads would write whole sectors."""
 
     @property
     def threads(self) -> Number:
-        return self.team
+        return self.block_threads
 
     @property
     def shared_bytes(self) -> int:
-        return int(self.room)
+        return int(self.allocated)
 
     @property
     def blocks(self) -> Number:
-        return math.prod(self.boxes)
+        return math.prod(self.grid)
 
     @property
     def tiling(self) -> str:
-        pairs = zip(self.splits, self.stencil.dims, self.box, strict=True)
+        pairs = zip(self.splits, self.stencil.dims, self.block_tile, strict=True)
         outputs = [min(count * split.width(dim), dim.targets) for split, dim, count in pairs]
         tile = describe_splits(self.stencil, self.splits)
         return f"{tile}, block tile {' x '.join(map(str, outputs))}"
 
     def _corner(self, operand: Operand, first: list[Number]) -> list[Number]:
+        """Where in an operand the block tile starts whose first thread tile is `first`."""
         corner = []
         for dim, split, tile, whole in zip(
             self.stencil.dims, self.splits, first, self.whole, strict=True
@@ -75,48 +86,53 @@ class SharedKernel(GpuKernel):
             corner.append(tile * step + start)
         return corner
 
-    def work(self, memory: Operands, at: list[Value]) -> None:
-        """One thread's tile."""
-        # A part of a dimension is staged with room for all that its tiles reach.
-        clamps = [whole and n != unclamped(self.stencil) for n, whole in enumerate(self.whole)]
-        steps = zip(self.splits, self.stencil.dims, at, clamps, strict=True)
-        walks = [split.start(memory.frame, dim, tile, clamp) for split, dim, tile, clamp in steps]
-        Tile(memory, walks).run()
+    def emit_tile(self, operands: Operands, at: list[Value]) -> None:
+        """Write the emit_tile of one thread tile."""
+        walks, unclamped_index = [], unclamped_dim(self.stencil)
+        for dim_index, (split, dim) in enumerate(zip(self.splits, self.stencil.dims, strict=True)):
+            # Where blocks divide a dimension, shared memory spans all that their tiles load.
+            clamps = self.whole[dim_index] and dim_index != unclamped_index
+            walks.append(split.start(operands.frame, dim, at[dim_index], clamps))
+        Tile(operands, walks).run()
 
-    def emit(self, block: PtxBuilder, frame: Frame) -> None:
-        stencil, grid = self.stencil, tiles(self.stencil, self.splits)
-        boxes = unravel(block.number(self.blocks), self.boxes)
-        first = [number * box for number, box in zip(boxes, self.box, strict=True)]
+    def emit(self, builder: PtxBuilder, frame: Frame) -> None:
+        stencil, all_tiles = self.stencil, tiles(self.stencil, self.splits)
+        block_at = unravel(builder.number(self.blocks), self.grid)
+        first = [at * count for at, count in zip(block_at, self.block_tile, strict=True)]
         operands = {operand.name: operand for operand in stencil.operands}
-        stagings = {
-            stage.name: SharedCopy(
-                stage, block, frame, stencil, self._corner(operands[stage.name], first)
+        copies = {
+            layout.name: SharedCopy(
+                layout, builder, frame, stencil, self._corner(operands[layout.name], first)
             )
-            for stage in self.stages
+            for layout in self.layouts
         }
 
-        def compute(number: Value) -> None:
-            at = [a + b for a, b in zip(first, unravel(number, self.box), strict=True)]
-            real = [w or a < count for a, count, w in zip(at, grid, self.whole, strict=True)]
-            with block.when(all_of(real)):
-                at = [tile.assume(0, count - 1) for tile, count in zip(at, grid, strict=True)]
-                self.work(_SharedOperands(frame, stencil, stagings), at)
+        def compute_tile(tile_id: Value) -> None:
+            at = [a + b for a, b in zip(first, unravel(tile_id, self.block_tile), strict=True)]
+            dims = zip(at, all_tiles, self.whole, strict=True)
+            exists = all_of([whole or tile < count for tile, count, whole in dims])
+            with builder.when(exists):
+                at = [tile.assume(0, count - 1) for tile, count in zip(at, all_tiles, strict=True)]
+                self.emit_tile(_SharedOperands(frame, stencil, copies), at)
 
-        def move(sources: bool) -> None:
-            chosen = [s for name, s in stagings.items() if operands[name].is_source == sources]
+        def compute(thread: Value) -> None:
+            builder.loop(thread, math.prod(self.block_tile), compute_tile, self.threads)
 
-            def share(thread: Value) -> None:
-                for staging in chosen:
-                    staging.move(thread, self.team)
+        def copy_phase(sources: bool) -> None:
+            chosen = [copy for name, copy in copies.items() if operands[name].is_source == sources]
+
+            def run(thread: Value) -> None:
+                for copy in chosen:
+                    copy.emit(thread, self.threads)
 
             if chosen:
-                block.phase(self.team, share)
+                builder.phase(self.threads, run)
 
-        move(sources=True)
-        block.phase(self.team, lambda t: block.loop(t, math.prod(self.box), compute, self.team))
-        move(sources=False)
+        copy_phase(sources=True)
+        builder.phase(self.threads, compute)
+        copy_phase(sources=False)
 
 
-def unclamped(stencil: Stencil) -> int:
-    """The innermost pooled dimension. Reading past its ends keeps a tile's offsets constant."""
+def unclamped_dim(stencil: Stencil) -> int:
+    """The innermost pooled dimension. Tiles load past its ends, so their offsets are constant."""
     return stencil.windowed[-1]

@@ -1,8 +1,9 @@
-"""A box of one operand in shared memory, moved as aligned 16-byte chunks whatever its shape.
+"""One operand's part of a block tile in shared memory: its layout, and the code that copies it.
 
-The box is some runs of contiguous memory. Each lies in shared memory at its own address modulo 16,
-so odd widths cost nothing but a part of a chunk at each end of a run. Long runs do so modulo a
-cache line, and each warp then moves whole lines.
+That part consists of runs of contiguous global memory, which are copied as aligned 16-byte chunks
+whatever their length. Each run lies in shared memory at its global address modulo 16, so an odd
+width costs only a partial chunk at each end of a run. Long runs keep their address modulo a cache
+line, and each warp then copies whole lines.
 """
 
 import math
@@ -11,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from poolkit._gpu.builder import CHUNK, LINE, PtxBuilder
-from poolkit._gpu.kernel import marked
+from poolkit._gpu.kernel import static_ones
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import (
     I32,
@@ -30,11 +31,12 @@ from poolkit._stencil.parameters import Bytes, Flag, Sizes, Static
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.stencil import Stencil
 
-_LINED_RUN = 1024
+# From this many bytes on, a run keeps its address modulo a cache line.
+_LONG_RUN = 1024
 
 
 class Interval(NamedTuple):
-    """Along one dimension, box `n` takes `extent` elements from `first + n * step`."""
+    """Along one dimension, block `n` takes `extent` elements from `first + n * step`."""
 
     first: int
     step: int
@@ -44,162 +46,191 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """Dimensions from `split` on form a run; the rest count the runs.
+    """Where the operand `name` lies in shared memory.
 
-    The box's corner is at `offset` plus its address modulo `period`, which is `shift` plus the
-    `unknown` bits of that address.
-    A run lies in at most so many `chunks`, and all are whole if it is `even`. Short even runs are
-    `lined_up`, which alone gains enough to be compiled into kernels that sizes share.
+    The block tile's corner is at `offset` plus its global address modulo `period`. That remainder
+    is `shift`, which all blocks share, plus the address's bits in the mask `unknown`.
     """
 
     name: str
-    split: int
+    run_dim: int
+    """The dimensions from this one on form a run, and those before it count the runs."""
     extents: Sizes
     pitches: Sizes
+    """The strides in shared memory, in bytes."""
     offset: Bytes
     period: Size
     shift: Bytes
     unknown: Bytes
-    even: Flag
-    lined_up: bool
+    aligned: Flag
+    """Whether every run consists of whole chunks."""
+    statically_aligned: bool
+    """Whether runs are aligned and short, which gains enough to compile into generic kernels."""
     chunks: Size
+    """The most chunks that one run touches."""
 
     @staticmethod
     def of(
-        stencil: Stencil, operand: Operand, sides: Sequence[Interval], offset: int
+        stencil: Stencil, operand: Operand, intervals: Sequence[Interval], offset: int
     ) -> "SharedLayout":
-        strides, split = stencil.strides(operand.name), len(sides) - 1
+        strides, run_dim = stencil.strides(operand.name), len(intervals) - 1
         while (
-            split
-            and sides[split].whole
-            and strides[split - 1] == strides[split] * sides[split].extent
+            run_dim
+            and intervals[run_dim].whole
+            and strides[run_dim - 1] == strides[run_dim] * intervals[run_dim].extent
         ):
-            split -= 1
-        pitches, run = list(strides), sides[split].extent * strides[split]
-        pairs, period = list(zip(sides, strides, strict=True)), LINE if run >= _LINED_RUN else CHUNK
-        steady = stencil.align >= CHUNK and all(
-            s.whole or s.step * n % CHUNK == 0 for s, n in pairs
+            run_dim -= 1
+        pitches, run = list(strides), intervals[run_dim].extent * strides[run_dim]
+        pairs = list(zip(intervals, strides, strict=True))
+        period = LINE if run >= _LONG_RUN else CHUNK
+        # Whether every block's corner has the same address modulo a chunk.
+        same_shift = stencil.align >= CHUNK and all(
+            interval.whole or interval.step * stride % CHUNK == 0 for interval, stride in pairs
         )
-        ends = sides[split].first, sides[split].extent, stencil.shape(operand)[split]
-        steps = [*strides[:split], *[end * strides[split] for end in ends]]
-        even = steady and all(step % CHUNK == 0 for step in steps)
-        shift = sum(side.first * stride for side, stride in pairs) % CHUNK if steady else 0
-        unknown = period - (CHUNK if steady else 1)
+        ends = intervals[run_dim].first, intervals[run_dim].extent, stencil.shape(operand)[run_dim]
+        steps = [*strides[:run_dim], *[end * strides[run_dim] for end in ends]]
+        aligned = same_shift and all(step % CHUNK == 0 for step in steps)
+        first_corner = sum(interval.first * stride for interval, stride in pairs)
+        shift = first_corner % CHUNK if same_shift else 0
+        unknown = period - (CHUNK if same_shift else 1)
         # A source's chunks are fetched whole, so no two of its runs may share one.
-        size = run + (CHUNK - 1) * (operand.is_source and not even)
-        for number in reversed(range(split)):
-            pitches[number] = size + (strides[number] - size) % period
-            size = pitches[number] * sides[number].extent
-        lined_up = even and period == CHUNK
-        mark = Static if lined_up else int
+        size = run + CHUNK - 1 if operand.is_source and not aligned else run
+        for dim in reversed(range(run_dim)):
+            pitches[dim] = size + (strides[dim] - size) % period
+            size = pitches[dim] * intervals[dim].extent
+        statically_aligned = aligned and period == CHUNK
+        mark = Static if statically_aligned else int
         return SharedLayout(
             operand.name,
-            split,
-            marked([side.extent for side in sides]),
+            run_dim,
+            static_ones([interval.extent for interval in intervals]),
             (*pitches[:-1], Static(pitches[-1])),
             ceil_div(offset, period) * period,
             mark(period),
             mark(shift),
             mark(unknown),
-            even,
-            lined_up,
-            ceil_div(run + period - (CHUNK if even else 1), CHUNK),
+            aligned,
+            statically_aligned,
+            ceil_div(run + period - (CHUNK if aligned else 1), CHUNK),
         )
 
     @property
     def size(self) -> int:
+        """The bytes of shared memory from `offset` on."""
         return int(ceil_div(self.extents[0] * self.pitches[0], CHUNK) * CHUNK + self.period)
 
     @property
     def runs(self) -> Number:
-        return math.prod(self.extents[: self.split])
+        return math.prod(self.extents[: self.run_dim])
+
+
+class _Piece(NamedTuple):
+    """A thread's piece of a copy: piece `position` of the run that starts at the two pointers."""
+
+    shared: Pointer
+    global_: Pointer
+    shift: Number
+    """The run's address modulo the layout's period."""
+    exists: Number
+    """Whether the run lies within the operand."""
+    position: Value
 
 
 class SharedCopy:
-    """A stage while one block's code is written. `corner` may lie outside the operand."""
+    """Writes the copy of one block's part of an operand, whose `corner` may lie outside it."""
 
     def __init__(
         self,
-        stage: SharedLayout,
-        block: PtxBuilder,
+        layout: SharedLayout,
+        builder: PtxBuilder,
         frame: Frame,
         stencil: Stencil,
         corner: Sequence[Number],
     ) -> None:
-        self._stage, self._block, self._corner = stage, block, corner
-        self._operand = stencil.operands[stencil.number(stage.name)]
-        self._shape, self._strides = stencil.shape(self._operand), stencil.strides(stage.name)
-        self._known_even = stage.lined_up or stage.even is True
+        self._layout, self._builder, self._corner = layout, builder, corner
+        self._operand = stencil.operands[stencil.number(layout.name)]
+        self._shape, self._strides = stencil.shape(self._operand), stencil.strides(layout.name)
+        self._known_aligned = layout.statically_aligned or layout.aligned is True
         self._end = frame.bounds(stencil, self._operand)[1]
-        self._far = frame.locate(stencil, stage.name, corner)
-        shift, unknown = (block.index(n).to(I32) for n in (stage.shift, stage.unknown))
+        self._global = frame.locate(stencil, layout.name, corner)
+        shift, unknown = (builder.index(n).to(I32) for n in (layout.shift, layout.unknown))
         self._shift = shift.assume(0, CHUNK - 1)
         if unknown.name or unknown.offset:
-            self._shift += (self._far.address.to(I32) & unknown).assume(0, unknown.assume(0, LINE))
-        self._near = replace(block.shared + stage.offset + self._shift, align=self._operand.size)
+            low_bits = self._global.address.to(I32) & unknown
+            self._shift += low_bits.assume(0, unknown.assume(0, LINE))
+        start = builder.shared + layout.offset + self._shift
+        self._shared = replace(start, align=self._operand.size)
 
     def locate(self, at: Sequence[Number]) -> Pointer:
-        pointer = self._near
-        for position, first, pitch in zip(at, self._corner, self._stage.pitches, strict=True):
+        """The place in shared memory of the operand's element `at`."""
+        pointer = self._shared
+        for position, first, pitch in zip(at, self._corner, self._layout.pitches, strict=True):
             pointer = pointer.step(position - first, pitch)
         return pointer
 
-    def move(self, thread: Value, threads: Number) -> None:
-        """This thread's share of fetching a source, or of writing a result back."""
-        stage, block, size = self._stage, self._block, self._operand.size
-        corner, pitch = self._corner[stage.split], stage.pitches[stage.split]
+    def emit(self, thread: Value, threads: Number) -> None:
+        """Write one thread's share of fetching a source, or of storing a result."""
+        layout, builder, size = self._layout, self._builder, self._operand.size
+        corner, pitch = self._corner[layout.run_dim], layout.pitches[layout.run_dim]
         begin = (maximum(corner, 0) - corner) * pitch
-        end = minimum(self._shape[stage.split] - corner, stage.extents[stage.split]) * pitch
+        end = minimum(self._shape[layout.run_dim] - corner, layout.extents[layout.run_dim]) * pitch
 
-        def chunk(number: Value) -> None:
-            near, far, shift, real, index = self._piece(number, stage.chunks)
-            lined_up = stage.lined_up
-            lead = 0 if lined_up else ((begin + shift) & (stage.period - 1)).assume(0, LINE - 1)
+        def copy_chunk(piece_id: Value) -> None:
+            shared, global_, shift, exists, index = self._piece(piece_id, layout.chunks)
+            aligned, lead = layout.statically_aligned, 0
+            if not aligned:
+                lead = ((begin + shift) & (layout.period - 1)).assume(0, LINE - 1)
             at = begin + index * CHUNK - lead
-            near, far = (replace(pointer + at, align=CHUNK) for pointer in (near, far))
+            shared, global_ = (replace(pointer + at, align=CHUNK) for pointer in (shared, global_))
             if self._operand.is_source:
-                with block.when(real & (lined_up or at + CHUNK > begin) & (at < end)):
-                    self._fetch(near, far, end - at)
+                with builder.when(exists & (aligned or at + CHUNK > begin) & (at < end)):
+                    self._fetch(shared, global_, end - at)
             else:
-                with block.when(real & (lined_up or at >= begin) & (at + CHUNK <= end)):
-                    far.store(near.load(I32.times(4)))
+                with builder.when(exists & (aligned or at >= begin) & (at + CHUNK <= end)):
+                    global_.store(shared.load(I32.times(4)))
 
-        def element(number: Value) -> None:
-            """One of those before a run's first whole chunk, or after its last."""
+        def copy_element(piece_id: Value) -> None:
+            """Store one of the elements before a run's first whole chunk, or after its last."""
             half = CHUNK // size
-            near, far, shift, real, index = self._piece(number, 2 * half)
+            shared, global_, shift, exists, index = self._piece(piece_id, 2 * half)
             body = ceil_div(begin + shift, CHUNK) * CHUNK - shift
             tail = body + maximum(end - body, 0) // CHUNK * CHUNK
             at = (index // half) * (tail - begin) + begin + index % half * size
-            with block.when(real & (at < end) & ((index >= half) | (at < body))):
-                (far + at).store((near + at).load(self._operand.type))
+            with builder.when(exists & (at < end) & ((index >= half) | (at < body))):
+                (global_ + at).store((shared + at).load(self._operand.type))
 
-        block.loop(thread, stage.runs * stage.chunks, chunk, threads)
-        if not (self._known_even or self._operand.is_source):
-            with block.when(negate(stage.even)):
-                block.loop(thread, stage.runs * (2 * CHUNK // size), element, threads)
+        builder.loop(thread, layout.runs * layout.chunks, copy_chunk, threads)
+        if not (self._known_aligned or self._operand.is_source):
+            with builder.when(negate(layout.aligned)):
+                builder.loop(thread, layout.runs * (2 * CHUNK // size), copy_element, threads)
 
-    def _fetch(self, near: Pointer, far: Pointer, wanted: Value) -> None:
-        """A whole chunk, unless that would pass the array's end. Allocations start on one."""
-        block, size = self._block, self._operand.size
+    def _fetch(self, shared: Pointer, global_: Pointer, wanted: Value) -> None:
+        """Fetch a whole chunk, or single elements if the chunk would pass the array's end.
 
-        def one(at: Value) -> None:
-            to, source = (replace(pointer + at, align=size) for pointer in (near, far))
+        No chunk starts before an allocation, since allocations are aligned.
+        """
+        builder, size = self._builder, self._operand.size
+
+        def fetch_element(at: Value) -> None:
+            to, source = (replace(pointer + at, align=size) for pointer in (shared, global_))
             to.store(source.load(self._operand.type))
 
-        whole = self._known_even or far.address + CHUNK <= self._end
-        block.choose(
-            whole, lambda: block.fetch(near, far), lambda: block.loop(0, wanted, one, size)
+        whole = self._known_aligned or global_.address + CHUNK <= self._end
+        builder.choose(
+            whole,
+            lambda: builder.fetch(shared, global_),
+            lambda: builder.loop(0, wanted, fetch_element, size),
         )
 
-    def _piece(
-        self, number: Value, pieces: Number
-    ) -> tuple[Pointer, Pointer, Number, Number, Value]:
-        """Its run here and in main memory, that run's shift and existence, and its place in it."""
-        stage, near, far, shift, real = self._stage, self._near, self._far, self._shift, []
-        *run, index = unravel(number, [*stage.extents[: stage.split], pieces])
-        for n, at in enumerate(run):
-            near, far = near.step(at, stage.pitches[n]), far.step(at, self._strides[n])
-            shift = shift + at * (stage.pitches[n] % stage.period)
-            real.append((self._corner[n] + at >= 0) & (self._corner[n] + at < self._shape[n]))
-        return near, far, shift, all_of(real), index
+    def _piece(self, piece_id: Value, pieces: Number) -> _Piece:
+        """The piece that has an id, if each run is divided into so many."""
+        layout, shared, global_, shift = self._layout, self._shared, self._global, self._shift
+        exists = []
+        *run, index = unravel(piece_id, [*layout.extents[: layout.run_dim], pieces])
+        for dim, at in enumerate(run):
+            shared = shared.step(at, layout.pitches[dim])
+            global_ = global_.step(at, self._strides[dim])
+            shift = shift + at * (layout.pitches[dim] % layout.period)
+            corner = self._corner[dim]
+            exists.append((corner + at >= 0) & (corner + at < self._shape[dim]))
+        return _Piece(shared, global_, shift, all_of(exists), index)
