@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 
-.PHONY: demo test stress lint packages
+.PHONY: demo test stress lint packages ports versions
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m poolkit demo
@@ -21,6 +21,13 @@ lint: .venv/installed
 
 packages:
 	PYTHON="$(PYTHON)" bash .ci/check-packages
+
+# docs/testing.md says what these two need, and lists their variables.
+ports:
+	PYTHON="$(PYTHON)" bash tools/ports/run.sh
+
+versions:
+	PYTHON="$(PYTHON)" bash tools/versions/run.sh
 
 .venv/installed: EXTRA = dev
 .venv-demo/installed: EXTRA = demo

@@ -21,3 +21,19 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: bash .ci/run
+
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: python -m pip install ".[test]"
+      - run: python -m pytest -n 2 --dist worksteal -rsfE tests/engine tests/api

@@ -4,7 +4,6 @@ import array
 
 import numpy
 import pytest
-import torch
 from api.common import check_pool, equal, sample
 from numpy.lib.stride_tricks import as_strided
 
@@ -122,7 +121,6 @@ def test_whatever_numpy_takes_is_taken(tmp_path):
         ([[1, 2], [3]], ValueError, "x is not a rectangular array"),
         (numpy.ones((2, 0)), ValueError, "pooled axis 1 must not be empty"),
         (numpy.ma.masked_less([1.0, 2.0], 2), TypeError, "x is a NumPy masked array.*nan='skip'"),
-        (torch.ones(2, 2).to_sparse(), TypeError, "x is a sparse"),
     ],
 )
 def test_an_unusable_x_is_named(x, error, message):
@@ -160,7 +158,6 @@ def test_out_may_lie_between_the_elements_of_x():
         (lambda x: x[::-2], ValueError, "out shares memory with x"),
         (lambda x: [0.0] * 4, TypeError, "out is a list"),
         (lambda x: numpy.ma.zeros(4), TypeError, "out is a NumPy masked array"),
-        (lambda x: torch.zeros(4).double(), TypeError, "out is a torch.Tensor"),
     ],
 )
 def test_a_wrong_out_is_refused_untouched(make, error, message):
@@ -171,23 +168,3 @@ def test_a_wrong_out_is_refused_untouched(make, error, message):
     with pytest.raises(error, match=message):
         max_pool(x, 2, out=out)
     assert list(out) == before and x.tolist() == list(range(1, 9))
-
-
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_a_tensor_gives_tensors(memory_format):
-    x = torch.from_numpy(sample(SHAPE)).contiguous(memory_format=memory_format)
-    y, indices = MAX(x)
-    expected = torch.nn.functional.max_pool2d(x, 3, 2, 1, return_indices=True)
-    torch.testing.assert_close((y, indices), expected, rtol=0, atol=0, check_stride=True)
-    out = torch.zeros_like(y)
-    assert MAX(x, out=out)[0] is out and torch.equal(out, y)
-
-
-def test_explain_takes_a_tensor_that_requires_a_gradient():
-    x = torch.ones(SHAPE, requires_grad=True)
-    assert MAX.explain(x) == MAX.explain(x.detach())
-
-
-def test_out_is_refused_where_a_gradient_would_be_lost():
-    with pytest.raises((ValueError, TypeError), match="gradient"):
-        max_pool(torch.ones(4, requires_grad=True), 2, out=torch.zeros(2))

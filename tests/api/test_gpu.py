@@ -4,13 +4,13 @@ import functools
 
 import numpy
 import pytest
-import torch
 from api.common import equal, sample
 from support.checks import assert_same
 
 import poolkit
 from poolkit import Pool, max_pool, max_unpool, max_unpool_vjp
 
+torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
 
 MAX = Pool("max", (3, 3), 2, 1, return_indices=True)

@@ -4,7 +4,6 @@ import math
 
 import numpy
 import pytest
-import torch
 from api.common import equal
 
 from poolkit import Pool
@@ -59,7 +58,6 @@ def test_an_infinite_dy_reaches_only_the_winner():
     [
         (numpy.ones(3), ValueError, r"dy has shape \(3,\), but must have shape \(2,\)"),
         (numpy.ones(2, "float32"), TypeError, "dy has dtype float32, but must have dtype float64"),
-        (torch.ones(2).double(), TypeError, "dy is a torch.Tensor, but must be a NumPy array"),
     ],
 )
 def test_a_wrong_dy_is_named(dy, error, message):

@@ -5,11 +5,12 @@ import math
 import numpy
 import pytest
 from api.common import equal
-from scipy import ndimage
-from skimage import data
-from skimage.measure import block_reduce
 
 from poolkit import avg_pool, max_pool, min_pool, sum_pool
+
+ndimage = pytest.importorskip("scipy.ndimage")
+data = pytest.importorskip("skimage.data")
+block_reduce = pytest.importorskip("skimage.measure").block_reduce
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,11 @@ import random
 
 import numpy
 import pytest
-import torch
 from api.common import problem_of
 
 from poolkit import Pool, _reference
 
+torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 

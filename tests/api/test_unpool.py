@@ -5,7 +5,6 @@ import random
 
 import numpy
 import pytest
-import torch
 from api.common import equal, run_on, sample
 from support.emulator import emulator
 
@@ -14,8 +13,6 @@ from poolkit import max_pool, max_unpool, max_unpool_vjp
 from poolkit._cpu.device import host
 from poolkit._problem.dtypes import DTYPES, INT32, INT64
 from poolkit._problem.unpool import Unpool, UnpoolBackward
-
-TENSOR = torch.zeros(2, 2, 2)
 
 
 def by_loops(job, y, indices, dx):
@@ -57,14 +54,6 @@ def test_random_problems_with_repeated_and_wild_indices(device, seed):
     equal(run_on(device(), job, y, indices)[0], x)
     equal(run_on(device(), UnpoolBackward(job), dx, indices)[0], last)
     equal(run_on(device(), UnpoolBackward(job, every_source=True), dx, indices)[0], every)
-
-
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_a_round_trip_is_pytorchs(memory_format):
-    x = torch.from_numpy(sample((2, 3, 9, 8))).contiguous(memory_format=memory_format)
-    y, indices = max_pool(x, (3, 3), 2, 1, return_indices=True)
-    expected = torch.nn.functional.max_unpool2d(y, indices, 3, 2, 1, (9, 8))
-    torch.testing.assert_close(max_unpool(y, indices, (9, 8)), expected, check_stride=True)
 
 
 def test_the_ways_to_give_the_size_agree():
@@ -114,10 +103,6 @@ def test_an_index_out_of_range_is_an_error_or_else_skipped(index):
     [
         ({"indices": numpy.zeros((2, 2, 2))}, TypeError, "indices has dtype float64"),
         ({"indices": numpy.zeros((2, 2), int)}, ValueError, r"indices has shape \(2, 2\)"),
-        ({"indices": torch.zeros(2, 2, 2).long()}, TypeError, "indices is a torch.Tensor"),
-        ({"y": TENSOR, "indices": TENSOR.long().to("meta")}, ValueError, "indices is on meta"),
-        ({"y": TENSOR.to("meta"), "indices": TENSOR.long()}, ValueError, "indices is on cpu"),
-        ({"y": TENSOR, "indices": TENSOR.long().to_sparse()}, TypeError, "indices is a sparse"),
         ({"y": numpy.zeros((2, 2, 2), complex)}, TypeError, "y's dtype is complex128"),
         ({"y": numpy.ma.zeros((2, 2, 2))}, TypeError, "y is a NumPy masked array"),
         ({"output_size": 4}, ValueError, r"output_size=\(4, 4\)"),

@@ -1,5 +1,6 @@
 """Sizes, strides and values far outside what the random cases draw."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -64,7 +65,8 @@ def test_the_gradient_of_a_window_that_nearly_fills_32_bit_indices(device):
 def run_apart(script):
     """For what would crash, or could not be interrupted."""
     tests = Path(__file__).parents[1]
-    subprocess.run([sys.executable, "-c", script], cwd=tests, check=True, timeout=10)
+    seconds = 10 * int(os.environ.get("POOLKIT_TEST_SLOWDOWN", 1))  # of an emulator
+    subprocess.run([sys.executable, "-c", script], cwd=tests, check=True, timeout=seconds)
 
 
 def test_a_gpu_reads_nothing_for_a_window_past_the_end():

@@ -2,13 +2,26 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy
 
 from poolkit._problem.layout import Layout, dense_strides
 
-_libc = ctypes.CDLL(None, use_errno=True)
 POISON = 0xA5
+
+if sys.platform == "win32":
+    _PAGE_NOACCESS = 1
+
+    def _forbid(page, size):
+        was = ctypes.byref(ctypes.c_uint32())
+        assert ctypes.windll.kernel32.VirtualProtect(page, size, _PAGE_NOACCESS, was)
+
+else:
+    _libc = ctypes.CDLL(None)
+
+    def _forbid(page, size):
+        assert _libc.mprotect(page, size, 0) == 0
 
 
 def guarded_bytes(size, at_end=True, align=1):
@@ -17,8 +30,7 @@ def guarded_bytes(size, at_end=True, align=1):
     whole = numpy.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), numpy.uint8)
     whole[:] = POISON
     for offset in (0, inner + mmap.PAGESIZE):
-        page = ctypes.c_void_p(whole.ctypes.data + offset)
-        assert _libc.mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        _forbid(ctypes.c_void_p(whole.ctypes.data + offset), ctypes.c_size_t(mmap.PAGESIZE))
     start = mmap.PAGESIZE + ((inner - size) // align * align if at_end else 0)
     return whole[start : start + size]
 
