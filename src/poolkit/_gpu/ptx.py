@@ -17,7 +17,7 @@ def _through_move(store: re.Match[str]) -> str:
 
     To store the low bytes of a float instruction's result, CUDA 13.0's assembler converts the
     float to an integer, but it does not look through a move. The driver holds the assembler, so
-    this may go once every supported driver passes the GPU tests without it.
+    this may go once the oldest supported driver is newer than the last with that fault.
     """
     instruction, stored_bits, register, register_class = store.groups()
     bits = _REGISTER_BITS[register_class]
