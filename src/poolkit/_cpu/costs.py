@@ -64,7 +64,7 @@ def _ways(stencil: Stencil, number: int, grows: bool) -> Iterator[Split]:
     yield Split()
 
 
-def cheapest(
+def cheapest_splits(
     stencil: Stencil, target: Target, lanes: int, given: dict[int, Split]
 ) -> tuple[Split, ...]:
     """Cuts for all dimensions, some of them `given`. Only the last two others get long tiles."""
@@ -80,7 +80,7 @@ def cheapest(
 
     def cost(splits: tuple[Split, ...]) -> float:
         counted = count_ops(stencil, splits)
-        work = 10 + 20 * counted.turns + 2 * counted.reads + step * counted.steps
+        work = 10 + 20 * counted.iterations + 2 * counted.reads + step * counted.combines
         for split, dim in zip(splits, stencil.dims, strict=True):
             if dim.targets < _SHORT and split.tiles(dim) > 1:
                 work *= split.tiles(dim) * split.width(dim) / dim.targets
@@ -91,7 +91,7 @@ def cheapest(
     return min(itertools.product(*options), key=cost)
 
 
-def copies(stencil: Stencil, target: Target, lanes: int, available: int) -> int:
+def vectors_per_loop(stencil: Stencil, target: Target, lanes: int, available: int) -> int:
     """How many vectors one loop should carry, to share its overhead and hide latency."""
     room = target.registers // 2 // registers(stencil, target, lanes)
     return power_of_two_up_to(min(room, available, 8 // stencil.rule.bulk))

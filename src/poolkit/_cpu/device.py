@@ -10,13 +10,11 @@ from poolkit._tiles.device import Launch, Schedule
 
 from .kernel import CpuKernel
 from .runtime import loader, threads, workers
-from .schedules import scatter, single_pass, slabs
+from .schedules import SCHEDULES, slabs
 from .targets import runnable
 
-SCHEDULES = Schedule(slabs.slabs), Schedule(scatter.scatter), *single_pass.SCHEDULES
-
 # Ctrl-C is heard between bursts of about a tenth of a second for each thread.
-_BURST_EFFORT = 1 << 31
+_BURST_COST = 1 << 31
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
 
@@ -51,14 +49,14 @@ class Cpu:
 
     def launcher(self, code: int, kernel: CpuKernel, arguments: bytes) -> Launch:
         units, function = kernel.units, _Function(code)
-        most, effort = kernel.most_threads, kernel.effort * kernel.stencil.rule.bulk
-        if most < 2 and effort < _BURST_EFFORT:
+        most, cost = kernel.most_threads, kernel.cost * kernel.stencil.rule.bulk
+        if most < 2 and cost < _BURST_COST:
             return lambda frame, _: function(arguments + frame, 0, units, 0)
-        if effort < _BURST_EFFORT:
+        if cost < _BURST_COST:
             return lambda frame, _: workers.run(code, arguments + frame, 0, units, most)
 
         def launch(frame: bytes, _: int) -> None:
-            step = max(units * _BURST_EFFORT // effort, 1) * threads.get_num_threads()
+            step = max(units * _BURST_COST // cost, 1) * threads.get_num_threads()
             for first in range(0, units, step):
                 workers.run(code, arguments + frame, first, min(first + step, units), most)
 

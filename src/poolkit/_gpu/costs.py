@@ -15,7 +15,7 @@ from typing import NamedTuple
 from poolkit._ir.values import ceil_div
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.stencil import Dim, Stencil
-from poolkit._tiles.counts import OpCounts, divides, span
+from poolkit._tiles.counts import OpCounts, has_regular_footprint, operand_footprint
 from poolkit._tiles.splits import Split
 
 from .builder import LINE, SECTOR, WARP
@@ -109,8 +109,8 @@ def warp_access(
     for dim, split, count, pitch in reversed(dims):
         if threads < WARP and count > 1:
             step: float
-            if divides(dim, split):
-                _, _, step = span(dim, split, operand)
+            if has_regular_footprint(dim, split):
+                _, _, step = operand_footprint(dim, split, operand)
             else:
                 step = dim.extent(operand) / split.tiles(dim)
             spread.append((split, min(count, ceil_div(WARP, threads)), step, pitch))
@@ -152,13 +152,13 @@ def tile_terms(stencil: Stencil, splits: Splits, counts: OpCounts) -> TileTerms:
         combine_weight = "combine_in_order" if lanes == 1 else "combine_vectors_in_order"
     return TileTerms(
         loops=sum(splits[dim].walk == "looped" for dim in stencil.windowed),
-        iterations=counts.turns,
+        iterations=counts.iterations,
         loads=len(stencil.sources) * counts.reads,
         stores=len(stencil.at_target) * counts.targets,
         reads=registers * counts.reads,
         masked_share=masked_share,
         packed=rule.associative and bool(rule.numbering) and len(rule.state) == 1,
-        combines=registers * counts.steps,
+        combines=registers * counts.combines,
         combine_weight=combine_weight,
         code=registers * counts.code,
         live=registers * counts.live,

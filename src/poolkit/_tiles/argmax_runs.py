@@ -23,7 +23,7 @@ from poolkit._stencil.stencil import Stencil
 class ArgmaxRuns:
     """Segments of `length` inputs along dimension `number`."""
 
-    number: int
+    dim_index: int
     length: int
 
     @staticmethod
@@ -40,11 +40,11 @@ class ArgmaxRuns:
         return ArgmaxRuns(windowed[0], min(max(windows * access.axis.span, 256), 1 << 29))
 
     def segments(self, stencil: Stencil) -> Number:
-        return ceil_div(stencil.dims[self.number].targets, self.length)
+        return ceil_div(stencil.dims[self.dim_index].targets, self.length)
 
     def _inputs(self, stencil: Stencil, line: list[Index]) -> tuple[Number, Number]:
-        first = line[self.number].position * self.length
-        return first, minimum(first + self.length, stencil.dims[self.number].targets)
+        first = line[self.dim_index].position * self.length
+        return first, minimum(first + self.length, stencil.dims[self.dim_index].targets)
 
     def clear(
         self, memory: Operands, line: list[Index], skip: Number = 0, step: int = 1, batch: int = 1
@@ -53,17 +53,17 @@ class ArgmaxRuns:
         builder, rule = memory.frame.builder, memory.stencil.rule
 
         def zero(count: int, position: Value, nothing: State) -> State:
-            for at in [with_index(line, self.number, position + n * step) for n in range(count)]:
+            for at in [with_index(line, self.dim_index, position + n * step) for n in range(count)]:
                 memory.store(at, rule.finish(rule.identity(builder), Site(memory, at)))
             return nothing
 
         first, end = self._inputs(memory.stencil, line)
         builder.fold_in_batches(first + skip, end, (), zero, step, batch)
 
-    def follow(self, memory: Operands, line: list[Index], batch: int = 1) -> None:
+    def accumulate(self, memory: Operands, line: list[Index], batch: int = 1) -> None:
         """Write the trails of a segment that has been cleared, reading `batch` outputs at once."""
         stencil, builder, rule = memory.stencil, memory.frame.builder, memory.stencil.rule
-        access = stencil.dims[self.number].access
+        access = stencil.dims[self.dim_index].access
         assert isinstance(access, TransposedTaps) and isinstance(access.axis, Windows)
         axis, (first, end) = access.axis, self._inputs(stencil, line)
         spacing = axis.spacing
@@ -71,7 +71,7 @@ class ArgmaxRuns:
 
         def read(output: Value) -> State:
             """The winner's position, or -1, and its gradient."""
-            dy, tap = rule.read(Site(memory, with_index(line, self.number, output)))
+            dy, tap = rule.read(Site(memory, with_index(line, self.dim_index, output)))
             found = tap.to(Type("uint", tap.type.bits)) < axis.window
             offset = tap.to(builder.index_type) * axis.dilation
             return select(found, Window(access.pooled, output).start + offset, -1), dy
@@ -114,7 +114,7 @@ class ArgmaxRuns:
         )
 
         def place(position: Value) -> Pointer:
-            return memory.locate(result.name, with_index(line, self.number, position), 1)
+            return memory.locate(result.name, with_index(line, self.dim_index, position), 1)
 
         with builder.when(due if memory.lanes == 1 else any_lane(due)):
             bits = rule.finish((total,), Site(memory, line))[result.name]

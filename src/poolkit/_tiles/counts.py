@@ -27,11 +27,11 @@ class OpCounts(NamedTuple):
 
     targets: int
     reads: int
-    steps: int
+    combines: int
     live: int
     code: int
     loads: int
-    turns: float
+    iterations: float
 
 
 def unrolls(dim: Dim) -> bool:
@@ -60,13 +60,13 @@ def shares_loop(dim: Dim) -> bool:
     return bool(dim.access and dim.access.shares_loop)
 
 
-def divides(dim: Dim, split: Split) -> bool:
+def has_regular_footprint(dim: Dim, split: Split) -> bool:
     """Whether each run of tiles has a regular span of sources."""
     access = dim.access
     return not access or (access.periodic and (isinstance(access, Taps) or split.walk != "looped"))
 
 
-def span(dim: Dim, split: Split, operand: Operand) -> tuple[int, int, int]:
+def operand_footprint(dim: Dim, split: Split, operand: Operand) -> tuple[int, int, int]:
     """Of an operand, as `Cut.reach` gives it of the sources."""
     return (
         split.footprint(dim) if operand.is_source else (0, split.width(dim) - 1, split.width(dim))

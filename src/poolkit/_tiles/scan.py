@@ -25,7 +25,7 @@ class Scan:
     Each of its windows is the one before, moved by `shift` taps.
     """
 
-    number: int
+    dim_index: int
     spacing: int
     shift: int
     length: int
@@ -43,12 +43,12 @@ class Scan:
         return Scan(windowed[0], access.axis.spacing, shift, access.length // shift)
 
     def blocks(self, stencil: Stencil) -> Number:
-        targets = stencil.dims[self.number].targets
+        targets = stencil.dims[self.dim_index].targets
         return ceil_div(targets, self.length * self.spacing) * minimum(self.spacing, targets)
 
     def held(self, stencil: Stencil) -> Number:
         """The outputs of a block, at most."""
-        return minimum(self.length, ceil_div(stencil.dims[self.number].targets, self.spacing))
+        return minimum(self.length, ceil_div(stencil.dims[self.dim_index].targets, self.spacing))
 
     def emit(
         self,
@@ -59,7 +59,7 @@ class Scan:
     ) -> None:
         """One block of each of `lines`. `spare(output, line, field)` is room for a state."""
         stencil, builder = memory.stencil, memory.frame.builder
-        rule, dim, shift = stencil.rule, stencil.dims[self.number], self.shift
+        rule, dim, shift = stencil.rule, stencil.dims[self.dim_index], self.shift
         assert dim.access and isinstance(dim.access.axis, Windows)
         axis, weight = dim.access.axis, tap_weight(stencil, dim)
         phases = minimum(self.spacing, dim.targets)
@@ -84,7 +84,7 @@ class Scan:
                 at = start + tap * axis.dilation
 
                 def add(line: int, state: State) -> State:
-                    read = rule.read(Site(memory, with_index(lines[line], self.number, at)))
+                    read = rule.read(Site(memory, with_index(lines[line], self.dim_index, at)))
                     read = rule.offset_index(read, tap * weight)
                     return rule.combine(read, state) if down else rule.combine(state, read)
 
@@ -116,7 +116,7 @@ class Scan:
                 kept = tuple(spare(output, line, n).load(v.type) for n, v in enumerate(identity))
                 whole = rule.offset_index(rule.combine(kept, state), -(output * shift * weight))
                 target = first + output * self.spacing
-                at = with_index(lines[line], self.number, target)
+                at = with_index(lines[line], self.dim_index, target)
                 memory.store(at, rule.finish(whole, Site(memory, at)))
                 return state
 

@@ -1,1 +1,25 @@
-"""The ways to run a pass on a CPU. Each schedule's file has the name that `explain` prints."""
+"""The CPU's schedules. Each is in the file of the name that `explain` prints.
+
+The other files here hold the kernels and operand accessors that several schedules share.
+"""
+
+from poolkit._tiles.device import Schedule
+
+from . import argmax_runs, channels, doubling, general, inputs, rows, scans, scatter, slabs, taps
+
+# A pass takes the first schedule that accepts it. The last accepts everything.
+SCHEDULES = (
+    Schedule(slabs.slabs),
+    Schedule(scatter.scatter),
+    Schedule(doubling.doubling),
+    Schedule(scans.scans),
+    Schedule(argmax_runs.argmax_runs),
+    Schedule(taps.taps),
+    Schedule(rows.rows),
+    Schedule(channels.channels),
+    Schedule(inputs.inputs),
+    Schedule(general.general),
+)
+
+# The passes inside a slab choose among these, since slabs do not nest.
+INNER_SCHEDULES = tuple(each for each in SCHEDULES if each.name not in ("slabs", "scatter"))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from poolkit._cpu.kernel import CpuKernel, nest
+from poolkit._cpu.kernel import CpuKernel, loop_nest
 from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, ceil_div
 from poolkit._stencil.frame import Frame
@@ -30,10 +30,17 @@ class ArgmaxRunsKernel(CpuKernel):
     def grid(self) -> list[Number]:
         stencil, last = self.stencil, len(self.stencil.dims) - 1
         strips = ceil_div(stencil.dims[last].targets, self.lanes)
-        return stencil.grid({last: strips, self.trail.number: self.trail.segments(stencil)})
+        return stencil.grid({last: strips, self.trail.dim_index: self.trail.segments(stencil)})
 
     @property
-    def effort(self) -> int:
+    def summary(self) -> str:
+        tile = [1 for _ in self.stencil.dims]
+        tile[-1] = self.lanes
+        tile[self.trail.dim_index] = self.trail.length
+        return self._summarise(tile, self.lanes)
+
+    @property
+    def cost(self) -> int:
         return 32 * self.stencil.targets
 
     def finalised(self) -> "ArgmaxRunsKernel":
@@ -41,7 +48,7 @@ class ArgmaxRunsKernel(CpuKernel):
         kernel = super().finalised()
         if self.stencil.dims[-1].targets % self.lanes == 0:
             return kernel
-        return replace(kernel, runs=(*kernel.runs[:-1], self.grid[-1]))
+        return replace(kernel, grain=(*kernel.grain[:-1], self.grid[-1]))
 
     def prepare(self, frame: Frame) -> Operands:
         return ShiftedOperands(frame, self.stencil, self.lanes, ahead=self.lanes)
@@ -53,9 +60,9 @@ class ArgmaxRunsKernel(CpuKernel):
                 walk = Split(lanes=self.lanes).start(memory.frame, self.stencil.dims[-1], at[-1])
                 line[-1] = walk.targets[0]
             self.trail.clear(memory, line)
-            self.trail.follow(memory, line, batch=4 if self.lanes == 1 else 1)
+            self.trail.accumulate(memory, line, batch=4 if self.lanes == 1 else 1)
 
-        nest(memory.frame.builder, ranges, segment)
+        loop_nest(memory.frame.builder, ranges, segment)
 
 
 def argmax_runs(stencil: Stencil, target: Target) -> CpuKernel | str:

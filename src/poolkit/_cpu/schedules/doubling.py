@@ -8,7 +8,7 @@ import functools
 from dataclasses import dataclass
 
 from poolkit._cpu import costs
-from poolkit._cpu.kernel import LINE, CpuKernel, nest
+from poolkit._cpu.kernel import LINE, CpuKernel, loop_nest
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
@@ -39,14 +39,21 @@ class Doubling(CpuKernel):
 
     @property
     def _axis(self) -> Windows:
-        access = self.stencil.dims[self.row.number].access
+        access = self.stencil.dims[self.row.dim_index].access
         assert access and isinstance(access.axis, Windows)
         return access.axis
 
     @property
     def grid(self) -> list[Number]:
-        outer = [dim.targets for dim in self.stencil.dims[: self.row.number]]
+        outer = [dim.targets for dim in self.stencil.dims[: self.row.dim_index]]
         return [*outer, ceil_div(self._axis.out, self.vectors * self.row.cells)]
+
+    @property
+    def summary(self) -> str:
+        tile = [1 for _ in self.stencil.dims]
+        tile[-1] = self.row.channels
+        tile[self.row.dim_index] = self.vectors * self.row.cells
+        return self._summarise(tile, self.row.lanes)
 
     @property
     def _pieces(self) -> list[tuple[int, int]]:
@@ -78,7 +85,7 @@ class Doubling(CpuKernel):
         return (self._buffer(self._pieces[0][1]) + 1) * self._buffer_cells * cell
 
     @property
-    def effort(self) -> int:
+    def cost(self) -> int:
         return 2 * self.stencil.traffic
 
     def prepare(self, frame: Frame) -> RowOperands:
@@ -86,7 +93,7 @@ class Doubling(CpuKernel):
 
     def emit(self, memory: RowOperands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         builder, rule, row, axis = memory.frame.builder, self.stencil.rule, self.row, self._axis
-        workspace = self.own_workspace(memory.frame, thread)
+        workspace = self.thread_workspace(memory.frame, thread)
         weight, cells = tap_weight(self.stencil, memory.dim), row.cells
 
         def fields(level: int, cell: Number) -> list[Pointer]:
@@ -153,7 +160,7 @@ class Doubling(CpuKernel):
                 builder.loop(0, length - (_RADIX ** (level + 1) - 1) * axis.dilation, double, cells)
             builder.loop(0, count, output, cells)
 
-        nest(builder, ranges, segment)
+        loop_nest(builder, ranges, segment)
 
 
 def doubling(stencil: Stencil, target: Target) -> CpuKernel | str:

@@ -25,7 +25,7 @@ class Row:
     second element, and one swap before the store is cheaper than one for each tap.
     """
 
-    number: int
+    dim_index: int
     channels: int
     cells: int
     crossed: bool = False
@@ -65,7 +65,7 @@ class Row:
     def inside(self, builder: Builder, stencil: Stencil) -> list[Index]:
         """The channels' place, where they are a dimension."""
         ramp = builder.vector([lane % self.channels for lane in range(self.lanes)])
-        return [Index(builder.index(0), ramp)] * (len(stencil.dims) - 1 - self.number)
+        return [Index(builder.index(0), ramp)] * (len(stencil.dims) - 1 - self.dim_index)
 
     def every(self, vector: Value, step: int, phase: int) -> Value:
         """One cell in each `step`, from a vector that holds them all."""
@@ -94,7 +94,7 @@ class RowOperands(Operands):
     def __init__(self, frame: Frame, stencil: Stencil, row: Row) -> None:
         super().__init__(frame, stencil, row.lanes)
         self.row = row
-        self.dim: Dim = stencil.dims[row.number]
+        self.dim: Dim = stencil.dims[row.dim_index]
         assert self.dim.access
         self.cell, self.step = self.dim.access.cell, self.dim.access.step
         self._waits_on_memory = stencil.rule.associative or self.cell > 1
@@ -106,11 +106,11 @@ class RowOperands(Operands):
                 (pointer + _AHEAD + line).prefetch()
 
     def row_start(self, name: str, at: Sequence[Index]) -> Pointer:
-        return self.locate(name, at[: self.row.number], 1)
+        return self.locate(name, at[: self.row.dim_index], 1)
 
     def load_source(self, operand: Operand, at: Sequence[Index]) -> Value:
         start = self.row_start(operand.name, at)
-        pointer = start.step(at[self.row.number].position, self.row.channels * operand.size)
+        pointer = start.step(at[self.row.dim_index].position, self.row.channels * operand.size)
         return pointer.load(operand.type.times(self.lanes))
 
     def _target(self, operand: Operand, at: Sequence[Index]) -> Pointer:
@@ -135,7 +135,7 @@ class RowOperands(Operands):
             lambda: (pointer.load(type),),
             lambda: (pointer.load_first(type, self._last_lanes),),
         )
-        phase = at[self.row.number].position - self.first * self.cell
+        phase = at[self.row.dim_index].position - self.first * self.cell
         return self.row.every(vector, self.cell, phase.offset)
 
     def finish(self, phases: list[tuple[list[Index], State]]) -> None:
@@ -156,7 +156,7 @@ class RowOperands(Operands):
                 self.look_ahead(pointer, vector.type.size)
                 pointer.store_first(vector, vector.lanes if full else self._last_lanes)
 
-        with builder.when(all_of([point.valid for point in at[: self.row.number]])):
+        with builder.when(all_of([point.valid for point in at[: self.row.dim_index]])):
             builder.choose(
                 self._is_full, functools.partial(store, True), functools.partial(store, False)
             )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from poolkit._cpu import costs
-from poolkit._cpu.kernel import CpuKernel, nest
+from poolkit._cpu.kernel import CpuKernel, loop_nest
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
@@ -72,7 +72,7 @@ class _OverreadOperands(RowOperands):
         pixel = self.row.channels * operand.size
         first, end = ((self.segment * self.step + n).to(I64) * pixel for n in self._access)
         start = self.row_start(operand.name, at)
-        offset = (at[self.row.number].position - self.first * self.step).offset
+        offset = (at[self.row.dim_index].position - self.first * self.step).offset
         cell, phase = divmod(offset, self.step)
         if offset == 0:
             size = self.row.cells * self.step * pixel
@@ -98,18 +98,25 @@ class Rows(CpuKernel):
 
     @property
     def _cells(self) -> Number:
-        return Split("unrolled").tiles(self.stencil.dims[self.row.number])
+        return Split("unrolled").tiles(self.stencil.dims[self.row.dim_index])
 
     @property
     def grid(self) -> list[Number]:
-        outer = tiles(self.stencil, self.splits)[: self.row.number]
+        outer = tiles(self.stencil, self.splits)[: self.row.dim_index]
         return [*outer, ceil_div(self._cells, self.vectors * self.row.cells)]
 
     @property
-    def effort(self) -> int:
+    def summary(self) -> str:
+        tile = [split.width(dim) for split, dim in zip(self.splits, self.stencil.dims, strict=True)]
+        tile[self.row.dim_index] *= self.row.cells
+        tile[-1] *= self.row.channels
+        return self._summarise(tile, self.row.lanes, self.splits)
+
+    @property
+    def cost(self) -> int:
         counted = count_ops(self.stencil, self.splits)
         vectors = math.prod(self.grid[:-1]) * ceil_div(self._cells, self.row.cells)
-        return int(max(self.stencil.traffic, 8 * (counted.reads + counted.steps) * vectors))
+        return int(max(self.stencil.traffic, 8 * (counted.reads + counted.combines) * vectors))
 
     def prepare(self, frame: Frame) -> RowOperands:
         return _OverreadOperands(frame, self)
@@ -133,7 +140,7 @@ class Rows(CpuKernel):
                 list
             )
             for at, state in Tile(memory, walks).states():
-                phases = waiting[tuple(map(id, at[: row.number]))]
+                phases = waiting[tuple(map(id, at[: row.dim_index]))]
                 phases.append((at, state))
                 if len(phases) == memory.cell:
                     memory.finish(phases)
@@ -144,14 +151,14 @@ class Rows(CpuKernel):
             end = minimum(first + self.vectors, ceil_div(self._cells, row.cells))
             builder.loop(first, end, lambda number: vector(at[:-1], number))
 
-        nest(builder, ranges, segment)
+        loop_nest(builder, ranges, segment)
 
 
 def rows(stencil: Stencil, target: Target) -> CpuKernel | str:
     row = Row.of(stencil, costs.native_lanes(stencil, target))
     if isinstance(row, str):
         return row
-    dim, widest = stencil.dims[row.number], max(operand.size for operand in stencil.sources)
+    dim, widest = stencil.dims[row.dim_index], max(operand.size for operand in stencil.sources)
     assert dim.access
     if not unrolls(dim) or max(dim.access.step, dim.access.cell) > _MAX_STEP:
         return "the window or the stride along the row is long"
@@ -165,8 +172,8 @@ def rows(stencil: Stencil, target: Target) -> CpuKernel | str:
     if step == 2 and row.channels == 1 and row.cells * widest == target.vector_bytes == 32:
         row = replace(row, crossed=True)
     given = {
-        n: Split("unrolled" if n == row.number else "looped")
-        for n in range(row.number, len(stencil.dims))
+        n: Split("unrolled" if n == row.dim_index else "looped")
+        for n in range(row.dim_index, len(stencil.dims))
     }
-    splits = costs.cheapest(stencil, target, row.lanes, given)
+    splits = costs.cheapest_splits(stencil, target, row.lanes, given)
     return Rows(stencil, row, splits, max(_SEGMENT_BYTES // (row.lanes * step * widest), 1))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from poolkit._cpu import costs
-from poolkit._cpu.kernel import LINE, CpuKernel, nest
+from poolkit._cpu.kernel import LINE, CpuKernel, loop_nest
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, ceil_div
@@ -34,7 +34,14 @@ class Scans(CpuKernel):
     def grid(self) -> list[Number]:
         stencil, last = self.stencil, len(self.stencil.dims) - 1
         strips = self.strip.tiles(stencil.dims[last])
-        return stencil.grid({last: strips, self.scan.number: self.scan.blocks(stencil)})
+        return stencil.grid({last: strips, self.scan.dim_index: self.scan.blocks(stencil)})
+
+    @property
+    def summary(self) -> str:
+        tile = [1 for _ in self.stencil.dims]
+        tile[-1] = self.strip.width(self.stencil.dims[-1])
+        tile[self.scan.dim_index] = self.scan.held(self.stencil)
+        return self._summarise(tile, self.strip.lanes)
 
     @property
     def _sizes(self) -> list[int]:
@@ -46,7 +53,7 @@ class Scans(CpuKernel):
         return ceil_div(size, LINE) * LINE
 
     @property
-    def effort(self) -> int:
+    def cost(self) -> int:
         return max(2 * self.stencil.traffic, 64 * self.stencil.targets // self.strip.lanes)
 
     def prepare(self, frame: Frame) -> Operands:
@@ -58,7 +65,7 @@ class Scans(CpuKernel):
         )
 
     def emit(self, memory: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
-        workspace, sizes = self.own_workspace(memory.frame, thread), self._sizes
+        workspace, sizes = self.thread_workspace(memory.frame, thread), self._sizes
 
         def spare(output: Number, line: int, field: int) -> Pointer:
             state = workspace.step(output * self.strip.count + line, sum(sizes))
@@ -69,9 +76,9 @@ class Scans(CpuKernel):
             if self._across:
                 strip = self.strip.start(memory.frame, self.stencil.dims[-1], at[-1])
                 lines = [[*lines[0][:-1], vector] for vector in strip.targets]
-            self.scan.emit(memory, lines, at[self.scan.number], spare)
+            self.scan.emit(memory, lines, at[self.scan.dim_index], spare)
 
-        nest(memory.frame.builder, ranges, block)
+        loop_nest(memory.frame.builder, ranges, block)
 
 
 def scans(stencil: Stencil, target: Target) -> CpuKernel | str:
@@ -88,5 +95,5 @@ def scans(stencil: Stencil, target: Target) -> CpuKernel | str:
     if not vectors:
         return Scans(stencil, scan, Split())
     lanes = min(costs.native_lanes(stencil, target), power_of_two_up_to(inner.targets))
-    count = costs.copies(stencil, target, lanes, ceil_div(inner.targets, lanes))
+    count = costs.vectors_per_loop(stencil, target, lanes, ceil_div(inner.targets, lanes))
     return Scans(stencil, scan, Split(count=count, lanes=lanes))

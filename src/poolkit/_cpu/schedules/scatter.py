@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from poolkit._cpu import costs
-from poolkit._cpu.kernel import LINE, CpuKernel, nest
+from poolkit._cpu.kernel import LINE, CpuKernel, format_shape, loop_nest
 from poolkit._ir.builder import Builder
 from poolkit._ir.convert import float_dtype
 from poolkit._ir.pointer import Pointer
@@ -27,8 +27,7 @@ from poolkit._stencil.stencil import SCRATCH, BufferRef, Dim, Stencil
 from poolkit._tiles.counts import power_of_two_up_to
 from poolkit._tiles.tile import fold_order
 
-from .single_pass import one_pass
-from .slab_kernel import Slabs, cannot_overlap, plane_of, slab_of
+from .slab_kernel import Slabs, StencilPass, plane_elements, slab_of, why_slabs_cannot_overlap
 
 # Measured on Zen 3. Only a window's rows are in use at once, so a slab may outgrow the cache.
 _ROOM = 768 << 10
@@ -52,6 +51,12 @@ class Scatter:
     size: Bytes
     planes: int
     channels: int
+
+    @property
+    def summary(self) -> str:
+        tile = [1 for _ in self.stencil.dims]
+        tile[0], tile[-1] = self.planes, self.channels
+        return f"scatter-add: tile {format_shape(tile)}, 1 lane"
 
     def _table(self, builder: Builder) -> Pointer:
         """For each byte, how far that tap lies from its window's first, or else nowhere."""
@@ -96,7 +101,7 @@ class Scatter:
                 add([plane, *at, *[channel] * across], corner, cell)
 
         across = not dims[-1].access
-        nest(builder, [(0, dim.sources) for dim in dims[1 : len(dims) - across]], window)
+        loop_nest(builder, [(0, dim.sources) for dim in dims[1 : len(dims) - across]], window)
 
 
 def scatter(stencil: Stencil, target: Target) -> CpuKernel | str:
@@ -108,9 +113,9 @@ def scatter(stencil: Stencil, target: Target) -> CpuKernel | str:
         return "windows are irregular, or winners are the caller's"
     if math.prod(a.window for a in axes) < _TAPS_A_LANE * costs.native_lanes(stencil, target):
         return "windows have few taps"
-    if reason := cannot_overlap(stencil):
+    if reason := why_slabs_cannot_overlap(stencil):
         return reason
-    fitting = _ROOM // (plane_of(stencil) * rule.total.size)
+    fitting = _ROOM // (plane_elements(stencil) * rule.total.size)
     channels = None if inner.access else inner.targets
     if channels and channels > min(fitting, 2 * _CHANNELS):
         channels = min(power_of_two_up_to(fitting), _CHANNELS)
@@ -136,5 +141,8 @@ def _in_slabs(stencil: Stencil, target: Target, planes: int, channels: int | Non
     ]
     epilogue = replace(rule.epilogue, sums=float_dtype(rule.total))
     last = Stencil(epilogue, tuple(dims), (sums, *slab.refs[others:]), slab.align).canonicalised()
-    passes = Scatter(slab, pitches, scratch.size, planes, channels or 1), one_pass(last, target)
+    passes = (
+        Scatter(slab, pitches, scratch.size, planes, channels or 1),
+        StencilPass.of(last, target),
+    )
     return Slabs.of(stencil, planes, channels, passes, scratch.size)

@@ -1,67 +1,72 @@
-"""A kernel that cuts a pass into slabs, and takes each through several legs while it is cached."""
+"""The kernel of `slabs` and `scatter`: cache blocking.
+
+A slab is a block of the arrays that fits in a core's cache. One thread runs several passes over
+it in a row, so what they hand to each other never goes to main memory.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from poolkit._cpu.kernel import LINE, CpuKernel, nest
+from poolkit._cpu import schedules
+from poolkit._cpu.kernel import LINE, CpuKernel, format_shape, loop_nest
+from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, ceil_div, minimum
 from poolkit._problem.axis import Size
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.sites import Operands
 from poolkit._stencil.stencil import FIRST_ARRAY, BufferRef, Stencil
+from poolkit._tiles.device import first_fit
 
 
 class SlabPass(Protocol):
+    """One of the passes that run over each slab."""
+
+    @property
+    def summary(self) -> str:
+        """Its line in `explain`."""
+
     def run(self, frame: Frame) -> None:
-        """All of its work on one slab."""
+        """Emit all of its work on one slab."""
+
+
+@dataclass(frozen=True)
+class StencilPass:
+    """A slab pass that is an ordinary kernel, with the name of the schedule that made it."""
+
+    schedule: str
+    kernel: CpuKernel
+
+    @staticmethod
+    def of(stencil: Stencil, isa: Target) -> "StencilPass":
+        name, kernel, _ = first_fit(schedules.INNER_SCHEDULES, stencil, isa)
+        return StencilPass(name, kernel)
+
+    @property
+    def summary(self) -> str:
+        return f"{self.schedule}: {self.kernel.summary}"
+
+    def run(self, frame: Frame) -> None:
+        self.kernel.run(frame)
 
 
 @dataclass(frozen=True)
 class Slabs(CpuKernel):
-    """A slab is `planes` of the first dimension, and `channels` of the last if that is unpooled.
+    """A kernel that runs its `passes` over one slab after another.
 
-    For its legs, the slab's operands are the frame's arrays in order. They have `scratch` bytes
-    between them, and `spare` more within each. A last slab shifts inwards, over its neighbour.
+    A slab is `planes` entries of the first dimension, and `channels` of the last unless that is
+    None. The last slab along either is shifted inwards, over its neighbour.
+
+    Each pass finds the slab's operands as the frame's arrays, in order. The passes hand data to
+    each other in `scratch` bytes, and each may use `pass_workspace` bytes more.
     """
 
     planes: int
     channels: int | None
     passes: tuple[SlabPass, ...]
     scratch: Size
-    spare: Size
-
-    @property
-    def grid(self) -> list[Number]:
-        dims = self.stencil.dims
-        across = [ceil_div(dims[-1].targets, self.channels)] if self.channels is not None else []
-        return [ceil_div(dims[0].targets, self.planes), *across]
-
-    @property
-    def thread_bytes(self) -> Number:
-        return self.scratch + self.spare
-
-    @property
-    def effort(self) -> int:
-        return 2 * len(self.passes) * self.stencil.traffic
-
-    def emit(self, memory: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
-        frame, dims = memory.frame, self.stencil.dims
-        scratch = self.own_workspace(frame, thread)
-
-        def slab(at: list[Value]) -> None:
-            corner: list[Number] = [0] * len(dims)
-            corner[0] = minimum(at[0] * self.planes, dims[0].targets - self.planes)
-            if self.channels is not None:
-                corner[-1] = minimum(at[1] * self.channels, dims[-1].targets - self.channels)
-            arrays = [frame.locate(self.stencil, o.name, corner) for o in self.stencil.operands]
-            inner = frame.over([scratch, scratch + self.scratch, *arrays])
-            for leg in self.passes:
-                with frame.builder.borrowing_stack():
-                    leg.run(inner)
-
-        nest(frame.builder, ranges, slab)
+    pass_workspace: Size
 
     @staticmethod
     def of(
@@ -71,27 +76,69 @@ class Slabs(CpuKernel):
         passes: Sequence[SlabPass],
         scratch: int,
     ) -> "Slabs":
-        spare = max([leg.thread_bytes for leg in passes if isinstance(leg, CpuKernel)], default=0)
-        return Slabs(stencil, planes, channels, tuple(passes), scratch, spare + LINE)
+        kernels = [each.kernel for each in passes if isinstance(each, StencilPass)]
+        workspace = max((kernel.thread_bytes for kernel in kernels), default=0)
+        return Slabs(stencil, planes, channels, tuple(passes), scratch, workspace + LINE)
+
+    @property
+    def grid(self) -> list[Number]:
+        dims = self.stencil.dims
+        grid = [ceil_div(dims[0].targets, self.planes)]
+        if self.channels is not None:
+            grid.append(ceil_div(dims[-1].targets, self.channels))
+        return grid
+
+    @property
+    def summary(self) -> str:
+        slab = [dim.targets for dim in slab_of(self.stencil, self.planes, self.channels).dims]
+        lines = [f"slab {format_shape(slab)}, grid {format_shape(self.grid)}"]
+        lines += [f"  {each.summary}" for each in self.passes]
+        return "\n".join(lines)
+
+    @property
+    def thread_bytes(self) -> Number:
+        return self.scratch + self.pass_workspace
+
+    @property
+    def cost(self) -> int:
+        return 2 * len(self.passes) * self.stencil.traffic
+
+    def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
+        frame, dims = operands.frame, self.stencil.dims
+        scratch = self.thread_workspace(frame, thread)
+
+        def slab(at: list[Value]) -> None:
+            corner: list[Number] = [0] * len(dims)
+            corner[0] = minimum(at[0] * self.planes, dims[0].targets - self.planes)
+            if self.channels is not None:
+                corner[-1] = minimum(at[1] * self.channels, dims[-1].targets - self.channels)
+            arrays = [frame.locate(self.stencil, o.name, corner) for o in self.stencil.operands]
+            inner = frame.over([scratch, scratch + self.scratch, *arrays])
+            for each in self.passes:
+                with frame.builder.borrowing_stack():
+                    each.run(inner)
+
+        loop_nest(frame.builder, ranges, slab)
 
 
 def slab_of(stencil: Stencil, planes: int, channels: int | None) -> Stencil:
-    """The stencil of one slab, not yet tidied."""
+    """The stencil of one slab, not yet canonicalised."""
     dims = list(stencil.dims)
-    for number, count in (0, planes), (-1, channels):
-        if count is not None:
-            dims[number] = replace(dims[number], sources=count, targets=count)
-    refs = tuple(BufferRef(FIRST_ARRAY + number) for number in range(len(stencil.refs)))
+    dims[0] = replace(dims[0], sources=planes, targets=planes)
+    if channels is not None:
+        dims[-1] = replace(dims[-1], sources=channels, targets=channels)
+    refs = tuple(BufferRef(FIRST_ARRAY + index) for index in range(len(stencil.refs)))
     return replace(stencil, dims=tuple(dims), refs=refs)
 
 
-def plane_of(stencil: Stencil) -> int:
-    """The elements of one plane and channel, at most, at any point between sources and targets."""
-    last = None if stencil.dims[-1].access else -1
-    return math.prod(max(dim.sources, dim.targets) for dim in stencil.dims[1:last])
+def plane_elements(stencil: Stencil) -> int:
+    """A bound on the elements of one channel of one plane, before or after any pass."""
+    dims = stencil.dims[1:] if stencil.dims[-1].access else stencil.dims[1:-1]
+    return math.prod(max(dim.sources, dim.targets) for dim in dims)
 
 
-def cannot_overlap(stencil: Stencil) -> str | None:
+def why_slabs_cannot_overlap(stencil: Stencil) -> str | None:
+    """Why a last slab may not be shifted over its neighbour, if it may not."""
     if any(operand.role in ("update", "indexed") for operand in stencil.operands):
         return "results cannot be written twice"
     return None

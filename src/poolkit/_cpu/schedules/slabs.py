@@ -16,9 +16,15 @@ from poolkit._stencil.passes import Scratch, by_axis
 from poolkit._stencil.stencil import SCRATCH, BufferRef, Dim, Stencil
 from poolkit._tiles.counts import power_of_two_up_to
 
-from .single_pass import one_pass
-from .slab_kernel import SlabPass, Slabs, cannot_overlap, plane_of, slab_of
-from .tiled import Tiled
+from .slab_kernel import (
+    SlabPass,
+    Slabs,
+    StencilPass,
+    plane_elements,
+    slab_of,
+    why_slabs_cannot_overlap,
+)
+from .tiled_kernel import Tiled
 from .transpose import PIECE, Transpose
 
 # Measured on Zen 3, whose level 2 cache has twice this room.
@@ -31,9 +37,9 @@ _MANY_TAPS = 48
 _NARROW_VECTORS = 4
 
 
-def _passes(slab: Stencil, target: Target, scratch: Scratch) -> list[CpuKernel]:
+def _passes(slab: Stencil, target: Target, scratch: Scratch) -> list[StencilPass]:
     passes = by_axis(slab, scratch) if len(slab.windowed) > 1 else [slab]
-    return [one_pass(leg, target) for leg in passes]
+    return [StencilPass.of(leg, target) for leg in passes]
 
 
 def _overlaps_by(stencil: Stencil, overlap: int) -> bool:
@@ -49,7 +55,7 @@ def _is_worth_turning(stencil: Stencil, lanes: int) -> bool:
         and _overlaps_by(stencil, _TURNING_OVERLAP)
         and max(row.sources, row.targets) <= _NARROW_VECTORS * lanes
         and stencil.dims[0].targets >= lanes
-        and lanes * plane_of(stencil) * element <= 2 * _ROOM
+        and lanes * plane_elements(stencil) * element <= 2 * _ROOM
         and not stencil.why_not_contiguous(stencil.operands, depth=plane)
         and all(math.prod(stencil.shape(o)[1:]) >= PIECE // o.size for o in stencil.operands)
     )
@@ -83,19 +89,21 @@ def _strided(leg: CpuKernel, channels: int) -> CpuKernel:
     state = leg.stencil.rule.state
     count = LINE // (split.lanes * state[0].size) if len(state) == 1 and split.lanes > 1 else 1
     return replace(
-        leg, splits=(*outer, replace(split, count=max(count, split.count))), ahead=channels
+        leg,
+        splits=(*outer, replace(split, count=max(count, split.count))),
+        prefetch_distance=channels,
     )
 
 
 def _fitting(stencil: Stencil) -> int:
     """How many planes or channels of states the cache holds."""
-    return _ROOM // (plane_of(stencil) * stencil.rule.state_bytes)
+    return _ROOM // (plane_elements(stencil) * stencil.rule.state_bytes)
 
 
 def declines(stencil: Stencil, target: Target) -> str | None:
     if not stencil.windowed or not (stencil.rule.associative or len(stencil.windowed) == 1):
         return "it takes windows that can go one axis at a time"
-    if reason := cannot_overlap(stencil):
+    if reason := why_slabs_cannot_overlap(stencil):
         return reason
     if _is_worth_turning(stencil, costs.native_lanes(stencil, target)):
         return None
@@ -119,5 +127,5 @@ def slabs(stencil: Stencil, target: Target) -> CpuKernel | str:
     scratch = Scratch()
     passes = _passes(slab_of(stencil, 1, channels).canonicalised(), target, scratch)
     if channels:
-        passes = [_strided(leg, channels) for leg in passes]
+        passes = [replace(each, kernel=_strided(each.kernel, channels)) for each in passes]
     return Slabs.of(stencil, 1, channels, passes, scratch.size)

@@ -26,6 +26,11 @@ class Transpose:
     lanes: int
     inwards: bool
 
+    @property
+    def summary(self) -> str:
+        direction = "in" if self.inwards else "out"
+        return f"transpose {direction}: {self.lanes} planes of {self.length} elements"
+
     def run(self, frame: Frame) -> None:
         size = self.bits // 8
         side = min(PIECE // size, self.lanes)

@@ -36,11 +36,11 @@ class ArgmaxRunsKernel(PerThreadKernel):
 
     @property
     def _is_innermost(self) -> bool:
-        return self.runs.number == len(self.stencil.dims) - 1
+        return self.runs.dim_index == len(self.stencil.dims) - 1
 
     @property
     def tiling(self) -> str:
-        return describe_segments(self.stencil, self.runs.number, self.runs.length)
+        return describe_segments(self.stencil, self.runs.dim_index, self.runs.length)
 
     def emit(self, builder: PtxBuilder, frame: Frame) -> None:
         def clear_together(thread: Value) -> None:
@@ -61,7 +61,7 @@ class ArgmaxRunsKernel(PerThreadKernel):
         operands, line = Operands(frame, self.stencil), [Index(n, n) for n in at]
         if not self._is_innermost:
             self.runs.clear(operands, line)
-        self.runs.follow(operands, line, batch=8)
+        self.runs.accumulate(operands, line, batch=8)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class SharedArgmaxRunsKernel(SharedKernel):
         line = [Index(n, n) for n in at]
         runs = ArgmaxRuns(dim, self.splits[dim].width(self.stencil.dims[dim]))
         runs.clear(operands, line, batch=8)
-        runs.follow(operands, line, batch=8)
+        runs.accumulate(operands, line, batch=8)
 
 
 def _shared_kernel(stencil: Stencil, dim_index: int, chip: Chip) -> SharedKernel | None:
@@ -100,9 +100,9 @@ def argmax_runs(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     runs = ArgmaxRuns.of(stencil, _MIN_OVERLAP, windows=4)
     if isinstance(runs, str):
         return runs
-    if kernel := _shared_kernel(stencil, runs.number, chip):
+    if kernel := _shared_kernel(stencil, runs.dim_index, chip):
         return kernel
     if stencil.volume <= MAX_UNROLLED:
         return "segments cannot use shared memory, and in global memory a tile is faster"
-    grid = stencil.grid({runs.number: runs.segments(stencil)})
+    grid = stencil.grid({runs.dim_index: runs.segments(stencil)})
     return ArgmaxRunsKernel(stencil, dynamic_grid(grid), runs)

@@ -10,7 +10,7 @@ from poolkit._gpu.kernel import Chip, dynamic_grid, static_ones
 from poolkit._ir.values import ceil_div
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.stencil import Stencil
-from poolkit._tiles.counts import divides, span, tiles
+from poolkit._tiles.counts import has_regular_footprint, operand_footprint, tiles
 
 from .shared_kernel import SharedKernel, unclamped_dim
 from .shared_layout import Interval, SharedLayout
@@ -38,7 +38,7 @@ def _intervals(
         if count >= split.tiles(dim):
             intervals.append(Interval(0, 0, int(dim.extent(operand)), whole=True))
         else:
-            first, last, step = span(dim, split, operand)
+            first, last, step = operand_footprint(dim, split, operand)
             extent = (count - 1) * step + last - first + 1
             intervals.append(Interval(first, count * step, extent, whole=False))
     return intervals
@@ -135,7 +135,7 @@ def candidate_kernels(kernel: SharedKernel, chip: Chip) -> Iterator[SharedKernel
         return float(size * option.blocks)
 
     smallest = [
-        split.spacing if divides(dim, split) else split.tiles(dim)
+        split.spacing if has_regular_footprint(dim, split) else split.tiles(dim)
         for dim, split in zip(stencil.dims, splits, strict=True)
     ]
     best = with_block_tile(kernel, smallest)

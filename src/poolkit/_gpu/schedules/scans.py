@@ -35,7 +35,7 @@ class ScanKernel(PerThreadKernel):
 
     @property
     def tiling(self) -> str:
-        return describe_segments(self.stencil, self.scan.number, self.scan.held(self.stencil))
+        return describe_segments(self.stencil, self.scan.dim_index, self.scan.held(self.stencil))
 
     def emit_thread(self, frame: Frame, at: list[Value], thread_id: Value) -> None:
         all_threads = frame.builder.index(math.prod(self.grid)).to(I64)
@@ -51,7 +51,7 @@ class ScanKernel(PerThreadKernel):
             return plane.step(all_threads * output + thread_id, sizes[field])
 
         line = [Index(position, position) for position in at]
-        self.scan.emit(Operands(frame, self.stencil), [line], at[self.scan.number], locate_state)
+        self.scan.emit(Operands(frame, self.stencil), [line], at[self.scan.dim_index], locate_state)
 
 
 def scans(stencil: Stencil, chip: Chip) -> GpuKernel | str:
@@ -60,5 +60,5 @@ def scans(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     if isinstance(scan, str):
         return scan
     return ScanKernel(
-        stencil, dynamic_grid(stencil.grid({scan.number: scan.blocks(stencil)})), scan
+        stencil, dynamic_grid(stencil.grid({scan.dim_index: scan.blocks(stencil)})), scan
     )

@@ -18,7 +18,7 @@ from poolkit._stencil.parameters import Sizes
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.sites import Index, Operands
 from poolkit._stencil.stencil import Stencil
-from poolkit._tiles.counts import span, tiles
+from poolkit._tiles.counts import operand_footprint, tiles
 from poolkit._tiles.splits import Split
 from poolkit._tiles.tile import Tile
 
@@ -82,7 +82,7 @@ class SharedKernel(GpuKernel):
         for dim, split, tile, whole in zip(
             self.stencil.dims, self.splits, first, self.whole, strict=True
         ):
-            start, _, step = (0, 0, 0) if whole else span(dim, split, operand)
+            start, _, step = (0, 0, 0) if whole else operand_footprint(dim, split, operand)
             corner.append(tile * step + start)
         return corner
 

@@ -1,0 +1,29 @@
+"""The schedule for channels-last arrays: lanes lie along an unpooled innermost dimension."""
+
+from poolkit._cpu import costs
+from poolkit._cpu.kernel import CpuKernel
+from poolkit._ir.target import Target
+from poolkit._stencil.stencil import Stencil
+from poolkit._tiles.counts import power_of_two_up_to, unrolls
+from poolkit._tiles.splits import Split
+
+from .tiled_kernel import Tiled
+
+# On Zen 3, anything from 1 to 4 KiB saved a quarter of the time on layers of 192 channels.
+_PREFETCH_BYTES = 2048
+
+
+def channels(stencil: Stencil, isa: Target) -> CpuKernel | str:
+    inner = stencil.dims[-1]
+    if inner.access:
+        return "the innermost axis is pooled"
+    if reason := stencil.why_not_contiguous(stencil.operands, repeats=True):
+        return reason
+    lanes = min(costs.native_lanes(stencil, isa), power_of_two_up_to(inner.targets))
+    loops = any(dim.access and not unrolls(dim) for dim in stencil.dims)
+    count = costs.vectors_per_loop(stencil, isa, lanes, inner.targets // lanes) if loops else 1
+    given = {len(stencil.dims) - 1: Split(count=count, lanes=lanes)}
+    # With more overlap a pass is bound by arithmetic, and prefetches only add instructions.
+    memory_bound = stencil.overlap <= 4
+    prefetch_distance = _PREFETCH_BYTES // stencil.operands[0].size if memory_bound else 0
+    return Tiled(stencil, costs.cheapest_splits(stencil, isa, lanes, given), prefetch_distance)

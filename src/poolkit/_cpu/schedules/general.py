@@ -1,0 +1,12 @@
+"""The schedule that accepts everything: scalar loops, one target at a time, with any strides."""
+
+from poolkit._cpu.kernel import CpuKernel
+from poolkit._ir.target import Target
+from poolkit._stencil.stencil import Stencil
+from poolkit._tiles.splits import Split
+
+from .tiled_kernel import Tiled
+
+
+def general(stencil: Stencil, isa: Target) -> CpuKernel:
+    return Tiled(stencil, tuple(Split() for _ in stencil.dims))
