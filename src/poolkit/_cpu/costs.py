@@ -1,4 +1,4 @@
-"""Picks a tile that shares the most work and still fits the vector registers."""
+"""The CPU's cost model, which picks the tile that shares most work and fits the registers."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,36 +8,39 @@ from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import count_ops, power_of_two_up_to, unrolled, unrolls
 from poolkit._tiles.splits import Split
 
-_COUNTS = (1, 2, 3, 4, 6, 8)
-_WHOLE_LINES = (12, 16, 20, 24, 32)
+_CELL_COUNTS = (1, 2, 3, 4, 6, 8)
+_WHOLE_LINE_COUNTS = (12, 16, 20, 24, 32)
+
+# A tile's cost rises steeply once its code has more operations than this.
 _MAX_CODE = 360
 
 # On longer dimensions a last partial tile hardly matters, and all sizes get the same tile.
-_SHORT = 32
+_SHORT_DIM = 32
 
-# Rows of up to this many bytes are one stream together.
-_NARROW = 160
+# Neighbouring rows of up to this many bytes count as one stream from memory.
+_NARROW_BYTES = 160
 
 
-def native_lanes(stencil: Stencil, target: Target) -> int:
+def native_lanes(stencil: Stencil, isa: Target) -> int:
     """The lanes of a register that holds the rule's state."""
     state = stencil.rule.state
-    return target.vector_bytes // (state[0].size if state else max(stencil.operands[0].size, 4))
+    return isa.vector_bytes // (state[0].size if state else max(stencil.operands[0].size, 4))
 
 
-def registers(stencil: Stencil, target: Target, lanes: int) -> int:
-    """Of one state."""
-    return sum(-(-type.size * lanes // target.vector_bytes) for type in stencil.rule.state) or 1
+def _state_registers(stencil: Stencil, isa: Target, lanes: int) -> int:
+    """The vector registers that one state of `lanes` lanes takes."""
+    return sum(-(-type.size * lanes // isa.vector_bytes) for type in stencil.rule.state) or 1
 
 
-def _most_cells(stencil: Stencil, number: int) -> int:
-    """Each row of a tile is a stream from memory, and only shared work pays for more streams.
+def _most_cells(stencil: Stencil, index: int) -> int:
+    """The most cells that a tile should have along a dimension.
 
+    Each row of a tile is a stream from memory, and only shared work pays for more streams.
     On Zen 3, tiles of 4 x 4 pixels ran at half the speed of columns of 2, channels last.
     """
-    dim, inner = stencil.dims[number], stencil.dims[number + 1 :]
+    dim, inner = stencil.dims[index], stencil.dims[index + 1 :]
     assert dim.access
-    if dim.overlap > 3 or abs(dim.strides[0]) <= _NARROW:
+    if dim.overlap > 3 or abs(dim.strides[0]) <= _NARROW_BYTES:
         return 8
     if not any(other.access for other in inner):
         return 1
@@ -51,47 +54,58 @@ def is_short_line(stencil: Stencil) -> bool:
     dim = stencil.dims[stencil.windowed[0]]
     # Out of the cache, that many streams at such a pitch would evict each other.
     aliased = dim.strides[0] % 1024 == 0 and stencil.traffic > 1 << 20
-    return unrolls(dim) and dim.overlap > 3 and dim.targets <= _WHOLE_LINES[-1] and not aliased
+    return (
+        unrolls(dim) and dim.overlap > 3 and dim.targets <= _WHOLE_LINE_COUNTS[-1] and not aliased
+    )
 
 
-def _ways(stencil: Stencil, number: int, grows: bool) -> Iterator[Split]:
-    if unrolls(stencil.dims[number]):
-        cells = Split("unrolled").tiles(stencil.dims[number])
-        most = min(_most_cells(stencil, number), cells) if grows else 1
-        yield from (unrolled(stencil.dims[number], count) for count in _COUNTS if count <= most)
-        if is_short_line(stencil) and cells > _COUNTS[-1]:
-            yield Split("unrolled", next(count for count in _WHOLE_LINES if count >= cells))
+def _candidates(stencil: Stencil, index: int, grows: bool) -> Iterator[Split]:
+    if unrolls(stencil.dims[index]):
+        cells = Split("unrolled").tiles(stencil.dims[index])
+        most = min(_most_cells(stencil, index), cells) if grows else 1
+        yield from (unrolled(stencil.dims[index], count) for count in _CELL_COUNTS if count <= most)
+        if is_short_line(stencil) and cells > _CELL_COUNTS[-1]:
+            yield Split("unrolled", next(count for count in _WHOLE_LINE_COUNTS if count >= cells))
     yield Split()
 
 
 def cheapest_splits(
-    stencil: Stencil, target: Target, lanes: int, given: dict[int, Split]
+    stencil: Stencil, isa: Target, lanes: int, given: dict[int, Split]
 ) -> tuple[Split, ...]:
-    """Cuts for all dimensions, some of them `given`. Only the last two others get long tiles."""
-    free = [number for number in stencil.windowed if number not in given]
+    """A split for each dimension, some of them `given`.
+
+    Of the other pooled dimensions, only the last three may unroll, and the last two have tiles of
+    several cells.
+    """
+    free = [index for index in stencil.windowed if index not in given]
     options = [
-        list(_ways(stencil, n, n in free[-2:])) if n in free else [given.get(n, Split())]
+        list(_candidates(stencil, n, n in free[-2:])) if n in free else [given.get(n, Split())]
         for n in range(len(stencil.dims))
     ]
     if len(free) > 3:
-        options = [ways if n in free[-3:] else ways[-1:] for n, ways in enumerate(options)]
-    size, rule = registers(stencil, target, lanes), stencil.rule
-    step = 3 if rule.numbering else 2 if rule.idempotent else 1
+        options = [each if n in free[-3:] else each[-1:] for n, each in enumerate(options)]
+    size, rule = _state_registers(stencil, isa, lanes), stencil.rule
+    if rule.numbering:
+        combine_cost = 3
+    elif rule.idempotent:
+        combine_cost = 2
+    else:
+        combine_cost = 1
 
     def cost(splits: tuple[Split, ...]) -> float:
-        counted = count_ops(stencil, splits)
-        work = 10 + 20 * counted.iterations + 2 * counted.reads + step * counted.combines
+        counts = count_ops(stencil, splits)
+        work = 10 + 20 * counts.iterations + 2 * counts.reads + combine_cost * counts.combines
         for split, dim in zip(splits, stencil.dims, strict=True):
-            if dim.targets < _SHORT and split.tiles(dim) > 1:
+            if dim.targets < _SHORT_DIM and split.tiles(dim) > 1:
                 work *= split.tiles(dim) * split.width(dim) / dim.targets
-        spills = max(counted.live * size / target.registers, 1) ** 0.5
-        excess = max(counted.code * rule.bulk * size**0.5 / _MAX_CODE, 1) ** 4
-        return float((work / counted.targets + 4) * spills * excess + counted.code / 200)
+        spills = max(counts.live * size / isa.registers, 1) ** 0.5
+        excess = max(counts.code * rule.bulk * size**0.5 / _MAX_CODE, 1) ** 4
+        return float((work / counts.targets + 4) * spills * excess + counts.code / 200)
 
     return min(itertools.product(*options), key=cost)
 
 
-def vectors_per_loop(stencil: Stencil, target: Target, lanes: int, available: int) -> int:
+def vectors_per_loop(stencil: Stencil, isa: Target, lanes: int, available: int) -> int:
     """How many vectors one loop should carry, to share its overhead and hide latency."""
-    room = target.registers // 2 // registers(stencil, target, lanes)
-    return power_of_two_up_to(min(room, available, 8 // stencil.rule.bulk))
+    fitting = isa.registers // 2 // _state_registers(stencil, isa, lanes)
+    return power_of_two_up_to(min(fitting, available, 8 // stencil.rule.bulk))

@@ -1,4 +1,4 @@
-"""Between an element's bits in memory and the number that it stands for.
+"""Conversions between an element's bits in memory and the number that it stands for.
 
 16-bit floats travel as integers. Left to itself, LLVM would convert them by calling a runtime
 library that neither our loader nor a GPU has.
@@ -25,6 +25,7 @@ from .values import (
 
 
 def storage(dtype: DType) -> Type:
+    """The type in which elements of `dtype` are loaded and stored."""
     if dtype.is_float and dtype.bits == 16:
         return I16
     return Type("uint" if dtype.kind == "bool" else dtype.kind, dtype.bits)
@@ -68,7 +69,7 @@ def widen(bits: Value, dtype: DType) -> Value:
     magnitude = word & 0x7FFF
     normal = (magnitude << 13) + select(magnitude >= 0x7C00, 0x7000_0000, 0x3800_0000).to(I32)
     subnormal = (magnitude.to(F32) * 2.0**-24).bitcast(I32)
-    return (select(magnitude < 0x400, subnormal, normal) | word & -(1 << 31)).bitcast(F32)
+    return (select(magnitude < 0x400, subnormal, normal) | (word & -(1 << 31))).bitcast(F32)
 
 
 def narrow(number: Value, dtype: DType) -> Value:
@@ -90,14 +91,14 @@ def narrow(number: Value, dtype: DType) -> Value:
         return builder.pure(result, f"bitcast {half} {{0.name}} to {result}", cast)
     word = single.bitcast(I32)
     if dtype is BFLOAT16:
-        rounded = select(is_nan(single), 0x7FC0_0000, word + 0x7FFF + (word >> 16 & 1))
+        rounded = select(is_nan(single), 0x7FC0_0000, word + 0x7FFF + ((word >> 16) & 1))
         return (rounded >> 16).to(I16)
     magnitude = word & 0x7FFF_FFFF
-    normal = (magnitude + (0xFFF - 0x3800_0000) + (magnitude >> 13 & 1)) >> 13
+    normal = (magnitude + (0xFFF - 0x3800_0000) + ((magnitude >> 13) & 1)) >> 13
     # Adding 0.5 leaves the value in units of 2**-24 in the low bits, already rounded.
     subnormal = (abs(single) + 0.5).bitcast(I32) - 0x3F00_0000
     finite = select(magnitude < 0x3880_0000, subnormal, minimum(normal, 0x7C00))
-    return (select(is_nan(single), 0x7E00, finite) | word >> 16 & 0x8000).to(I16)
+    return (select(is_nan(single), 0x7E00, finite) | ((word >> 16) & 0x8000)).to(I16)
 
 
 def _round_to_odd(double: Value) -> Value:
@@ -116,6 +117,7 @@ def round_even(number: Value) -> Value:
 
 
 def _round_into(number: Value, dtype: DType) -> Value:
+    """A float rounded and saturated to an integer dtype."""
     number = select(is_nan(number), 0.0, number)
     if dtype.bits <= 16:
         # Within this range, adding 1.5 * 2**mantissa leaves the rounded value in the low bits.

@@ -26,7 +26,7 @@ def multiply_add(a: Value, b: Number, c: Number) -> Value:
 
 
 def polynomial(x: Value, coefficients: list[float]) -> Value:
-    """Lowest power first."""
+    """A polynomial by Horner's rule. The coefficients start with the lowest power."""
     total = x.builder.constant(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = multiply_add(total, x, coefficient)
@@ -34,7 +34,7 @@ def polynomial(x: Value, coefficients: list[float]) -> Value:
 
 
 def nearest_whole(x: Value) -> Value:
-    """For `|x| < 2**(mantissa - 1)`."""
+    """`x` rounded to a whole float, for `|x| < 2**(mantissa - 1)`."""
     shifter = 1.5 * 2.0 ** _format(x)[1]
     return x + shifter - shifter
 
@@ -54,7 +54,7 @@ def scale(x: Value, whole: Value) -> Value:
 
 
 def _expm1_near_zero(x: Value) -> Value:
-    """For `|x| <= ln(2) / 2`."""
+    """`e**x - 1` for `|x| <= ln(2) / 2`."""
     degree = 7 if x.type.bits == 32 else 13
     tail = polynomial(x, [1 / math.factorial(n) for n in range(2, degree + 1)])
     return multiply_add(x * x, tail, x)
@@ -75,7 +75,7 @@ def exp(x: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    """For `x` up to about 40; larger values are taken as that."""
+    """`e**x - 1`, with `x` clamped to the range from -40 to 40."""
     whole, rest = _reduce(minimum(40.0, maximum(-40.0, x)))
     power = power_of_two(whole)
     return multiply_add(power, rest, power - 1.0)
@@ -88,31 +88,31 @@ def exp2_parts(x: Value) -> tuple[Value, Value]:
 
 
 def split(x: Value) -> tuple[Value, Value]:
-    """`(m, k)` with `x = m * 2**k`, likewise, for a positive finite `x`."""
+    """`(m, k)` with `x = m * 2**k` and `m` within a factor of 1.42 of 1, for finite `x > 0`."""
     integer, mantissa, bias = _format(x)
     subnormal = x < 2.0 ** (1 - bias)
     bits = select(subnormal, x * 2.0**mantissa, x).bitcast(integer)
     carry = round((2 - math.sqrt(2)) * 2**mantissa)
     biased = ((bits + carry).to(Type("uint", integer.bits)) >> mantissa).to(integer)
     fraction = (bits - ((biased - bias) << mantissa)).bitcast(x.type)
-    whole = (biased | (bias + mantissa) << mantissa).bitcast(x.type) - (2.0**mantissa + bias)
+    whole = (biased | ((bias + mantissa) << mantissa)).bitcast(x.type) - (2.0**mantissa + bias)
     return fraction, select(subnormal, whole - mantissa, whole)
 
 
 def log2_near_one(m: Value) -> Value:
-    """For `m` as `split` gives it."""
+    """`log2(m)` for `m` as `split` gives it."""
     ratio = (m - 1.0) / (m + 1.0)
     terms = 5 if m.type.bits == 32 else 11
     return ratio * polynomial(ratio * ratio, [2 / (2 * n + 1) / _LN2 for n in range(terms)])
 
 
 def is_ordinary(magnitude: Value) -> Number:
-    """Neither zero, infinite nor NaN."""
+    """Whether a magnitude is neither zero, infinite nor NaN."""
     return (magnitude > 0.0) & (magnitude < math.inf)
 
 
 def inverse(b: Value) -> Value:
-    """A GPU divides by a subroutine. For an ordinary float32, one Newton step does as well."""
+    """`1 / b`. A GPU divides by a subroutine, so an ordinary float32 takes a Newton step there."""
     if b.name is None and b.offset:
         return b.builder.constant(b.type, 1 / b.offset)
     if not b.builder.target.is_gpu or b.type.bits == 64:

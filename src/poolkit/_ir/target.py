@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Target:
     """An instruction set. What it lacks is written out in plain IR, never left to a library call.
 
+    triple, cpu, features: LLVM's names for it.
+    vector_bytes, registers: the size and the number of its vector registers.
     nan_extremes: one instruction gives a max or min that propagates NaN.
     half_extremes: the same for 16-bit floats, with comparisons.
     native_halves: the 16-bit floats, by name, that it converts to and from float32.

@@ -23,6 +23,8 @@ Bounds = tuple[int, int]
 
 
 class Type(NamedTuple):
+    """An LLVM scalar or vector type, with the signedness that LLVM leaves out."""
+
     kind: str  # "int", "uint", "float" or "mask"
     bits: int
     lanes: int = 1
@@ -40,7 +42,7 @@ class Type(NamedTuple):
 
     @property
     def range(self) -> Bounds:
-        least = -(1 << self.bits - 1) if self.kind == "int" else 0
+        least = -(1 << (self.bits - 1)) if self.kind == "int" else 0
         return least, least + (1 << self.bits) - 1
 
     def literal(self, number: float) -> str:
@@ -49,7 +51,7 @@ class Type(NamedTuple):
             if self.bits == 32:
                 (number,) = struct.unpack("f", struct.pack("f", number))
             return "0x" + struct.pack(">d", number).hex()
-        half = 1 << self.bits - 1
+        half = 1 << (self.bits - 1)
         return str((int(number) + half) % (2 * half) - half)
 
 
@@ -60,9 +62,10 @@ F32, F64 = Type("float", 32), Type("float", 64)
 
 
 class Value:
-    """`name` plus `offset`. The addition waits for a use, so that constants gather in addresses.
+    """An SSA value: the LLVM register `name`, plus the constant `offset`.
 
-    A constant has no name and is all offset. `bounds` is set on indices only, which never wrap.
+    The addition waits for a use, so that constants gather in addresses. A constant has no name and
+    is all offset. `bounds` is set on indices only, which never wrap.
     """
 
     __slots__ = ("bounds", "builder", "depth", "name", "offset", "type")
@@ -91,7 +94,7 @@ class Value:
         return self.type.kind == "float"
 
     def materialised(self) -> Value:
-        """The same number as one LLVM operand."""
+        """This value as one LLVM operand, with its offset added."""
         if self.name is None:
             literal = self.type.literal(self.offset)
             text = literal if self.lanes == 1 else f"splat ({self.type.times(1)} {literal})"
@@ -111,7 +114,7 @@ class Value:
         return Value(self.builder, self.type, self.name, self.depth, offset, bounds)
 
     def assume(self, least: int, most: Number) -> Value:
-        """This value, known by the caller to lie between the two."""
+        """This value, which the caller knows to lie from `least` to `most`."""
         low, high = self.bounds or self.type.range
         return self._with(self.offset, (max(least, low), min(bounds_of(most)[1], high)))
 
@@ -123,8 +126,12 @@ class Value:
         a, b = unify(self, other)
         if a.is_float:
             return _binary("fadd", a, b)
-        named = [value for value in (a, b) if value.name]
-        total = _binary("add", a._base(), b._base()) if len(named) == 2 else (*named, a)[0]
+        if a.name and b.name:
+            total = _binary("add", a._base(), b._base())
+        elif b.name:
+            total = b
+        else:
+            total = a
         return total._with(a.offset + b.offset, _corners(operator.add, a, b))
 
     __radd__ = __add__
@@ -169,7 +176,7 @@ class Value:
         return unify(self, other)[1] / self
 
     def __floordiv__(self, other: Number) -> Value:
-        """Both sides must be non-negative."""
+        """Floor division, for which both sides must be non-negative."""
         a, b = unify(self, other)
         if b.name is None and b.offset == 1:
             return a
@@ -198,10 +205,14 @@ class Value:
         return _binary(opcode, *unify(self, other))
 
     def __and__(self, other: Number) -> Number:
-        return (other and self) if isinstance(other, bool) else self._bitwise("and", other)
+        if isinstance(other, bool):
+            return self if other else False
+        return self._bitwise("and", other)
 
     def __or__(self, other: Number) -> Number:
-        return (other or self) if isinstance(other, bool) else self._bitwise("or", other)
+        if isinstance(other, bool):
+            return True if other else self
+        return self._bitwise("or", other)
 
     def __xor__(self, other: Number) -> Value:
         return self._bitwise("xor", other)
@@ -299,6 +310,7 @@ def bounds_of(number: Number) -> Bounds:
 
 
 def _corners(op: Callable[[int, int], int], a: Value, b: Value) -> Bounds | None:
+    """The bounds of `op(a, b)`, by interval arithmetic."""
     if not (a.bounds and b.bounds):
         return None
     results = [op(x, y) for x in a.bounds for y in b.bounds]
@@ -306,7 +318,7 @@ def _corners(op: Callable[[int, int], int], a: Value, b: Value) -> Bounds | None
 
 
 def unify(a: Number, b: Number) -> tuple[Value, Value]:
-    """Both as values of one type: the wider, with the more lanes."""
+    """Convert both numbers to one type: the wider, with the more lanes."""
     if not isinstance(a, Value):
         return b.builder.constant(b.type, a), b
     if not isinstance(b, Value):
@@ -323,7 +335,7 @@ def _binary(opcode: str, a: Value, b: Value) -> Value:
 
 
 def compare(test: str, a: Number, b: Number, unordered: bool = False) -> Number:
-    """`test` is "lt", "le", "gt", "ge", "eq" or "ne". With a NaN the answer is `unordered`."""
+    """Compare by "lt", "le", "gt", "ge", "eq" or "ne". With a NaN the answer is `unordered`."""
     decide = getattr(operator, test)
     if not isinstance(a, Value) and not isinstance(b, Value):
         return decide(a, b)
@@ -336,8 +348,8 @@ def compare(test: str, a: Number, b: Number, unordered: bool = False) -> Number:
             possible = {decide(gap, 0) for gap in (least, most, min(max(0, least), most))}
             if len(possible) == 1:
                 return possible.pop()
-        sign = "" if test in ("eq", "ne") else "s" if a.type.kind == "int" else "u"
-        opcode = f"icmp {sign}{test}"
+        sign = "s" if a.type.kind == "int" else "u"
+        opcode = f"icmp {test}" if test in ("eq", "ne") else f"icmp {sign}{test}"
     return a.builder.pure(MASK.times(a.lanes), opcode + " {0.type} {0.name}, {1.name}", a, b)
 
 
@@ -397,12 +409,12 @@ def _extreme(pick: Callable[[int, int], int], a: Number, b: Number) -> Number:
 
 
 def maximum(a: Number, b: Number) -> Number:
-    """With a NaN on either side, `b`."""
+    """The larger number, or `b` if either is NaN."""
     return _extreme(max, a, b)
 
 
 def minimum(a: Number, b: Number) -> Number:
-    """With a NaN on either side, `b`."""
+    """The smaller number, or `b` if either is NaN."""
     return _extreme(min, a, b)
 
 
@@ -411,7 +423,7 @@ def clamp(value: Number, least: Number, most: Number) -> Number:
 
 
 def ceil_div(a: Number, b: Number) -> Number:
-    """For non-negative `a`."""
+    """`a / b` rounded up, for non-negative `a`."""
     return (a + (b - 1)) // b
 
 
@@ -438,13 +450,13 @@ def shuffle(vectors: list[Value], picks: list[int]) -> Value:
     return vectors[0].builder.pure(type, f"{template}<{order}>", vectors[0], vectors[-1])
 
 
-def unravel(number: Value, extents: Sequence[Number]) -> list[Value]:
-    """The coordinates of item `number` of a grid, which must have that many items."""
+def unravel(flat: Value, extents: Sequence[Number]) -> list[Value]:
+    """The coordinates of item `flat` of a row-major grid, which must have such an item."""
     coordinates = []
     for extent in reversed(extents[1:]):
-        coordinates.append(number % extent)
-        number = number // extent
-    coordinates.append(number)
-    index = number.builder.index_type
+        coordinates.append(flat % extent)
+        flat = flat // extent
+    coordinates.append(flat)
+    index = flat.builder.index_type
     pairs = zip(coordinates[::-1], extents, strict=True)
     return [at.assume(0, extent - 1).to(index) for at, extent in pairs]

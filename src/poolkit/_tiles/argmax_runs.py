@@ -1,9 +1,9 @@
-"""A max's gradient along one axis of long windows, at a constant cost.
+"""The gradient of a max along one axis of long windows, at a constant cost for each element.
 
-Along a line the winners never move backwards, so the windows that one input won are neighbours.
-One walk over the outputs adds up each such trail and writes it to its winner. A thread owns a
-segment of the inputs, so nothing is shared and the order of each sum is fixed. Dilated windows
-fall into phases that share no input, and each phase has a walk of its own.
+Along a line, the winner (the argmax) never moves backwards, so the outputs that share a winner form
+a run. A segmented reduction over the outputs sums each run's gradients and stores the sum at its
+winner. Each thread has its own segment of the inputs, so no atomics are needed and the order of
+each sum is fixed. Dilated windows fall into phases that share no input, which go one after another.
 """
 
 import functools
@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import Number, Type, Value, any_lane, ceil_div, compare, minimum, select
-from poolkit._problem.axis import Windows
 from poolkit._rules.max_derivatives import MaxBackward
 from poolkit._stencil.access import TransposedTaps, Window
 from poolkit._stencil.sites import Index, Operands, Site, with_index
@@ -21,23 +20,26 @@ from poolkit._stencil.stencil import Stencil
 
 @dataclass(frozen=True)
 class ArgmaxRuns:
-    """Segments of `length` inputs along dimension `number`."""
+    """The emitter for segments of `length` inputs along dimension `dim_index`.
+
+    A `line` holds an index for each dimension, and along this one the index counts segments.
+    """
 
     dim_index: int
     length: int
 
     @staticmethod
     def of(stencil: Stencil, overlap: int, windows: int) -> "ArgmaxRuns | str":
-        """With segments about so many `windows` long."""
+        """The emitter whose segments are about so many `windows` long, or why there is none."""
         rule, windowed = stencil.rule, stencil.windowed
         if not (isinstance(rule, MaxBackward) and rule.monotone and len(windowed) == 1):
             return "it takes the gradient of a max along one axis"
         access = stencil.dims[windowed[0]].access
-        if not (access and isinstance(access.axis, Windows) and access.length >= overlap):
+        if not (access and access.regular and access.length >= overlap):
             return "windows are short or irregular"
         if rule.epilogue.reads_input:
             return "the gradient depends on its input's own value"
-        return ArgmaxRuns(windowed[0], min(max(windows * access.axis.span, 256), 1 << 29))
+        return ArgmaxRuns(windowed[0], min(max(windows * access.windows.span, 256), 1 << 29))
 
     def segments(self, stencil: Stencil) -> Number:
         return ceil_div(stencil.dims[self.dim_index].targets, self.length)
@@ -47,82 +49,80 @@ class ArgmaxRuns:
         return first, minimum(first + self.length, stencil.dims[self.dim_index].targets)
 
     def clear(
-        self, memory: Operands, line: list[Index], skip: Number = 0, step: int = 1, batch: int = 1
+        self, operands: Operands, line: list[Index], skip: Number = 0, step: int = 1, batch: int = 1
     ) -> None:
-        """Zero a segment, which `line` names by its number, from `skip` on in steps of `step`."""
-        builder, rule = memory.frame.builder, memory.stencil.rule
+        """Zero every `step`-th input of a segment, leaving out the first `skip`."""
+        builder, rule = operands.frame.builder, operands.stencil.rule
 
         def zero(count: int, position: Value, nothing: State) -> State:
             for at in [with_index(line, self.dim_index, position + n * step) for n in range(count)]:
-                memory.store(at, rule.finish(rule.identity(builder), Site(memory, at)))
+                operands.store(at, rule.finish(rule.identity(builder), Site(operands, at)))
             return nothing
 
-        first, end = self._inputs(memory.stencil, line)
+        first, end = self._inputs(operands.stencil, line)
         builder.fold_in_batches(first + skip, end, (), zero, step, batch)
 
-    def accumulate(self, memory: Operands, line: list[Index], batch: int = 1) -> None:
-        """Write the trails of a segment that has been cleared, reading `batch` outputs at once."""
-        stencil, builder, rule = memory.stencil, memory.frame.builder, memory.stencil.rule
+    def accumulate(self, operands: Operands, line: list[Index], batch: int = 1) -> None:
+        """Store the sum of each run in a cleared segment, reading `batch` outputs at once."""
+        stencil, builder, rule = operands.stencil, operands.frame.builder, operands.stencil.rule
         access = stencil.dims[self.dim_index].access
-        assert isinstance(access, TransposedTaps) and isinstance(access.axis, Windows)
-        axis, (first, end) = access.axis, self._inputs(stencil, line)
+        assert isinstance(access, TransposedTaps)
+        axis, (first, end) = access.windows, self._inputs(stencil, line)
         spacing = axis.spacing
         start, stop = access.outputs(first, end - 1)
 
         def read(output: Value) -> State:
-            """The winner's position, or -1, and its gradient."""
-            dy, tap = rule.read(Site(memory, with_index(line, self.dim_index, output)))
+            """An output's winner, as a position or -1 for none, and its gradient."""
+            dy, tap = rule.read(Site(operands, with_index(line, self.dim_index, output)))
             found = tap.to(Type("uint", tap.type.bits)) < axis.window
             offset = tap.to(builder.index_type) * axis.dilation
             return select(found, Window(access.pooled, output).start + offset, -1), dy
 
-        def write(trail: State, ended: Number) -> None:
-            winner, total = trail
-            due = (winner >= first) & (winner < end) & ended
-            if due is not False:
-                self._store(memory, line, winner, total, due)
+        def write(run: State, ended: Number) -> None:
+            winner, total = run
+            stores = (winner >= first) & (winner < end) & ended
+            if stores is not False:
+                self._store(operands, line, winner, total, stores)
 
-        def extend(trail: State, item: State) -> State:
-            (before, total), (winner, dy) = trail, item
+        def extend(run: State, item: State) -> State:
+            (before, total), (winner, dy) = run, item
             ended = compare("ne", winner, before)
-            write(trail, ended)
+            write(run, ended)
             return winner, select(ended, dy, total + dy)
 
-        def walk(phase: Value) -> None:
-            def steps(count: int, output: Value, trail: State) -> State:
+        def reduce_phase(phase: Value) -> None:
+            def extend_batch(count: int, output: Value, run: State) -> State:
                 items = [read(output + n * spacing) for n in range(count)]
-                return functools.reduce(extend, items, trail)
+                return functools.reduce(extend, items, run)
 
-            trail = tuple(
-                value.broadcast(memory.lanes)
+            run = tuple(
+                value.broadcast(operands.lanes)
                 for value in (builder.index(-1), *rule.identity(builder))
             )
-            write(builder.fold_in_batches(phase, stop, trail, steps, spacing, batch), True)
+            write(builder.fold_in_batches(phase, stop, run, extend_batch, spacing, batch), True)
 
         if spacing == 1:
-            walk(builder.index(start))
+            reduce_phase(builder.index(start))
         else:
-            builder.loop(start, minimum(start + spacing, stop), walk)
+            builder.loop(start, minimum(start + spacing, stop), reduce_phase)
 
     def _store(
-        self, memory: Operands, line: list[Index], winner: Value, total: Value, due: Number
+        self, operands: Operands, line: list[Index], winner: Value, total: Value, stores: Number
     ) -> None:
-        builder, rule, (result,) = (
-            memory.frame.builder,
-            memory.stencil.rule,
-            memory.stencil.at_target,
-        )
+        """Store `total` at `winner`, in the lanes where `stores` is true."""
+        builder, rule = operands.frame.builder, operands.stencil.rule
+        (result,) = operands.stencil.at_target
 
-        def place(position: Value) -> Pointer:
-            return memory.locate(result.name, with_index(line, self.dim_index, position), 1)
+        def element(position: Value) -> Pointer:
+            return operands.locate(result.name, with_index(line, self.dim_index, position), 1)
 
-        with builder.when(due if memory.lanes == 1 else any_lane(due)):
-            bits = rule.finish((total,), Site(memory, line))[result.name]
-            if memory.lanes == 1:
-                return place(winner).store(bits)
-            # A branch for each lane would be mispredicted, so the others store to a spare place.
-            spare = Pointer.on_stack(builder, result.size).address
-            for lane in range(memory.lanes):
-                address = (place(winner.lane(lane)) + lane * result.size).address
-                Pointer.at(select(due.lane(lane), address, spare)).store(bits.lane(lane))
+        with builder.when(stores if operands.lanes == 1 else any_lane(stores)):
+            bits = rule.finish((total,), Site(operands, line))[result.name]
+            if operands.lanes == 1:
+                return element(winner).store(bits)
+            # A branch for each lane would be mispredicted, so the others store to a dummy address.
+            dummy = Pointer.on_stack(builder, result.size).address
+            for lane in range(operands.lanes):
+                address = (element(winner.lane(lane)) + lane * result.size).address
+                Pointer.at(select(stores.lane(lane), address, dummy)).store(bits.lane(lane))
         return None

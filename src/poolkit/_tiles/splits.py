@@ -1,4 +1,4 @@
-"""How tiles cover one dimension."""
+"""How a dimension is split into tiles."""
 
 import functools
 from collections.abc import Sequence
@@ -14,8 +14,10 @@ from .walks import Looped, Pointwise, Sliding, Unrolled, Walk
 
 @dataclass(frozen=True)
 class Split:
-    """How tiles cover one dimension: `count` cells or vectors each, walked in the given way.
+    """The tiling of one dimension: a tile has `count` cells, or vectors of `lanes` targets.
 
+    A cell is one period of the access: one output going forward, a stride's inputs going backward.
+    `walk` is how the loop over a window is emitted, and `unroll` how far a run-time loop unrolls.
     Dilated windows share taps only with those `spacing` cells on, so that many tiles interleave.
     """
 
@@ -26,7 +28,7 @@ class Split:
     spacing: int = 1
 
     def width(self, dim: Dim) -> int:
-        """The targets of one tile."""
+        """The number of targets in one tile."""
         cell = dim.access.cell if dim.access and self.walk != "looped" else 1
         return self.count * self.lanes * cell
 
@@ -34,11 +36,11 @@ class Split:
         return ceil_div(dim.targets, self.width(dim) * self.spacing) * self.spacing
 
     def reads(self, dim: Dim) -> int:
-        """The sources that one tile loads."""
+        """The number of sources that one tile loads."""
         if not dim.access:
             return self.count
         if self.walk == "unrolled":
-            return _distinct(dim.access.offsets, dim.access.step * self.spacing, self.count)
+            return _distinct_sources(dim.access.offsets, dim.access.step * self.spacing, self.count)
         return dim.length + (self.count - 1) * (dim.access.step if self.walk == "sliding" else 0)
 
     def footprint(self, dim: Dim) -> tuple[int, int, int]:
@@ -55,6 +57,7 @@ class Split:
         return tile // self.spacing * (self.count * self.lanes * self.spacing) + tile % self.spacing
 
     def start(self, frame: Frame, dim: Dim, tile: Number, clamps: bool = True) -> Walk:
+        """The walk of the tile at index `tile`."""
         builder, first = frame.builder, self.first_cell(tile)
         if not dim.access:
             return Pointwise(builder, dim, first, self.count, self.lanes)
@@ -66,5 +69,5 @@ class Split:
 
 
 @functools.lru_cache(maxsize=1024)
-def _distinct(offsets: Sequence[int], step: int, count: int) -> int:
+def _distinct_sources(offsets: Sequence[int], step: int, count: int) -> int:
     return len({offset + cell * step for offset in offsets for cell in range(count)})

@@ -1,6 +1,6 @@
-"""A tile: the targets that one thread computes together, in registers.
+"""A register tile: the targets that one thread computes together.
 
-A schedule says how each dimension is cut and where operands are; the rule does the arithmetic.
+A schedule says how each dimension is split and where operands are; the rule does the arithmetic.
 """
 
 import itertools
@@ -18,22 +18,23 @@ from .walks import Slots, States, TileOps, Walk
 
 
 class Tile:
-    """`walks` has one entry for each dimension of the stencil."""
+    """The emitter of one tile, given a walk for each dimension of the stencil."""
 
-    def __init__(self, memory: Operands, walks: Sequence[Walk]) -> None:
-        self._memory, self._rule, dims = memory, memory.stencil.rule, memory.stencil.dims
-        self._order = fold_order(memory.stencil)
+    def __init__(self, operands: Operands, walks: Sequence[Walk]) -> None:
+        self._operands, self._rule, dims = operands, operands.stencil.rule, operands.stencil.dims
+        self._order = fold_order(operands.stencil)
         self._walks = [walks[n] for n in self._order]
-        self._weights = [tap_weight(memory.stencil, dims[n]) for n in self._order]
-        identity = self._rule.identity(memory.frame.builder)
-        self._identity = tuple(value.broadcast(memory.lanes) for value in identity)
+        self._weights = [tap_weight(operands.stencil, dims[n]) for n in self._order]
+        identity = self._rule.identity(operands.frame.builder)
+        self._identity = tuple(value.broadcast(operands.lanes) for value in identity)
 
     def run(self) -> None:
+        """Emit the whole tile, with its stores."""
         for at, state in self.states():
-            self._memory.store(at, self._rule.finish(state, Site(self._memory, at)))
+            self._operands.store(at, self._rule.finish(state, Site(self._operands, at)))
 
     def states(self) -> Iterator[tuple[list[Index], State]]:
-        """Each target with its fold, as early as possible, so that few stay in registers."""
+        """Yield each target with its final state, as early as possible to free registers."""
         for slots, state in self._reduce([]) if self._rule.associative else self._gather():
             yield self._target(slots), state
 
@@ -44,28 +45,30 @@ class Tile:
         pairs = zip(self._walks, slots, strict=True)
         return self._in_memory_order([walk.targets[slot] for walk, slot in pairs])
 
-    def _blank(self, level: int) -> States:
+    def _identities(self, level: int) -> States:
         slots = [range(len(walk.targets)) for walk in self._walks[level:]]
         return dict.fromkeys(itertools.product(*slots), self._identity)
 
     def _read(self, points: list[Index]) -> State:
-        return self._rule.read(Site(self._memory, self._in_memory_order(points)))
+        return self._rule.read(Site(self._operands, self._in_memory_order(points)))
 
     def _reduce(self, outer: list[Index]) -> Iterator[tuple[Slots, State]]:
+        """Emit an associative rule, one dimension at a time, inside the sources `outer`."""
         level = len(outer)
         if level == len(self._walks):
             yield (), self._read(outer)
             return
-        ops = TileOps(self._rule, self._blank(level + 1), self._weights[level])
+        ops = TileOps(self._rule, self._identities(level + 1), self._weights[level])
         folds = self._walks[level].reduce(lambda at: dict(self._reduce([*outer, at])), ops)
         for slot, states in folds:
             for slots, state in states.items():
                 yield (slot, *slots), state
 
     def _gather(self) -> Iterator[tuple[Slots, State]]:
-        rule, blank = self._rule, self._blank(0)
+        """Emit any other rule, one (source, target) pair at a time."""
+        rule, identities = self._rule, self._identities(0)
         pointwise = {
-            slots: rule.pointwise(Site(self._memory, self._target(slots))) for slots in blank
+            slots: rule.pointwise(Site(self._operands, self._target(slots))) for slots in identities
         }
 
         def visit(
@@ -78,31 +81,36 @@ class Tile:
                     return carried
                 item = item if valid is True else rule.mask(item, valid)
                 return carried | {
-                    slots: rule.gather(carried.get(slots), item, number, pointwise[slots])
-                    for slots, number in readers
+                    slots: rule.gather(carried.get(slots), item, tap_index, pointwise[slots])
+                    for slots, tap_index in readers
                 }
 
-            def see(carried: States, at: Index, taps: list[tuple[int, Number]]) -> States:
+            def visit_source(carried: States, at: Index, taps: list[tuple[int, Number]]) -> States:
                 extended = [
-                    ((*slots, slot), number + tap * self._weights[level])
-                    for slots, number in readers
+                    ((*slots, slot), tap_index + tap * self._weights[level])
+                    for slots, tap_index in readers
                     for slot, tap in taps
                 ]
                 return visit(carried, [*outer, at], extended)
 
-            return self._walks[level].visit(carried, lambda carried: blank | carried, see)
+            return self._walks[level].visit(
+                carried, lambda carried: identities | carried, visit_source
+            )
 
-        yield from (blank | visit({}, [], [((), 0)])).items()
+        yield from (identities | visit({}, [], [((), 0)])).items()
 
 
 def fold_order(stencil: Stencil) -> list[int]:
-    """Pooled axes nest in logical order whatever the strides, so that the first tie wins."""
+    """The dimensions in the order in which their loops nest, outermost first.
+
+    Pooled axes nest in logical order whatever the strides, so that the first of a tie wins.
+    """
     ranks = [dim.access.pooled.rank if dim.access else math.inf for dim in stencil.dims]
     return sorted(range(len(ranks)), key=ranks.__getitem__)
 
 
 def tap_weight(stencil: Stencil, dim: Dim) -> Number:
-    """What one tap along `dim` adds to a winner's number."""
+    """What one tap along `dim` adds to a winner's index."""
     if not (dim.access and dim.access.numbered and dim.pooled and stencil.rule.numbering):
         return 0
     pooled = sorted([d.pooled for d in stencil.dims if d.pooled], key=lambda entry: entry.rank)
@@ -111,7 +119,7 @@ def tap_weight(stencil: Stencil, dim: Dim) -> Number:
 
 
 def merge_lanes(rule: Rule, state: State) -> State:
-    """One state from those of all the lanes."""
+    """Reduce the states in a vector's lanes to one: a horizontal reduction."""
     while (half := state[0].lanes // 2) > 0:
         low, high = (
             tuple(shuffle([field], list(range(first, first + half))) for field in state)

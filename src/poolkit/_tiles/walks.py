@@ -1,4 +1,4 @@
-"""The ways in which a tile of targets visits its sources along one dimension."""
+"""Walks: how the loop over a tile's sources along one dimension is emitted."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.values import Number, clamp, maximum, minimum
-from poolkit._problem.axis import Windows
-from poolkit._stencil.access import Access, Taps
+from poolkit._stencil.access import Access
 from poolkit._stencil.rule import Rule
 from poolkit._stencil.sites import Index
 from poolkit._stencil.stencil import Dim
@@ -40,27 +39,27 @@ class TileOps(NamedTuple):
         return {slots: self.rule.mask(state, valid) for slots, state in states.items()}
 
 
-_Turn = tuple[Index, Number]
+_Read = tuple[Index, Number]
+"""A source, and which tap of its window it is."""
 
 InnerFold = Callable[[Index], States]
-"""Folds the dimensions further in, at one source."""
+"""A function that reduces the dimensions further in, at one source."""
 
 Visitor = Callable[[States, Index, list[tuple[int, Number]]], States]
-"""Takes what is carried, a source, and the (slot, tap) of each target that reads it."""
+"""A function of the states so far, a source, and the (slot, tap) of each target that reads it."""
 
 
 class Walk:
-    """`reduce` serves separable rules, and gives each slot's states as soon as they are whole.
-
-    `visit` serves the others; `start` gives what a loop carries before anything is visited.
-    """
+    """A tile's `targets` along one dimension, and the loop over their sources."""
 
     targets: list[Index]
 
-    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+    def reduce(self, inner: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+        """Emit an associative rule. Yield each target's slot and states once they are final."""
         raise NotImplementedError
 
-    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+    def visit(self, carried: States, start: Callable[[States], States], visitor: Visitor) -> States:
+        """Emit any other rule. `start` completes the states that a loop is to carry."""
         raise NotImplementedError
 
 
@@ -73,7 +72,7 @@ def carry(
     step: int = 1,
     unroll: int = 1,
 ) -> States:
-    """A loop that carries states. Unrolling keeps its order, and puts several loads in flight."""
+    """Emit a loop that carries states. Unrolling keeps its order, and overlaps its loads."""
     width = len(next(iter(states.values())))
 
     def flat(states: States) -> State:
@@ -84,24 +83,24 @@ def carry(
             slots: values[n * width : (n + 1) * width] for n, slots in enumerate(sorted(states))
         }
 
-    def several(count: int, turn: Number, values: State) -> State:
+    def batch(count: int, iteration: Number, values: State) -> State:
         carried = nested(values)
         for extra in range(count):
-            carried = body(turn + extra * step, carried)
+            carried = body(iteration + extra * step, carried)
         return flat(carried)
 
-    return nested(builder.fold_in_batches(first, stop, flat(states), several, step, unroll))
+    return nested(builder.fold_in_batches(first, stop, flat(states), batch, step, unroll))
 
 
 def _targets(first: Number, offsets: range, size: Number, lane_offsets: Number) -> list[Index]:
-    """A tile's first target always exists, unless tiles interleave."""
-    refs = [first + offset for offset in offsets]
-    points = [Index(minimum(at, size - 1), at + lane_offsets, at < size) for at in refs]
+    """The targets at `offsets` from `first`. The first always exists, unless tiles interleave."""
+    positions = [first + offset for offset in offsets]
+    points = [Index(minimum(at, size - 1), at + lane_offsets, at < size) for at in positions]
     return points if offsets.step > 1 else [Index(first, first + lane_offsets), *points[1:]]
 
 
 def _vectors(builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> list[Index]:
-    """The last vector of a dimension shifts inwards, over its neighbour."""
+    """The indices of `count` vectors. A dimension's last shifts inwards, over its neighbour."""
     points = []
     for slot in range(count):
         at = first + slot * lanes
@@ -112,18 +111,18 @@ def _vectors(builder: Builder, dim: Dim, first: Number, count: int, lanes: int) 
 
 
 class Pointwise(Walk):
-    """An unpooled dimension: `count` vectors of `lanes` targets from `first` on."""
+    """The walk of an unpooled dimension: `count` vectors of `lanes` targets from `first` on."""
 
     def __init__(self, builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> None:
         self.targets = _vectors(builder, dim, first, count, lanes)
 
-    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+    def reduce(self, inner: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
         for slot, target in enumerate(self.targets):
-            yield slot, partial(target)
+            yield slot, inner(target)
 
-    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+    def visit(self, carried: States, start: Callable[[States], States], visitor: Visitor) -> States:
         for slot, target in enumerate(self.targets):
-            carried = see(carried, target._replace(valid=True), [(slot, 0)])
+            carried = visitor(carried, target._replace(valid=True), [(slot, 0)])
         return carried
 
 
@@ -137,44 +136,45 @@ class Looped(Walk):
         self._builder, self._access, self._unroll = builder, dim.access, unroll
         self.targets = _vectors(builder, dim, first, count, lanes)
         last = self.targets[-1].position + (lanes - 1)
-        self._turns = dim.access.loop_range(self.targets[0].position, last)
+        self._range = dim.access.loop_range(self.targets[0].position, last)
         self._alone = count * lanes == 1
 
-    def _loop(self, carried: States, body: Callable[[States, list[_Turn]], States]) -> States:
-        def turn(number: Number, states: States) -> States:
-            turns = [
-                self._access.source_at(at.coordinate, number, self._alone) for at in self.targets
+    def _loop(self, carried: States, body: Callable[[States, list[_Read]], States]) -> States:
+        def iterate(iteration: Number, states: States) -> States:
+            reads = [
+                self._access.source_at(at.coordinate, iteration, self._alone) for at in self.targets
             ]
-            return body(states, [(Index(at, at, valid), tap) for at, tap, valid in turns])
+            return body(states, [(Index(at, at, valid), tap) for at, tap, valid in reads])
 
-        return carry(self._builder, *self._turns, carried, turn, unroll=self._unroll)
+        return carry(self._builder, *self._range, carried, iterate, unroll=self._unroll)
 
-    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+    def reduce(self, inner: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
         def joined(each: list[States]) -> States:
             return {(n, *slots): s for n, states in enumerate(each) for slots, s in states.items()}
 
-        def add(states: States, turns: list[_Turn]) -> States:
-            read = partial(turns[0][0])
-            terms = [ops.offset_index(ops.mask(read, at.valid), tap) for at, tap in turns]
+        def add(states: States, reads: list[_Read]) -> States:
+            read = inner(reads[0][0])
+            terms = [ops.offset_index(ops.mask(read, at.valid), tap) for at, tap in reads]
             return ops.combine(states, joined(terms))
 
         folded = self._loop(joined([ops.identity] * len(self.targets)), add)
         for slot in range(len(self.targets)):
             yield slot, {slots: folded[slot, *slots] for slots in ops.identity}
 
-    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
-        def see_all(states: States, turns: list[_Turn]) -> States:
-            for slot, (at, tap) in enumerate(turns):
-                states = see(states, at, [(slot, tap)])
+    def visit(self, carried: States, start: Callable[[States], States], visitor: Visitor) -> States:
+        def visit_all(states: States, reads: list[_Read]) -> States:
+            for slot, (at, tap) in enumerate(reads):
+                states = visitor(states, at, [(slot, tap)])
             return states
 
-        return self._loop(start(carried), see_all)
+        return self._loop(start(carried), visit_all)
 
 
 class _Periodic(Walk):
-    """`count` cells, `spacing` apart from cell `first` on, each lane `lane_cells` further still.
+    """A walk over `count` cells, `spacing` apart from cell `first` on.
 
-    Unless it `clamps`, it loads past the dimension's ends, and the schedule must allow for that.
+    Each lane lies `lane_cells` cells further on. Unless the walk `clamps`, it loads past the
+    dimension's ends, and the schedule must allow for that.
     """
 
     def __init__(
@@ -200,29 +200,29 @@ class _Periodic(Walk):
         position, size = self._origin + offset, self._dim.sources
         coordinate = position + self._lane_steps
         # A real window's taps are all real, and what is computed for other targets is not stored.
-        real = isinstance(self._access, Taps) and self._access.pooled.all_real
-        valid = real or (coordinate >= 0) & (self._is_early(offset) or coordinate < size)
+        real = self._access.all_real
+        valid = real or ((coordinate >= 0) & (self._is_early(offset) or coordinate < size))
         return Index(clamp(position, 0, size - 1) if self._clamps else position, coordinate, valid)
 
     def _is_early(self, offset: int) -> bool:
         """Whether every window of the tile that has this source has it before the input's end."""
         access = self._access
-        if not isinstance(access, Taps):
+        if not access.forward:
             return False
-        late = access.offsets[access.pooled.early_taps :]
+        late = access.late_offsets
         return not any(offset - cell * access.step in late for cell in self._cells)
 
-    def _read(self, partial: InnerFold, ops: TileOps, offset: Number) -> States:
+    def _read(self, inner: InnerFold, ops: TileOps, offset: Number) -> States:
         source, access = self.source(offset), self._access
         # A clamped tap repeats one of its window's real taps, which an idempotent rule ignores.
         repeats = self._clamps and access.pooled.none_empty and access.axis.dilation == 1
         if repeats and ops.rule.idempotent and not ops.rule.numbering:
-            return partial(source)
-        return ops.mask(partial(source), source.valid)
+            return inner(source)
+        return ops.mask(inner(source), source.valid)
 
 
 def _tile_windows(access: Access, cells: range) -> list[list[tuple[int, int]]]:
-    """For each target of some cells, its (source offset, tap) pairs."""
+    """The (source offset, tap) pairs of each target in `cells`."""
     patterns = [access.pattern(phase) for phase in range(access.cell)]
     return [
         [(cell * access.step + offset, tap) for offset, tap in pattern]
@@ -234,7 +234,7 @@ def _tile_windows(access: Access, cells: range) -> list[list[tuple[int, int]]]:
 class Unrolled(_Periodic):
     """Straight-line code that reads each source once."""
 
-    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+    def reduce(self, inner: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
         """Windows over a common pivot share their folds of what lies before and after it."""
         access, dilation = self._access, self._access.axis.dilation
         windows = [tuple(at for at, _ in taps) for taps in _tile_windows(access, self._cells)]
@@ -251,7 +251,7 @@ class Unrolled(_Periodic):
 
         @functools.cache
         def read(offset: int) -> States:
-            return ops.offset_index(self._read(partial, ops, offset), offset // dilation)
+            return ops.offset_index(self._read(inner, ops, offset), offset // dilation)
 
         pivots: list[int] = []
         for slot, window in enumerate(windows):
@@ -262,21 +262,22 @@ class Unrolled(_Periodic):
             if not shared:
                 overlapped = any(window[-1] in later[1:] for later in windows[slot + 1 :])
                 shared = [window[-1] if overlapped else window[0] - 1]
-                pivots += shared * overlapped
+                if overlapped:
+                    pivots += shared
             yield slot, ops.offset_index(fold(window, shared[0]), -(window[0] // dilation))
 
-    def visit(self, carried: States, start: Callable[[States], States], see: Visitor) -> States:
+    def visit(self, carried: States, start: Callable[[States], States], visitor: Visitor) -> States:
         readers: dict[int, list[tuple[int, Number]]] = {}
         for slot, window in enumerate(_tile_windows(self._access, self._cells)):
             for offset, tap in window:
                 readers.setdefault(offset, []).append((slot, tap))
         for offset in sorted(readers):
-            carried = see(carried, self.source(offset), readers[offset])
+            carried = visitor(carried, self.source(offset), readers[offset])
         return carried
 
 
 class Sliding(_Periodic):
-    """Long undilated windows: one loop over the taps that all `count` share, then the fringes."""
+    """The walk of long undilated windows: a loop over the taps that all share, then the rest."""
 
     def __init__(
         self, builder: Builder, dim: Dim, first: Number, count: int, clamps: bool, unroll: int
@@ -284,17 +285,16 @@ class Sliding(_Periodic):
         super().__init__(dim, first, count, clamps)
         self._builder, self._unroll = builder, unroll
 
-    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
-        axis = self._access.axis
-        assert isinstance(axis, Windows)
+    def reduce(self, inner: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+        axis = self._access.windows
         fringe = (self._count - 1) * axis.stride
 
         def read(tap: Number) -> States:
-            return ops.offset_index(self._read(partial, ops, tap - axis.before), tap)
+            return ops.offset_index(self._read(inner, ops, tap - axis.before), tap)
 
         def add_real(tap: Number, states: States) -> States:
             at = self._origin + (tap - axis.before)
-            return ops.combine(states, ops.offset_index(partial(Index(at, at)), tap))
+            return ops.combine(states, ops.offset_index(inner(Index(at, at)), tap))
 
         start = self._origin - axis.before
         first, stop = maximum(fringe, -start), minimum(axis.window, axis.size - start)
@@ -313,9 +313,10 @@ class Sliding(_Periodic):
 
 
 class Cooperative(Walk):
-    """One window, dealt out in vectors of `lanes` taps to `team` members; this is one `member`.
+    """The walk of one window by several `threads`, of which this is `thread`.
 
-    Vectors start at multiples of `lanes` if `aligned`. Each lane ends with a state of its own.
+    They take vectors of `lanes` taps in rotation, which start at multiples of `lanes` if `aligned`.
+    Each lane ends with a partial result, which the caller merges.
     """
 
     def __init__(
@@ -326,31 +327,32 @@ class Cooperative(Walk):
         lanes: int,
         unroll: int,
         aligned: bool = False,
-        member: Number = 0,
-        team: int = 1,
+        thread: Number = 0,
+        threads: int = 1,
     ) -> None:
         assert dim.access
         self._builder, self._lanes, self._unroll, self._size = builder, lanes, unroll, dim.sources
-        self._aligned, self._member, self._team = aligned, member, team
+        self._aligned, self._thread, self._threads = aligned, thread, threads
         self.targets = [Index(target, target)]
         self._start = dim.access.source_at(target, 0, alone=True)[0]
         self._first, self._stop = (
             self._start + tap for tap in dim.access.loop_range(target, target)
         )
 
-    def reduce(self, partial: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
+    def reduce(self, inner: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
         lanes, first, stop = self._lanes, self._first, self._stop
         ramp = self._builder.vector(range(lanes))
 
         def add(states: States, at: Number, valid: Number) -> States:
-            read = ops.mask(partial(Index(at, at + ramp)), valid)
+            read = ops.mask(inner(Index(at, at + ramp)), valid)
             return ops.combine(states, ops.offset_index(read, at - self._start + ramp))
 
-        def whole(at: Number, states: States) -> States:
-            inside = not self._aligned or lanes == 1 or (at + ramp >= first) & (at + ramp < stop)
-            return add(states, at, inside)
+        def full_vector(at: Number, states: States) -> States:
+            if self._aligned and lanes > 1:
+                return add(states, at, (at + ramp >= first) & (at + ramp < stop))
+            return add(states, at, True)
 
-        def last(at: Number, states: States) -> States:
+        def remainder(at: Number, states: States) -> States:
             shifted = minimum(at, self._size - lanes)
             return add(states, shifted, (shifted + ramp >= at) & (shifted + ramp < stop))
 
@@ -359,8 +361,10 @@ class Cooperative(Walk):
             end = minimum(stop, self._size)  # an empty window may lie anywhere past the row
         else:
             end = first + maximum(stop - first, 0) // lanes * lanes
-        mine, step = begin + self._member * lanes, self._team * lanes
-        states = carry(self._builder, mine, end, ops.identity, whole, step, self._unroll)
+        thread_begin, step = begin + self._thread * lanes, self._threads * lanes
+        states = carry(
+            self._builder, thread_begin, end, ops.identity, full_vector, step, self._unroll
+        )
         if not self._aligned and lanes > 1:
-            states = carry(self._builder, end, stop, states, last, lanes)
+            states = carry(self._builder, end, stop, states, remainder, lanes)
         yield 0, states

@@ -1,4 +1,4 @@
-"""The schedule for a max's gradient along one axis of long windows."""
+"""The schedule for the gradient of a max along one axis of long windows."""
 
 from dataclasses import dataclass, replace
 
@@ -14,29 +14,29 @@ from poolkit._tiles.splits import Split
 
 from .shifted import ShiftedOperands
 
-# Below this many windows an input, comparing all their winners in vectors is quicker.
+# With fewer windows over each input, comparing all their winners in vectors is quicker.
 _MIN_OVERLAP = 25
 _LANES = 32
 
 
 @dataclass(frozen=True)
 class ArgmaxRunsKernel(CpuKernel):
-    """Follows `lanes` neighbouring lines at a time."""
+    """A kernel that reduces the runs of `lanes` neighbouring lines at a time."""
 
-    trail: ArgmaxRuns
+    runs: ArgmaxRuns
     lanes: int
 
     @property
     def grid(self) -> list[Number]:
         stencil, last = self.stencil, len(self.stencil.dims) - 1
         strips = ceil_div(stencil.dims[last].targets, self.lanes)
-        return stencil.grid({last: strips, self.trail.dim_index: self.trail.segments(stencil)})
+        return stencil.grid({last: strips, self.runs.dim_index: self.runs.segments(stencil)})
 
     @property
     def summary(self) -> str:
         tile = [1 for _ in self.stencil.dims]
         tile[-1] = self.lanes
-        tile[self.trail.dim_index] = self.trail.length
+        tile[self.runs.dim_index] = self.runs.length
         return self._summarise(tile, self.lanes)
 
     @property
@@ -44,32 +44,35 @@ class ArgmaxRunsKernel(CpuKernel):
         return 32 * self.stencil.targets
 
     def finalised(self) -> "ArgmaxRunsKernel":
-        """A last vector of lines lies over its neighbour, so no other thread may clear that."""
+        """This kernel with its grain.
+
+        A last vector of lines overlaps its neighbour, so one thread must have both.
+        """
         kernel = super().finalised()
         if self.stencil.dims[-1].targets % self.lanes == 0:
             return kernel
         return replace(kernel, grain=(*kernel.grain[:-1], self.grid[-1]))
 
     def prepare(self, frame: Frame) -> Operands:
-        return ShiftedOperands(frame, self.stencil, self.lanes, ahead=self.lanes)
+        return ShiftedOperands(frame, self.stencil, self.lanes, prefetch_distance=self.lanes)
 
-    def emit(self, memory: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
+    def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         def segment(at: list[Value]) -> None:
             line = [Index(n, n) for n in at]
             if self.lanes > 1:
-                walk = Split(lanes=self.lanes).start(memory.frame, self.stencil.dims[-1], at[-1])
+                walk = Split(lanes=self.lanes).start(operands.frame, self.stencil.dims[-1], at[-1])
                 line[-1] = walk.targets[0]
-            self.trail.clear(memory, line)
-            self.trail.accumulate(memory, line, batch=4 if self.lanes == 1 else 1)
+            self.runs.clear(operands, line)
+            self.runs.accumulate(operands, line, batch=4 if self.lanes == 1 else 1)
 
-        loop_nest(memory.frame.builder, ranges, segment)
+        loop_nest(operands.frame.builder, ranges, segment)
 
 
-def argmax_runs(stencil: Stencil, target: Target) -> CpuKernel | str:
-    trail, inner = ArgmaxRuns.of(stencil, _MIN_OVERLAP, windows=8), stencil.dims[-1]
-    if isinstance(trail, str):
-        return trail
+def argmax_runs(stencil: Stencil, isa: Target) -> CpuKernel | str:
+    runs, inner = ArgmaxRuns.of(stencil, _MIN_OVERLAP, windows=8), stencil.dims[-1]
+    if isinstance(runs, str):
+        return runs
     across = not inner.access and not stencil.why_not_contiguous(stencil.operands)
     return ArgmaxRunsKernel(
-        stencil, trail, min(_LANES, power_of_two_up_to(inner.targets)) if across else 1
+        stencil, runs, min(_LANES, power_of_two_up_to(inner.targets)) if across else 1
     )

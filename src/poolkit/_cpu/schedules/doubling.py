@@ -1,7 +1,7 @@
-"""The schedule for long overlapping windows along the innermost axis.
+"""The schedule for long overlapping windows along the innermost axis: a radix-4 sparse table.
 
-A row segment is folded into windows of 4, 16, 64, ... taps, each from four of the level below, and
-an output takes a few of those. The cost grows with the window's logarithm.
+A segment of a row is reduced to levels of windows of 4, 16, 64, ... taps, each from four of the
+level below, and an output combines a few of those. The cost grows with the window's logarithm.
 """
 
 import functools
@@ -14,7 +14,6 @@ from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, ceil_div, clamp, maximum, minimum
 from poolkit._problem.axis import Size, Windows
-from poolkit._stencil.access import Taps
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.sites import Index, Site
 from poolkit._stencil.stencil import Stencil
@@ -32,7 +31,7 @@ _SEGMENT = 1024
 
 @dataclass(frozen=True)
 class Doubling(CpuKernel):
-    """The grid counts a row in segments of `vectors` vectors."""
+    """A kernel whose grid divides each row into segments of `vectors` vectors."""
 
     row: Row
     vectors: Size
@@ -40,8 +39,8 @@ class Doubling(CpuKernel):
     @property
     def _axis(self) -> Windows:
         access = self.stencil.dims[self.row.dim_index].access
-        assert access and isinstance(access.axis, Windows)
-        return access.axis
+        assert access
+        return access.windows
 
     @property
     def grid(self) -> list[Number]:
@@ -57,7 +56,7 @@ class Doubling(CpuKernel):
 
     @property
     def _pieces(self) -> list[tuple[int, int]]:
-        """(first tap, level) of the windows that make up a whole one, in order."""
+        """The (first tap, level) of each table entry that makes up a window, in order."""
         window, pieces, tap = self._axis.window, list[tuple[int, int]](), 0
         while tap < window:
             level = ((window - tap).bit_length() - 1) // 2
@@ -69,12 +68,12 @@ class Doubling(CpuKernel):
         return pieces
 
     def _buffer(self, level: int) -> int:
-        """A level overwrites the one below, unless outputs need that."""
+        """A level's buffer. A level overwrites the one below, unless outputs need that."""
         return len({kept for _, kept in self._pieces if kept < level})
 
     @property
     def _buffer_cells(self) -> Number:
-        """With room for a vector before the segment, and for a few after it."""
+        """A buffer's length, with a vector to spare before the segment and a few after it."""
         cells = self.row.cells
         length = (self.vectors + 1) * cells * self._axis.stride + self._axis.span + 3 * cells
         return ceil_div(length, LINE) * LINE
@@ -91,10 +90,10 @@ class Doubling(CpuKernel):
     def prepare(self, frame: Frame) -> RowOperands:
         return RowOperands(frame, self.stencil, self.row)
 
-    def emit(self, memory: RowOperands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
-        builder, rule, row, axis = memory.frame.builder, self.stencil.rule, self.row, self._axis
-        workspace = self.thread_workspace(memory.frame, thread)
-        weight, cells = tap_weight(self.stencil, memory.dim), row.cells
+    def emit(self, operands: RowOperands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
+        builder, rule, row, axis = operands.frame.builder, self.stencil.rule, self.row, self._axis
+        workspace = self.thread_workspace(operands.frame, thread)
+        weight, cells = tap_weight(self.stencil, operands.dim), row.cells
 
         def fields(level: int, cell: Number) -> list[Pointer]:
             sizes = [type.size * row.channels for type in rule.state]
@@ -104,15 +103,15 @@ class Doubling(CpuKernel):
                 for n, size in enumerate(sizes)
             ]
 
-        def put(level: int, cell: Number, state: State) -> None:
+        def store(level: int, cell: Number, state: State) -> None:
             for pointer, value in zip(fields(level, cell), state, strict=True):
                 pointer.store(value.broadcast(row.lanes))
 
-        def joined(pieces: list[tuple[int, int]], cell: Value, step: int = 1) -> State:
+        def combined(pieces: list[tuple[int, int]], cell: Value, step: int = 1) -> State:
             states = []
             for tap, level in pieces:
-                refs = zip(fields(level, cell + tap * axis.dilation), rule.state, strict=True)
-                loaded = [pointer.load(type.times(row.lanes * step)) for pointer, type in refs]
+                pairs = zip(fields(level, cell + tap * axis.dilation), rule.state, strict=True)
+                loaded = [pointer.load(type.times(row.lanes * step)) for pointer, type in pairs]
                 states.append(
                     rule.offset_index(tuple(row.every(v, step, 0) for v in loaded), tap * weight)
                 )
@@ -121,56 +120,66 @@ class Doubling(CpuKernel):
         def segment(at: list[Value]) -> None:
             def points(cell: Value) -> list[Index]:
                 along = Index(cell, cell + row.lane_cells(builder))
-                return [*[Index(n, n) for n in at[:-1]], along, *row.inside(builder, self.stencil)]
+                return [
+                    *[Index(n, n) for n in at[:-1]],
+                    along,
+                    *row.channel_index(builder, self.stencil),
+                ]
 
             first = at[-1] * self.vectors * cells
             count = minimum(axis.out - first, self.vectors * cells)
             start, length = first * axis.stride - axis.before, (count - 1) * axis.stride + axis.span
 
             def pad(cell: Value) -> None:
-                put(0, cell, rule.identity(builder))
+                store(0, cell, rule.identity(builder))
 
             def read(position: Value) -> None:
                 inside = minimum(position, axis.size - cells)
-                put(0, inside - start, rule.read(Site(memory, points(inside))))
+                store(0, inside - start, rule.read(Site(operands, points(inside))))
 
-            def fetch_next(cell: Value) -> None:
-                """The next segment comes from memory while this one is folded."""
+            def prefetch_next(cell: Value) -> None:
+                """Prefetch the next segment while this one is reduced."""
                 ahead = points(first * axis.stride + count * axis.stride + cell)
                 for operand in self.stencil.sources:
-                    memory.locate(operand.name, ahead, 1).prefetch()
+                    operands.locate(operand.name, ahead, 1).prefetch()
 
             def output(done: Value) -> None:
-                memory.first = first + done
-                memory.finish(
-                    [(points(first + done), joined(self._pieces, done * axis.stride, axis.stride))]
+                operands.first = first + done
+                operands.finish(
+                    [
+                        (
+                            points(first + done),
+                            combined(self._pieces, done * axis.stride, axis.stride),
+                        )
+                    ]
                 )
 
             builder.loop(0, minimum(-start, length), pad, cells)
             builder.loop(clamp(axis.size - start, 0, length), length, pad, cells)
             builder.loop(maximum(start, 0), minimum(start + length, axis.size), read, cells)
             for level in range(self._pieces[0][1]):
-                four = [(n * _RADIX**level, level) for n in range(_RADIX)]
 
-                def double(cell: Value, four: list[tuple[int, int]] = four) -> None:
-                    put(four[0][1] + 1, cell, joined(four, cell))
-                    if four[0][1] == 0:
-                        fetch_next(cell)
+                def build_level(cell: Value, level: int = level) -> None:
+                    below = [(n * _RADIX**level, level) for n in range(_RADIX)]
+                    store(level + 1, cell, combined(below, cell))
+                    if level == 0:
+                        prefetch_next(cell)
 
-                builder.loop(0, length - (_RADIX ** (level + 1) - 1) * axis.dilation, double, cells)
+                entries = length - (_RADIX ** (level + 1) - 1) * axis.dilation
+                builder.loop(0, entries, build_level, cells)
             builder.loop(0, count, output, cells)
 
         loop_nest(builder, ranges, segment)
 
 
-def doubling(stencil: Stencil, target: Target) -> CpuKernel | str:
-    reaches = [dim.access for dim in stencil.dims if dim.access]
-    if len(reaches) != 1 or not isinstance(reaches[0], Taps) or not stencil.rule.associative:
-        return "it takes one axis of a separable rule"
-    row, axis = Row.of(stencil, costs.native_lanes(stencil, target)), reaches[0].axis
+def doubling(stencil: Stencil, isa: Target) -> CpuKernel | str:
+    accesses = [dim.access for dim in stencil.dims if dim.access]
+    if len(accesses) != 1 or not accesses[0].forward or not stencil.rule.associative:
+        return "it takes one axis of an associative rule"
+    row, axis = Row.of(stencil, costs.native_lanes(stencil, isa)), accesses[0].regular
     if isinstance(row, str):
         return row
-    assert isinstance(axis, Windows)
+    assert axis
     if (
         axis.overlap < _MIN_OVERLAP
         or (axis.size < _MIN_ROW and axis.window <= 16)

@@ -1,38 +1,39 @@
 """Vectors along a row: the last pooled dimension, with the few channels that may lie inside it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from poolkit._cpu.kernel import LINE
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import Number, Value, all_of, shuffle
+from poolkit._ir.values import Number, Value, all_of, ceil_div, shuffle
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Dim, Stencil
 
 _MAX_CHANNELS = 4
-_AHEAD = 4096
+_PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class Row:
-    """Dimension `number`. A vector holds all `channels` of `cells` neighbouring cells.
+    """The layout of a vector along dimension `dim_index`: all `channels` of `cells` cells.
 
-    A `crossed` one has its second and third quarters swapped. That is how AVX2 leaves every
+    A `permuted` vector has its second and third quarters swapped. That is how AVX2 leaves every
     second element, and one swap before the store is cheaper than one for each tap.
     """
 
     dim_index: int
     channels: int
     cells: int
-    crossed: bool = False
+    permuted: bool = False
 
     @staticmethod
     def of(stencil: Stencil, lanes: int) -> "Row | str":
-        """With about `lanes` lanes."""
+        """The layout with about `lanes` lanes, or why the stencil has no such row."""
         last = stencil.dims[-1]
         depth = 1 if last.access else 2
         channels = 1 if last.access else int(last.targets)
@@ -41,11 +42,13 @@ class Row:
             return "the innermost axis is neither pooled nor a few channels"
         if not dim.access.periodic:
             return "windows along the row are not regular"
-        needed = 1 << max(-(-dim.targets // dim.access.cell) - 1, 2).bit_length()
-        cells = min(max(lanes // (channels & -channels), 1), needed)
-        return stencil.why_not_contiguous(stencil.operands, depth) or Row(
-            len(stencil.dims) - depth, channels, cells
-        )
+        if reason := stencil.why_not_contiguous(stencil.operands, depth):
+            return reason
+        row_cells = ceil_div(dim.targets, dim.access.cell)
+        needed = max(1 << (row_cells - 1).bit_length(), 4)  # the next power of two
+        # With this many cells, a vector is a whole number of registers.
+        filling = lanes // math.gcd(lanes, channels)
+        return Row(len(stencil.dims) - depth, channels, min(filling, needed))
 
     @property
     def lanes(self) -> int:
@@ -54,26 +57,28 @@ class Row:
     @property
     def _order(self) -> list[int]:
         """The cell at each place of a vector, and so too the place of each cell."""
-        if not self.crossed:
+        if not self.permuted:
             return list(range(self.cells))
         quarter = self.cells // 4
         return [n * quarter + cell for n in (0, 2, 1, 3) for cell in range(quarter)]
 
     def lane_cells(self, builder: Builder) -> Value:
+        """Each lane's cell, counted from the vector's first."""
         return builder.vector([cell for cell in self._order for _ in range(self.channels)])
 
-    def inside(self, builder: Builder, stencil: Stencil) -> list[Index]:
-        """The channels' place, where they are a dimension."""
+    def channel_index(self, builder: Builder, stencil: Stencil) -> list[Index]:
+        """The index of the channels' dimension in a list, which is empty if there is none."""
         ramp = builder.vector([lane % self.channels for lane in range(self.lanes)])
-        return [Index(builder.index(0), ramp)] * (len(stencil.dims) - 1 - self.dim_index)
+        return [Index(builder.index(0), ramp) for _ in stencil.dims[self.dim_index + 1 :]]
 
     def every(self, vector: Value, step: int, phase: int) -> Value:
-        """One cell in each `step`, from a vector that holds them all."""
+        """Pick one cell in each `step`, starting at `phase`, from a vector that holds them all."""
         cells = [cell * step + phase for cell in self._order]
         picks = [cell * self.channels + n for cell in cells for n in range(self.channels)]
         return shuffle([vector], picks)
 
     def interleaved(self, phases: list[Value]) -> Value:
+        """Join one vector for each target of a cell into one vector in memory order."""
         picks = [
             phase * self.lanes + cell * self.channels + channel
             for cell in self._order
@@ -84,9 +89,10 @@ class Row:
 
 
 class RowOperands(Operands):
-    """Operands at the target, with a cell's phases interleaved and a row's last vector cut short.
+    """An accessor for whole vectors of cells along a row.
 
-    `first` is the cell at which the current vector starts.
+    It interleaves the targets of each cell, and masks a row's last vector. The kernel sets `first`
+    to the cell at which the current vector starts.
     """
 
     first: Value
@@ -97,13 +103,13 @@ class RowOperands(Operands):
         self.dim: Dim = stencil.dims[row.dim_index]
         assert self.dim.access
         self.cell, self.step = self.dim.access.cell, self.dim.access.step
-        self._waits_on_memory = stencil.rule.associative or self.cell > 1
+        self._memory_bound = stencil.rule.associative or self.cell > 1
 
-    def look_ahead(self, pointer: Pointer, size: int) -> None:
-        """A tile's rows are too many short streams for the processor's own prefetcher."""
-        if self._waits_on_memory:
+    def prefetch(self, pointer: Pointer, size: int) -> None:
+        """Prefetch, since a tile's rows are too many short streams for the hardware prefetcher."""
+        if self._memory_bound:
             for line in range(0, size, LINE):
-                (pointer + _AHEAD + line).prefetch()
+                (pointer + _PREFETCH_BYTES + line).prefetch()
 
     def row_start(self, name: str, at: Sequence[Index]) -> Pointer:
         return self.locate(name, at[: self.row.dim_index], 1)
@@ -153,7 +159,7 @@ class RowOperands(Operands):
 
         def store(full: bool) -> None:
             for pointer, vector in written:
-                self.look_ahead(pointer, vector.type.size)
+                self.prefetch(pointer, vector.type.size)
                 pointer.store_first(vector, vector.lanes if full else self._last_lanes)
 
         with builder.when(all_of([point.valid for point in at[: self.row.dim_index]])):

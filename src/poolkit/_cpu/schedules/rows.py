@@ -4,7 +4,6 @@ Vectors are loaded past a row's ends, and the lanes outside it are masked. Only 
 two ends could that fault, so those parts are read from padded copies.
 """
 
-import collections
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,13 +26,13 @@ from poolkit._tiles.walks import Pointwise, Unrolled, Walk
 from .row_operands import Row, RowOperands
 
 _SEGMENT_BYTES = 2048
-"""Of a row's widest source. A segment and its halo bound the copies at an array's ends."""
+"""A segment's bytes in the widest source. It and its halo bound the copies at an array's ends."""
 
 _MAX_STEP = 8
 
 
-class _Ends:
-    """Copies of an operand's first and last `size` bytes, with room on both sides."""
+class _PaddedEnds:
+    """Padded copies of an operand's first and last `size` bytes, which are safe to read past."""
 
     def __init__(self, frame: Frame, stencil: Stencil, operand: Operand, size: int) -> None:
         builder, (self._first, self._end) = frame.builder, frame.bounds(stencil, operand)
@@ -51,32 +50,35 @@ class _Ends:
 
 
 class _OverreadOperands(RowOperands):
-    """`segment` is the cell at which the current segment starts."""
+    """An accessor that loads past a row's ends.
+
+    The kernel sets `segment` to the cell at which the current segment starts.
+    """
 
     segment: Value
 
     def __init__(self, frame: Frame, kernel: "Rows") -> None:
         super().__init__(frame, kernel.stencil, kernel.row)
         first, last, step = Split("unrolled").footprint(self.dim)
-        self._access = (
+        self._footprint = (
             first // step * step,
             (last // step + kernel.vectors * kernel.row.cells) * step,
         )
-        size = (self._access[1] - self._access[0]) * kernel.row.channels
+        size = (self._footprint[1] - self._footprint[0]) * kernel.row.channels
         self._ends = {
-            operand.name: _Ends(frame, self.stencil, operand, size * operand.size)
+            operand.name: _PaddedEnds(frame, self.stencil, operand, size * operand.size)
             for operand in self.stencil.sources
         }
 
     def load_source(self, operand: Operand, at: Sequence[Index]) -> Value:
         pixel = self.row.channels * operand.size
-        first, end = ((self.segment * self.step + n).to(I64) * pixel for n in self._access)
+        first, end = ((self.segment * self.step + n).to(I64) * pixel for n in self._footprint)
         start = self.row_start(operand.name, at)
         offset = (at[self.row.dim_index].position - self.first * self.step).offset
         cell, phase = divmod(offset, self.step)
         if offset == 0:
             size = self.row.cells * self.step * pixel
-            self.look_ahead(start.step(self.first, self.step * pixel), size)
+            self.prefetch(start.step(self.first, self.step * pixel), size)
         pointer = self._ends[operand.name].safe(start, first, end)
         pointer = pointer.step(self.first + cell, self.step * pixel)
         vector = pointer.load(operand.type.times(self.lanes * self.step))
@@ -84,13 +86,15 @@ class _OverreadOperands(RowOperands):
 
 
 class _Channels(Pointwise):
+    """The walk of the few channels inside a row, all of which lie in each vector."""
+
     def __init__(self, point: Index) -> None:
         self.targets = [point]
 
 
 @dataclass(frozen=True)
 class Rows(CpuKernel):
-    """The grid counts a row in segments of `vectors` vectors."""
+    """A kernel whose grid divides each row into segments of `vectors` vectors."""
 
     row: Row
     splits: tuple[Split, ...]
@@ -114,48 +118,47 @@ class Rows(CpuKernel):
 
     @property
     def cost(self) -> int:
-        counted = count_ops(self.stencil, self.splits)
+        counts = count_ops(self.stencil, self.splits)
         vectors = math.prod(self.grid[:-1]) * ceil_div(self._cells, self.row.cells)
-        return int(max(self.stencil.traffic, 8 * (counted.reads + counted.combines) * vectors))
+        return int(max(self.stencil.traffic, 8 * (counts.reads + counts.combines) * vectors))
 
     def prepare(self, frame: Frame) -> RowOperands:
         return _OverreadOperands(frame, self)
 
     def emit(
-        self, memory: _OverreadOperands, ranges: list[tuple[Value, Value]], thread: Value
+        self, operands: _OverreadOperands, ranges: list[tuple[Value, Value]], thread: Value
     ) -> None:
-        builder, row = memory.frame.builder, self.row
+        builder, row = operands.frame.builder, self.row
 
-        def vector(outer: list[Value], number: Value) -> None:
-            memory.first = number * row.cells
-            steps = zip(self.splits, self.stencil.dims, outer, strict=False)
-            walks: list[Walk] = [split.start(memory.frame, dim, at) for split, dim, at in steps]
-            along = Unrolled(memory.dim, memory.first, 1, False, row.lane_cells(builder))
+        def vector(outer: list[Value], index: Value) -> None:
+            operands.first = index * row.cells
+            entries = zip(self.splits, self.stencil.dims, outer, strict=False)
+            walks: list[Walk] = [split.start(operands.frame, dim, at) for split, dim, at in entries]
+            along = Unrolled(operands.dim, operands.first, 1, False, row.lane_cells(builder))
             along.targets = [
-                target._replace(position=memory.first * memory.cell + phase)
+                target._replace(position=operands.first * operands.cell + phase)
                 for phase, target in enumerate(along.targets)
             ]
-            walks += [along, *map(_Channels, row.inside(builder, self.stencil))]
-            waiting = collections.defaultdict[tuple[int, ...], list[tuple[list[Index], State]]](
-                list
-            )
-            for at, state in Tile(memory, walks).states():
-                phases = waiting[tuple(map(id, at[: row.dim_index]))]
+            walks += [along, *map(_Channels, row.channel_index(builder, self.stencil))]
+            # The targets of a cell are stored together, so each waits for the others of its row.
+            waiting: dict[tuple[int, ...], list[tuple[list[Index], State]]] = {}
+            for at, state in Tile(operands, walks).states():
+                phases = waiting.setdefault(tuple(map(id, at[: row.dim_index])), [])
                 phases.append((at, state))
-                if len(phases) == memory.cell:
-                    memory.finish(phases)
+                if len(phases) == operands.cell:
+                    operands.finish(phases)
 
         def segment(at: list[Value]) -> None:
             first = at[-1] * self.vectors
-            memory.segment = first * row.cells
+            operands.segment = first * row.cells
             end = minimum(first + self.vectors, ceil_div(self._cells, row.cells))
-            builder.loop(first, end, lambda number: vector(at[:-1], number))
+            builder.loop(first, end, lambda index: vector(at[:-1], index))
 
         loop_nest(builder, ranges, segment)
 
 
-def rows(stencil: Stencil, target: Target) -> CpuKernel | str:
-    row = Row.of(stencil, costs.native_lanes(stencil, target))
+def rows(stencil: Stencil, isa: Target) -> CpuKernel | str:
+    row = Row.of(stencil, costs.native_lanes(stencil, isa))
     if isinstance(row, str):
         return row
     dim, widest = stencil.dims[row.dim_index], max(operand.size for operand in stencil.sources)
@@ -165,15 +168,14 @@ def rows(stencil: Stencil, target: Target) -> CpuKernel | str:
     first, last, step = Split("unrolled").footprint(dim)
     if (max(last, 0) - min(first, 0)) * row.channels * widest > _SEGMENT_BYTES:
         return "taps along the row lie far apart"
-    if (
-        Split("unrolled").tiles(dim) - 1
-    ) * step + first >= dim.sources + row.cells or last < -row.cells:
+    last_start = (Split("unrolled").tiles(dim) - 1) * step + first
+    if last_start >= dim.sources + row.cells or last < -row.cells:
         return "windows lie far outside the row"
-    if step == 2 and row.channels == 1 and row.cells * widest == target.vector_bytes == 32:
-        row = replace(row, crossed=True)
+    if step == 2 and row.channels == 1 and row.cells * widest == isa.vector_bytes == 32:
+        row = replace(row, permuted=True)
     given = {
         n: Split("unrolled" if n == row.dim_index else "looped")
         for n in range(row.dim_index, len(stencil.dims))
     }
-    splits = costs.cheapest_splits(stencil, target, row.lanes, given)
+    splits = costs.cheapest_splits(stencil, isa, row.lanes, given)
     return Rows(stencil, row, splits, max(_SEGMENT_BYTES // (row.lanes * step * widest), 1))

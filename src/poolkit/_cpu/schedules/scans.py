@@ -1,4 +1,4 @@
-"""The schedule for long overlapping windows along an outer axis: block scans down a strip."""
+"""The schedule for long overlapping windows along an outer axis: van Herk/Gil-Werman scans."""
 
 from dataclasses import dataclass
 
@@ -21,13 +21,16 @@ _MIN_OVERLAP = 10
 
 @dataclass(frozen=True)
 class Scans(CpuKernel):
-    """`strip` cuts the innermost dimension, unless that is the one scanned."""
+    """A kernel that scans a strip of neighbouring lines at a time.
+
+    `strip` splits the innermost dimension, unless that is the one scanned.
+    """
 
     scan: Scan
     strip: Split
 
     @property
-    def _across(self) -> bool:
+    def _has_strips(self) -> bool:
         return not self.stencil.dims[-1].access
 
     @property
@@ -44,12 +47,12 @@ class Scans(CpuKernel):
         return self._summarise(tile, self.strip.lanes)
 
     @property
-    def _sizes(self) -> list[int]:
+    def _field_bytes(self) -> list[int]:
         return [type.size * self.strip.lanes for type in self.stencil.rule.state]
 
     @property
     def thread_bytes(self) -> Number:
-        size = self.scan.held(self.stencil) * (self.strip.count * sum(self._sizes))
+        size = self.scan.held(self.stencil) * (self.strip.count * sum(self._field_bytes))
         return ceil_div(size, LINE) * LINE
 
     @property
@@ -57,31 +60,27 @@ class Scans(CpuKernel):
         return max(2 * self.stencil.traffic, 64 * self.stencil.targets // self.strip.lanes)
 
     def prepare(self, frame: Frame) -> Operands:
-        return ShiftedOperands(
-            frame,
-            self.stencil,
-            self.strip.lanes,
-            self.strip.width(self.stencil.dims[-1]) * self._across,
-        )
+        next_strip = self.strip.width(self.stencil.dims[-1]) if self._has_strips else 0
+        return ShiftedOperands(frame, self.stencil, self.strip.lanes, next_strip)
 
-    def emit(self, memory: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
-        workspace, sizes = self.thread_workspace(memory.frame, thread), self._sizes
+    def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
+        workspace, sizes = self.thread_workspace(operands.frame, thread), self._field_bytes
 
-        def spare(output: Number, line: int, field: int) -> Pointer:
+        def saved(output: Number, line: int, field: int) -> Pointer:
             state = workspace.step(output * self.strip.count + line, sum(sizes))
             return state + sum(sizes[:field])
 
         def block(at: list[Value]) -> None:
             lines = [[Index(n, n) for n in at]]
-            if self._across:
-                strip = self.strip.start(memory.frame, self.stencil.dims[-1], at[-1])
+            if self._has_strips:
+                strip = self.strip.start(operands.frame, self.stencil.dims[-1], at[-1])
                 lines = [[*lines[0][:-1], vector] for vector in strip.targets]
-            self.scan.emit(memory, lines, at[self.scan.dim_index], spare)
+            self.scan.emit(operands, lines, at[self.scan.dim_index], saved)
 
-        loop_nest(memory.frame.builder, ranges, block)
+        loop_nest(operands.frame.builder, ranges, block)
 
 
-def scans(stencil: Stencil, target: Target) -> CpuKernel | str:
+def scans(stencil: Stencil, isa: Target) -> CpuKernel | str:
     inner = stencil.dims[-1]
     vectors = (
         not inner.access and inner.targets > 4 and not stencil.why_not_contiguous(stencil.operands)
@@ -94,6 +93,6 @@ def scans(stencil: Stencil, target: Target) -> CpuKernel | str:
         return "one tile takes a whole line"
     if not vectors:
         return Scans(stencil, scan, Split())
-    lanes = min(costs.native_lanes(stencil, target), power_of_two_up_to(inner.targets))
-    count = costs.vectors_per_loop(stencil, target, lanes, ceil_div(inner.targets, lanes))
+    lanes = min(costs.native_lanes(stencil, isa), power_of_two_up_to(inner.targets))
+    count = costs.vectors_per_loop(stencil, isa, lanes, ceil_div(inner.targets, lanes))
     return Scans(stencil, scan, Split(count=count, lanes=lanes))

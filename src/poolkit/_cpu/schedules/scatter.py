@@ -1,7 +1,7 @@
-"""The schedule for the gradient of a max of many taps: each output adds to its winner.
+"""The schedule for the gradient of a max of many taps: a scatter-add to each output's winner.
 
-Gathering costs a comparison for every tap, and this does not. One thread has the whole of a slab
-and goes through it in order, so the sums are still the same on every run.
+A gather costs a comparison for every tap, and a scatter does not. One thread has a whole slab and
+goes through it in order, so no atomics are needed and the sums are the same on every run.
 """
 
 import itertools
@@ -15,7 +15,6 @@ from poolkit._ir.convert import float_dtype
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import I64, U64, Number, Value, unravel
-from poolkit._problem.axis import Windows
 from poolkit._problem.layout import dense_strides
 from poolkit._rules.max_derivatives import MaxBackward
 from poolkit._stencil.access import Window
@@ -30,20 +29,22 @@ from poolkit._tiles.tile import fold_order
 from .slab_kernel import Slabs, StencilPass, plane_elements, slab_of, why_slabs_cannot_overlap
 
 # Measured on Zen 3. Only a window's rows are in use at once, so a slab may outgrow the cache.
-_ROOM = 768 << 10
+_CACHE_BUDGET = 768 << 10
 _CHANNELS = 16
 _PLANES = 4
-_TAPS_A_LANE = 2.5
+_MIN_TAPS_PER_LANE = 2.5
 
-_NOWHERE = 1 << 62
-_BYTE_NUMBERS = 256
+# The offset of a winner that names no tap, which lies outside every slab.
+_NO_TAP = 1 << 62
+_TABLE_ENTRIES = 256
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """Adds a slab's gradients into its scratch: `size` bytes, with `pitches` between elements.
+    """A slab pass that sums gradients in `size` bytes of scratch, whose strides are `pitches`.
 
-    Neighbouring outputs mostly share a winner, so planes and channels take turns.
+    Neighbouring outputs mostly share a winner, so it interleaves several planes or channels to
+    keep consecutive additions independent.
     """
 
     stencil: Stencil
@@ -59,17 +60,19 @@ class Scatter:
         return f"scatter-add: tile {format_shape(tile)}, 1 lane"
 
     def _table(self, builder: Builder) -> Pointer:
-        """For each byte, how far that tap lies from its window's first, or else nowhere."""
-        dims, table = self.stencil.dims, Pointer.on_stack(builder, 8 * _BYTE_NUMBERS)
-        nowhere = builder.constant(I64.times(8), _NOWHERE)
-        builder.loop(0, 8 * _BYTE_NUMBERS, lambda at: (table + at).store(nowhere), 64)
+        """Emit a table from each 8-bit winner to that tap's byte offset in its window."""
+        dims, table = self.stencil.dims, Pointer.on_stack(builder, 8 * _TABLE_ENTRIES)
+        no_tap = builder.constant(I64.times(8), _NO_TAP)
+        builder.loop(0, 8 * _TABLE_ENTRIES, lambda at: (table + at).store(no_tap), 64)
         order = fold_order(self.stencil)
         axes = {n: access.axis for n in order if (access := dims[n].access)}
         windows = [axis.window for axis in axes.values()]
 
         def enter(tap: Value) -> None:
-            steps = zip(unravel(tap, windows), axes.items(), strict=True)
-            distance = sum(at.to(I64) * axis.dilation * self.pitches[n] for at, (n, axis) in steps)
+            entries = zip(unravel(tap, windows), axes.items(), strict=True)
+            distance = sum(
+                at.to(I64) * axis.dilation * self.pitches[n] for at, (n, axis) in entries
+            )
             table.step(tap, 8).store(builder.index(distance))
 
         builder.loop(0, math.prod(windows), enter)
@@ -77,13 +80,15 @@ class Scatter:
 
     def run(self, frame: Frame) -> None:
         builder, stencil, sums = frame.builder, self.stencil, frame.pointer(BufferRef(SCRATCH), 1)
-        (total,), memory, dims = stencil.rule.state, Operands(frame, stencil), stencil.dims
+        (total,), operands, dims = stencil.rule.state, Operands(frame, stencil), stencil.dims
         zeros = builder.constant(total.times(LINE // total.size), 0)
         builder.loop(0, self.size, lambda at: (sums + at).store(zeros), LINE)
         table = self._table(builder)
 
         def add(at: list[Number], corner: Value, cell: Pointer) -> None:
-            dy, tap = stencil.rule.read(Site(memory, [Index(n, n) for n in map(builder.index, at)]))
+            dy, tap = stencil.rule.read(
+                Site(operands, [Index(n, n) for n in map(builder.index, at)])
+            )
             distance = corner + table.step(tap, 8).load(I64)
             with builder.when(distance.wrapping().to(U64) < self.pitches[0]):
                 (cell + distance).store((cell + distance).load(total) + dy)
@@ -93,43 +98,43 @@ class Scatter:
             for dim, output, pitch in zip(dims[1:], at, self.pitches[1:], strict=False):
                 start = Window(dim.pooled, output).start if dim.pooled else output
                 corner += builder.index(start).to(I64) * pitch
-            if across:  # the next slab's channels
+            if channels_last:  # the next slab's channels
                 for operand in stencil.sources:
                     frame.locate(stencil, operand.name, [0, *at, self.channels]).prefetch()
             for plane, channel in itertools.product(range(self.planes), range(self.channels)):
                 cell = sums.step(plane, self.pitches[0]) + channel * total.size
-                add([plane, *at, *[channel] * across], corner, cell)
+                add([plane, *at, channel] if channels_last else [plane, *at], corner, cell)
 
-        across = not dims[-1].access
-        loop_nest(builder, [(0, dim.sources) for dim in dims[1 : len(dims) - across]], window)
+        channels_last = not dims[-1].access
+        spatial = dims[1:-1] if channels_last else dims[1:]
+        loop_nest(builder, [(0, dim.sources) for dim in spatial], window)
 
 
-def scatter(stencil: Stencil, target: Target) -> CpuKernel | str:
+def scatter(stencil: Stencil, isa: Target) -> CpuKernel | str:
     rule, inner = stencil.rule, stencil.dims[-1]
     if not isinstance(rule, MaxBackward) or rule.disjoint or rule.winners.bits != 8:
         return "it takes the gradient of a max of overlapping windows"
     axes = [dim.access.axis for dim in stencil.dims if dim.access]
-    if not all(isinstance(axis, Windows) for axis in axes) or not rule.monotone:
+    if not all(axis.regular for axis in axes) or not rule.monotone:
         return "windows are irregular, or winners are the caller's"
-    if math.prod(a.window for a in axes) < _TAPS_A_LANE * costs.native_lanes(stencil, target):
+    if math.prod(a.window for a in axes) < _MIN_TAPS_PER_LANE * costs.native_lanes(stencil, isa):
         return "windows have few taps"
     if reason := why_slabs_cannot_overlap(stencil):
         return reason
-    fitting = _ROOM // (plane_elements(stencil) * rule.total.size)
+    fitting = _CACHE_BUDGET // (plane_elements(stencil) * rule.total.size)
     channels = None if inner.access else inner.targets
     if channels and channels > min(fitting, 2 * _CHANNELS):
         channels = min(power_of_two_up_to(fitting), _CHANNELS)
     if fitting < (1 if inner.access else min(inner.targets, 8)):
         return "a plane does not fit in the cache"
-    planes = (
-        1
-        if channels or fitting < 4 * _PLANES
-        else power_of_two_up_to(min(_PLANES, stencil.dims[0].targets))
-    )
-    return _in_slabs(stencil, target, planes, channels)
+    planes = 1
+    if not channels and fitting >= 4 * _PLANES:
+        planes = power_of_two_up_to(min(_PLANES, stencil.dims[0].targets))
+    return _in_slabs(stencil, isa, planes, channels)
 
 
-def _in_slabs(stencil: Stencil, target: Target, planes: int, channels: int | None) -> Slabs:
+def _in_slabs(stencil: Stencil, isa: Target, planes: int, channels: int | None) -> Slabs:
+    """A kernel that scatters into scratch, then runs the rule's epilogue from there."""
     slab, scratch, rule = slab_of(stencil, planes, channels), Scratch(), stencil.rule
     assert isinstance(rule, MaxBackward)
     shape = [dim.targets for dim in slab.dims]
@@ -143,6 +148,6 @@ def _in_slabs(stencil: Stencil, target: Target, planes: int, channels: int | Non
     last = Stencil(epilogue, tuple(dims), (sums, *slab.refs[others:]), slab.align).canonicalised()
     passes = (
         Scatter(slab, pitches, scratch.size, planes, channels or 1),
-        StencilPass.of(last, target),
+        StencilPass.of(last, isa),
     )
     return Slabs.of(stencil, planes, channels, passes, scratch.size)

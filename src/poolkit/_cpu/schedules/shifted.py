@@ -1,4 +1,4 @@
-"""Vectors along a dimension whose length is no multiple of theirs."""
+"""Tail handling for a dimension that is no multiple of the lanes: shift inwards."""
 
 from collections.abc import Sequence
 
@@ -10,19 +10,24 @@ from poolkit._stencil.stencil import Stencil
 
 
 class ShiftedOperands(Operands):
-    """A last vector lies over its neighbour. Where writing twice would show, it writes once.
+    """An accessor for vectors of which the last overlaps its neighbour.
 
-    Where the processor cannot foresee the accesses, each prefetches so many elements `ahead`.
+    If writing an element twice would change it, that vector stores only its new lanes. Each vector
+    access prefetches `prefetch_distance` elements ahead, unless that is 0.
     """
 
-    def __init__(self, frame: Frame, stencil: Stencil, lanes: int, ahead: int = 0) -> None:
+    def __init__(
+        self, frame: Frame, stencil: Stencil, lanes: int, prefetch_distance: int = 0
+    ) -> None:
         super().__init__(frame, stencil, lanes)
-        self._ahead = ahead
+        self._prefetch_distance = prefetch_distance
 
     def locate(self, name: str, at: Sequence[Index], lanes: int) -> Pointer:
         pointer, stencil = super().locate(name, at, lanes), self.stencil
-        if self._ahead and lanes > 1:
-            (pointer + self._ahead * stencil.operands[stencil.number(name)].size).prefetch()
+        if self._prefetch_distance and lanes > 1:
+            (
+                pointer + self._prefetch_distance * stencil.operands[stencil.number(name)].size
+            ).prefetch()
         return pointer
 
     def store(self, at: Sequence[Index], results: dict[str, Value]) -> None:
@@ -35,11 +40,11 @@ class ShiftedOperands(Operands):
             old = lanes - at[-1].position % lanes
             with builder.when(all_of([point.valid for point in at])):
                 for name, value in results.items():
-                    spare = Pointer.on_stack(builder, value.type.times(lanes).size)
-                    spare.store(value.broadcast(lanes))
+                    buffer = Pointer.on_stack(builder, value.type.times(lanes).size)
+                    buffer.store(value.broadcast(lanes))
                     size = value.type.bits // 8
-                    to = self.locate(name, at, lanes).step(old, size)
-                    to.copy_from(spare.step(old, size), (lanes - old) * size)
+                    destination = self.locate(name, at, lanes).step(old, size)
+                    destination.copy_from(buffer.step(old, size), (lanes - old) * size)
 
         shifted = at[-1].position % lanes > 0
         builder.choose(shifted, only_new_lanes, lambda: Operands.store(self, at, results))

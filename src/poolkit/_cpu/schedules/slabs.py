@@ -1,7 +1,7 @@
-"""The schedule for small planes under much overlap: axis by axis, within slabs.
+"""The schedule for small planes with much overlap: one pass an axis, within cached slabs.
 
-With channels first, narrow rows would leave lanes empty and be mostly border. So a vector's worth
-of planes is first turned to lie channels last.
+With channels first, narrow rows would leave lanes empty and be mostly border. So as many planes as
+a vector has lanes are first transposed to lie channels last.
 """
 
 import math
@@ -25,71 +25,76 @@ from .slab_kernel import (
     why_slabs_cannot_overlap,
 )
 from .tiled_kernel import Tiled
-from .transpose import PIECE, Transpose
+from .transpose import PIECE_BYTES, Transpose
 
-# Measured on Zen 3, whose level 2 cache has twice this room.
-_ROOM = 256 << 10
+# Measured on Zen 3, whose level 2 cache is twice this size.
+_CACHE_BUDGET = 256 << 10
 _CHANNELS = 64
 _MIN_OVERLAP = 16
-_TURNING_OVERLAP = 12
+_TRANSPOSING_OVERLAP = 12
 _STRIDED_OVERLAP = 9
 _MANY_TAPS = 48
 _NARROW_VECTORS = 4
 
 
-def _passes(slab: Stencil, target: Target, scratch: Scratch) -> list[StencilPass]:
+def _passes(slab: Stencil, isa: Target, scratch: Scratch) -> list[StencilPass]:
     passes = by_axis(slab, scratch) if len(slab.windowed) > 1 else [slab]
-    return [StencilPass.of(leg, target) for leg in passes]
+    return [StencilPass.of(each, isa) for each in passes]
 
 
 def _overlaps_by(stencil: Stencil, overlap: int) -> bool:
-    """Strided windows of many taps need less overlap, as they outgrow the registers."""
+    """Whether enough windows overlap. Large windows outgrow the registers, so need less."""
     return stencil.overlap >= (_STRIDED_OVERLAP if stencil.volume >= _MANY_TAPS else overlap)
 
 
-def _is_worth_turning(stencil: Stencil, lanes: int) -> bool:
+def _is_worth_transposing(stencil: Stencil, lanes: int) -> bool:
     row, plane = stencil.dims[-1], len(stencil.dims) - 1
     element = stencil.rule.state_bytes + sum(operand.size for operand in stencil.operands)
     return (
         bool(row.access and row.access.periodic)
-        and _overlaps_by(stencil, _TURNING_OVERLAP)
+        and _overlaps_by(stencil, _TRANSPOSING_OVERLAP)
         and max(row.sources, row.targets) <= _NARROW_VECTORS * lanes
         and stencil.dims[0].targets >= lanes
-        and lanes * plane_elements(stencil) * element <= 2 * _ROOM
+        and lanes * plane_elements(stencil) * element <= 2 * _CACHE_BUDGET
         and not stencil.why_not_contiguous(stencil.operands, depth=plane)
-        and all(math.prod(stencil.shape(o)[1:]) >= PIECE // o.size for o in stencil.operands)
+        and all(math.prod(stencil.shape(o)[1:]) >= PIECE_BYTES // o.size for o in stencil.operands)
     )
 
 
-def _turned(stencil: Stencil, target: Target, lanes: int) -> Slabs:
+def _transposed(stencil: Stencil, isa: Target, lanes: int) -> Slabs:
     slab, scratch = slab_of(stencil, lanes, None), Scratch()
-    turns, strides = [], []
-    for operand, place, pitch in zip(slab.operands, slab.refs, slab.dims[0].strides, strict=True):
+    transposes, strides = [], []
+    for operand, ref, pitch in zip(slab.operands, slab.refs, slab.dims[0].strides, strict=True):
         shape = [*slab.shape(operand)[1:], lanes]
         vectors = BufferRef(SCRATCH, scratch.take(math.prod(shape) * operand.size))
         length, bits = math.prod(shape[:-1]), operand.type.bits
-        turns.append(Transpose(place, vectors, pitch, length, bits, lanes, not operand.is_written))
+        transposes.append(
+            Transpose(ref, vectors, pitch, length, bits, lanes, not operand.is_written)
+        )
         strides.append(dense_strides(shape, range(len(shape)), operand.size))
     dims = [*slab.dims[1:], Dim(Static(lanes), Static(lanes), ())]
     dims = [replace(d, strides=s) for d, s in zip(dims, zip(*strides, strict=True), strict=True)]
-    inner = replace(slab, dims=tuple(dims), refs=tuple(turn.vectors for turn in turns))
+    inner = replace(slab, dims=tuple(dims), refs=tuple(each.vectors for each in transposes))
     passes: list[SlabPass] = [
-        *[turn for turn in turns if turn.inwards],
-        *_passes(inner.canonicalised(), target, scratch),
-        *[turn for turn in turns if not turn.inwards],
+        *[each for each in transposes if each.inwards],
+        *_passes(inner.canonicalised(), isa, scratch),
+        *[each for each in transposes if not each.inwards],
     ]
     return Slabs.of(stencil, lanes, None, passes, scratch.size)
 
 
-def _strided(leg: CpuKernel, channels: int) -> CpuKernel:
-    """Pixels that lie far apart evict each other, so it takes whole lines, and prefetches."""
-    if not isinstance(leg, Tiled):
-        return leg
-    *outer, split = leg.splits
-    state = leg.stencil.rule.state
+def _strided(kernel: CpuKernel, channels: int) -> CpuKernel:
+    """`kernel`, adapted to a slab that has only some `channels` of each pixel.
+
+    Pixels that lie far apart evict each other, so it takes whole cache lines, and prefetches.
+    """
+    if not isinstance(kernel, Tiled):
+        return kernel
+    *outer, split = kernel.splits
+    state = kernel.stencil.rule.state
     count = LINE // (split.lanes * state[0].size) if len(state) == 1 and split.lanes > 1 else 1
     return replace(
-        leg,
+        kernel,
         splits=(*outer, replace(split, count=max(count, split.count))),
         prefetch_distance=channels,
     )
@@ -97,15 +102,16 @@ def _strided(leg: CpuKernel, channels: int) -> CpuKernel:
 
 def _fitting(stencil: Stencil) -> int:
     """How many planes or channels of states the cache holds."""
-    return _ROOM // (plane_elements(stencil) * stencil.rule.state_bytes)
+    return _CACHE_BUDGET // (plane_elements(stencil) * stencil.rule.state_bytes)
 
 
-def declines(stencil: Stencil, target: Target) -> str | None:
+def declines(stencil: Stencil, isa: Target) -> str | None:
+    """Why this schedule does not take the stencil, if it does not."""
     if not stencil.windowed or not (stencil.rule.associative or len(stencil.windowed) == 1):
         return "it takes windows that can go one axis at a time"
     if reason := why_slabs_cannot_overlap(stencil):
         return reason
-    if _is_worth_turning(stencil, costs.native_lanes(stencil, target)):
+    if _is_worth_transposing(stencil, costs.native_lanes(stencil, isa)):
         return None
     if len(stencil.windowed) < 2 or not _overlaps_by(stencil, _MIN_OVERLAP):
         return "few windows overlap"
@@ -115,17 +121,17 @@ def declines(stencil: Stencil, target: Target) -> str | None:
     return None
 
 
-def slabs(stencil: Stencil, target: Target) -> CpuKernel | str:
-    if reason := declines(stencil, target):
+def slabs(stencil: Stencil, isa: Target) -> CpuKernel | str:
+    if reason := declines(stencil, isa):
         return reason
-    lanes, inner, fitting = costs.native_lanes(stencil, target), stencil.dims[-1], _fitting(stencil)
-    if _is_worth_turning(stencil, lanes):
-        return _turned(stencil, target, lanes)
+    lanes, inner, fitting = costs.native_lanes(stencil, isa), stencil.dims[-1], _fitting(stencil)
+    if _is_worth_transposing(stencil, lanes):
+        return _transposed(stencil, isa, lanes)
     channels = None
     if not inner.access and inner.targets > min(fitting, 2 * _CHANNELS):
         channels = min(power_of_two_up_to(fitting), _CHANNELS)
     scratch = Scratch()
-    passes = _passes(slab_of(stencil, 1, channels).canonicalised(), target, scratch)
+    passes = _passes(slab_of(stencil, 1, channels).canonicalised(), isa, scratch)
     if channels:
         passes = [replace(each, kernel=_strided(each.kernel, channels)) for each in passes]
     return Slabs.of(stencil, 1, channels, passes, scratch.size)

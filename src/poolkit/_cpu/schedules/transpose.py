@@ -1,4 +1,4 @@
-"""Turns a few planes so that they lie side by side in the lanes of vectors, and back."""
+"""The transpose that puts several planes side by side in the lanes of vectors, and back."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,15 @@ from poolkit._stencil.parameters import Bytes
 from poolkit._stencil.stencil import BufferRef
 
 # Shuffles within so many bytes are the cheap ones.
-PIECE = 16
+PIECE_BYTES = 16
 
 
 @dataclass(frozen=True)
 class Transpose:
-    """Between `lanes` planes of `length` elements, `pitch` bytes apart, and `length` vectors."""
+    """A slab pass between `lanes` planes of `length` elements and `length` vectors.
+
+    The planes are `pitch` bytes apart. It goes `inwards` from planes to vectors, or else back.
+    """
 
     planes: BufferRef
     vectors: BufferRef
@@ -33,12 +36,12 @@ class Transpose:
 
     def run(self, frame: Frame) -> None:
         size = self.bits // 8
-        side = min(PIECE // size, self.lanes)
+        side = min(PIECE_BYTES // size, self.lanes)
         piece, pieces = Type("int", self.bits, side), range(0, self.lanes, side)
         planes, vectors = frame.pointer(self.planes, 1), frame.pointer(self.vectors, 1)
 
         def square(first: Value) -> None:
-            """So many elements of each plane that they make a square with the planes of a piece."""
+            """Transpose `side` elements of each plane, from `first` on."""
             at = minimum(first, self.length - side)
             apart = [
                 [planes.step(row + plane, self.pitch).step(at, size) for plane in pieces]
@@ -65,7 +68,7 @@ class Transpose:
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
-    """Each square of `len(rows)` lanes, by as many perfect shuffles as that takes."""
+    """Transpose each square of `len(rows)` lanes, by repeated perfect shuffles."""
     side, lanes = len(rows), rows[0].lanes
     halves = [
         [lane // side * side + half + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
