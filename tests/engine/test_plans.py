@@ -72,7 +72,7 @@ def test_scratch_is_one_state_an_element(
 @pytest.mark.parametrize("device", [host, emulator])
 def test_slices_give_the_whole_pass_results(device, monkeypatch):
     monkeypatch.setattr(program, "SMALL_SCRATCH", 0)
-    monkeypatch.setattr(slabs, "_ROOM", 0)
+    monkeypatch.setattr(slabs, "_CACHE_BUDGET", 0)
     drawn = (cases.draw(seed, family="long") for seed in range(3000))
     small = (case for case in drawn if math.prod(case.problem.out_shape[2:]) < 1500)
     chosen = (case for case in small if is_sliced(case, device()))
