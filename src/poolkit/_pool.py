@@ -119,16 +119,16 @@ class Pool:
         x = adapter.adopt(x, "x")
         layout, gpu = adapter.layout(x, "x"), adapter.gpu(x)
         job = self._forward(layout.shape, layout.dtype, train=True)
-        outputs, shown = _engine.run(job, x), 1 + self.return_indices
-        residual = [x] if job.problem.residual == "input" else outputs[shown:]
+        outputs = _engine.run(job, x)
+        residuals = job.residuals(x, outputs)
 
         def backward(dy: Array, *, out: Array | None = None) -> Array:
             _engine.check_kind(adapter, dy, "dy", "x")
             _engine.check_device(adapter.gpu(dy), "dy", gpu, "x")
             gradient = Backward(job.problem)
-            return _engine.run(gradient, dy, *residual, out=out, order=layout.order)[0]
+            return _engine.run(gradient, dy, *residuals, out=out, order=layout.order)[0]
 
-        return tuple(outputs[:shown]) if self.return_indices else outputs[0], backward
+        return job.results(outputs), backward
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of y for an x of this shape.

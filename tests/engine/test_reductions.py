@@ -113,3 +113,12 @@ def test_the_reference_refuses_a_kind_that_it_does_not_define(polynomial):
         _reference.forward(problem, x)
     with pytest.raises(NotImplementedError, match="polynomial"):
         _reference.backward(problem, x, x[:2])
+
+
+def test_pytorch_trains_a_new_row_and_refuses_the_derivative_that_it_lacks(polynomial):
+    torch = pytest.importorskip("torch")
+    pool, x = Pool("polynomial", 2), torch.arange(4.0, requires_grad=True)
+    pool(x).sum().backward()
+    assert x.grad.tolist() == [1, 6, 17, 34]
+    with pytest.raises(NotImplementedError, match="polynomial pooling has no forward derivative"):
+        torch.func.jvp(pool, (x.detach(),), (x.detach(),))

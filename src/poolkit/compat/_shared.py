@@ -72,15 +72,15 @@ def problem_of(
 
 def pool(problem: Problem, x: Input, indices: Indices | None, train: bool) -> tuple[Any, Gradient]:
     """Run a max or a mean. Returns y or (y, indices), and dx's function, which needs `train`."""
-    outputs = _engine.run(Forward(problem, indices, train), x.array)
-    shown = 2 if indices else 1
+    job = Forward(problem, indices, train)
+    outputs = _engine.run(job, x.array)
+    residuals = job.residuals(x.array, outputs)
 
     def backward(dy: Array) -> Array:
         dy = x.companion(dy, "dy", problem.out_shape).array
-        return _engine.run(Backward(problem), dy, *outputs[shown:], order=x.layout.order)[0]
+        return _engine.run(Backward(problem), dy, *residuals, order=x.layout.order)[0]
 
-    result = tuple(outputs[:shown]) if indices else outputs[0]
-    return result, backward
+    return job.results(outputs), backward
 
 
 def enumerated(value: Any, name: str, members: tuple[str, ...]) -> str:

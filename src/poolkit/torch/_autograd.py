@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from poolkit._problem.jobs import residuals
+
 from . import _nonlinear
 from ._internals import (
     SingleLevelFunction,
@@ -36,7 +38,7 @@ def derivative_arguments(x: Tensor, layer: Layer) -> tuple[Any, ...]:
 
 def saved_by(x: Tensor, layer: Layer, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Pick the tensors that the derivatives need, from x and `TRAIN`'s outputs."""
-    return [x] if layer.rereads_input else outputs[layer.result_count :]
+    return residuals(layer.residual, x, outputs, layer.return_indices)
 
 
 def _may_record(*values: Any) -> bool:
@@ -54,7 +56,7 @@ def _call_below_autograd(op: Any, *values: Any) -> Any:
 
 def _tangent_of_y(tangent: Tensor, values: Sequence[Any], saved: Sequence[Tensor]) -> Tensor:
     layer = split(values)[0]
-    if layer.rereads_input:
+    if layer.residual == "input":
         return _nonlinear.jvp(tangent, saved[0], layer)
     result: Tensor = JVP(tangent, *values, *saved)
     return result
@@ -135,14 +137,14 @@ class PoolingTangent(Pooling):
 
 
 class PoolingGradient(_Node):
-    """A gradient is linear in dy. Only a norm's also varies with x."""
+    """A gradient is linear in dy. Only a curved layer's also varies with x."""
 
     op = VJP
 
     @staticmethod
     def keep(outputs: Any, dy: Tensor, *values: Any) -> Any:
         layer, sizes, dtype, saved = split(values)
-        if layer.kind == "lp":
+        if layer.is_curved:
             saved = [*saved, dy]
         return (*layer, sizes, dtype), saved
 
@@ -150,14 +152,14 @@ class PoolingGradient(_Node):
     def vjp_rule(gradient: Tensor, values: Any, saved: Any) -> dict[int, Tensor]:
         layer = split(values)[0]
         found = {0: _tangent_of_y(gradient, values, saved)}
-        if layer.kind == "lp":
+        if layer.is_curved:
             found[1 + len(values)] = _nonlinear.curvature(gradient, *saved, layer)  # type: ignore[call-arg]
         return found
 
     @staticmethod
     def jvp_rule(tangents: Any, values: Any, saved: Any) -> Tensor:
         layer, terms = split(values)[0], []
-        if layer.kind == "lp":
+        if layer.is_curved:
             x, dy = saved
             saved = [x]
             if tangents[-1] is not None:

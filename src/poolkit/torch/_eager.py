@@ -12,7 +12,7 @@ from poolkit._engine import Call
 from poolkit._problem.jobs import Backward
 from poolkit._problem.recent import Recent
 
-from ._autograd import derivative_arguments, saved_by
+from ._autograd import derivative_arguments
 from ._internals import (
     SingleLevelFunction,
     dispatch_mode_count,
@@ -53,7 +53,8 @@ class Bound:
     def __init__(self, layer: Layer, x: Tensor) -> None:
         self.layer, self._order = layer, order_of(x, layer.dim_order)
         self.values = derivative_arguments(x, layer)
-        self.train = Call(layer.forward(x, train=True), [x], order=self._order)
+        self.job = layer.forward(x, train=True)
+        self.train = Call(self.job, [x], order=self._order)
         job = layer.forward(x)
         self._infer = Call(job, [x], order=self._order)
         self._gradient = Backward(job.problem)
@@ -81,7 +82,7 @@ class Pool(SingleLevelFunction):
     def forward(ctx: Any, x: Tensor, bound: Bound) -> Any:
         outputs = bound.train((x,))
         ctx.bound = bound
-        ctx.save_for_backward(*saved_by(x, bound.layer, outputs))
+        ctx.save_for_backward(*bound.job.residuals(x, outputs))
         ctx.set_materialize_grads(False)
         return (outputs[0], outputs[1]) if bound.layer.return_indices else outputs[0]
 

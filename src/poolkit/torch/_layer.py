@@ -10,8 +10,9 @@ from poolkit._pool import Pool
 from poolkit._problem import arguments
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.jobs import Forward, Indices
+from poolkit._problem.kinds import KINDS, Residual
 from poolkit._problem.layout import Order, memory_order
-from poolkit._problem.problem import Problem
+from poolkit._problem.problem import Problem, Reduction
 
 SCHEMA = (
     "int[] axes, int[]? dim_order, str kind, int[] window, int[] stride, int[] padding, "
@@ -64,9 +65,14 @@ class Layer(NamedTuple):
         return 2 if self.return_indices else 1
 
     @property
-    def rereads_input(self) -> bool:
-        """The derivatives depend on x itself, not only on its winners."""
-        return self.kind == "lp" or (self.skip_nan and self.kind in ("avg", "sum"))
+    def residual(self) -> Residual:
+        """What the derivatives need from the forward pass."""
+        return Reduction(self.kind, self.skip_nan, p=self.p).residual
+
+    @property
+    def is_curved(self) -> bool:
+        """Whether the gradient varies smoothly with x."""
+        return KINDS[self.kind].curved
 
     def is_differentiable(self, x: torch.Tensor) -> bool:
         return x.is_floating_point() and (self.dtype is None or self.dtype.is_floating_point)

@@ -4,6 +4,7 @@ Their gradients have kernels. These rarer derivatives are composed of linear lay
 from operators that can be differentiated in turn.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,27 +13,45 @@ from torch import Tensor
 from ._layer import Layer
 from ._operators import JVP, POOL, TRAIN, VJP
 
+Formula = Callable[..., Tensor]
+
 
 def jvp(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
     """Give the tangent of y for a tangent of x."""
-    dtype, layer = layer.dtype or x.dtype, layer._replace(dtype=None)
-    x, tangent = x.double(), tangent.double()
-    if layer.kind != "lp":
-        kept = ~x.isnan()
-        weights = _pool(torch.where(kept, 1, x.detach()), layer) / _sums(kept.double(), layer)
-        return (_sums(torch.where(kept, tangent, 0), layer) * weights.nan_to_num(0)).to(dtype)
+    formula = _formula(_TANGENTS, layer, "forward derivative")
+    result = formula(tangent.double(), x.double(), layer._replace(dtype=None))
+    return result.to(layer.dtype or x.dtype)
+
+
+def curvature(direction: Tensor, x: Tensor, dy: Tensor, layer: Layer) -> Tensor:
+    """Give the change in dx as x moves in `direction`. This map is its own transpose."""
+    return _formula(_CURVATURES, layer, "second derivative")(direction, x, dy, layer)
+
+
+def _formula(formulas: dict[str, Formula], layer: Layer, what: str) -> Formula:
+    if layer.kind not in formulas:
+        raise NotImplementedError(f"{layer.kind} pooling has no {what}")
+    return formulas[layer.kind]
+
+
+def _skipping_tangent(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
+    kept = ~x.isnan()
+    weights = _pool(torch.where(kept, 1, x.detach()), layer) / _sums(kept.double(), layer)
+    return _sums(torch.where(kept, tangent, 0), layer) * weights.nan_to_num(0)
+
+
+def _norm_tangent(tangent: Tensor, x: Tensor, layer: Layer) -> Tensor:
     x = _zeroed(x, x, layer)
     if _selects(x, layer):
         largest = layer._replace(kind="max", p=2.0)
         winners = TRAIN(x.detach().abs(), *largest)[1:]
         result: Tensor = JVP(tangent * x.sign(), *largest, *_input(x, layer), *winners)
-        return result.to(dtype)
+        return result
     sums = _sums(x.sign() * _power(x, layer.p - 1) * tangent, layer)
-    return (sums * _power(_pool(x, layer), 1 - layer.p)).to(dtype)
+    return sums * _power(_pool(x, layer), 1 - layer.p)
 
 
-def curvature(direction: Tensor, x: Tensor, dy: Tensor, layer: Layer) -> Tensor:
-    """Give the change in a norm's dx as x moves in `direction`. This map is its own transpose."""
+def _norm_curvature(direction: Tensor, x: Tensor, dy: Tensor, layer: Layer) -> Tensor:
     if _selects(x, layer):
         return torch.zeros_like(direction)
     dtype, p = x.dtype, layer.p
@@ -44,6 +63,14 @@ def curvature(direction: Tensor, x: Tensor, dy: Tensor, layer: Layer) -> Tensor:
     own = direction * spread * (_power(x, p - 2) if p != 2 else 1)
     change: Tensor = (p - 1) * (own - shared)
     return change.to(dtype)
+
+
+_TANGENTS: dict[str, Formula] = {
+    "sum": _skipping_tangent,
+    "avg": _skipping_tangent,
+    "lp": _norm_tangent,
+}
+_CURVATURES: dict[str, Formula] = {"lp": _norm_curvature}
 
 
 def _selects(x: Tensor, layer: Layer) -> bool:

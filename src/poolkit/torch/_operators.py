@@ -13,7 +13,7 @@ from torch import Tensor
 
 from poolkit._engine import Call
 from poolkit._problem import arguments
-from poolkit._problem.jobs import Backward, Forward, Job, Select
+from poolkit._problem.jobs import Backward, Forward, Job
 from poolkit._problem.problem import MAX_POOLED_AXES, Problem
 from poolkit._problem.recent import Recent
 from poolkit._problem.unpool import Unpool, UnpoolBackward
@@ -112,8 +112,7 @@ def _problem(first: Tensor, values: Sequence[Any]) -> Problem:
 
 
 def _jvp(tangent: Tensor, *values: Any) -> Job:
-    problem = _problem(tangent, values)
-    return Select(problem) if problem.residual == "winners" else Forward(problem)
+    return Forward(_problem(tangent, values)).tangent()
 
 
 def _unpool(y: Tensor, indices: Tensor, axes: Any, _: Any, output_size: Any, *__: Any) -> Unpool:

@@ -9,7 +9,7 @@ from poolkit._arrays.base import Array
 from poolkit._problem import arguments
 from poolkit._problem.axis import Windows, padded_windows
 from poolkit._problem.dtypes import INT32, INT64
-from poolkit._problem.jobs import Backward, Forward, Indices, Select
+from poolkit._problem.jobs import Backward, Indices
 from poolkit._problem.problem import Problem, Reduction
 
 from .._shared import Input, pool, problem_of
@@ -69,27 +69,23 @@ class Operation:
 
     def unpooling(self, outsize: Any) -> Any:
         problem = self._unpooling(Reduction("sum"), outsize)
-        return self._transposed(problem, Backward(problem), Forward(problem))
+        return self._transposed(Backward(problem))
 
     def upsampling(self, indexes: Any, outsize: Any) -> Any:
         problem = self._unpooling(Reduction("max"), outsize)
         _, indexes, layout, _ = self._x.companion(
             indexes, "indexes", problem.out_shape, INT32, INT64
         )
-        there = Backward(problem, window_indices=layout.dtype)
-        back = Select(problem, window_indices=layout.dtype)
-        return self._transposed(problem, there, back, indexes)
+        return self._transposed(Backward(problem, window_indices=layout.dtype), indexes)
 
-    def _transposed(
-        self, problem: Problem, there: Backward, back: Forward | Select, *indexes: Array
-    ) -> Any:
+    def _transposed(self, job: Backward, *indexes: Array) -> Any:
         """Unpooling is a pooling's backward pass, so its own gradient is a forward pass."""
 
         def backward(dy: Array) -> Array:
-            dy = self._x.companion(dy, "dy", problem.shape).array
-            return _engine.run(back, dy, *indexes, order=self._x.layout.order)[0]
+            dy = self._x.companion(dy, "dy", job.problem.shape).array
+            return _engine.run(job.transposed(), dy, *indexes, order=self._x.layout.order)[0]
 
-        return self._result(_engine.run(there, self._x.array, *indexes)[0], backward)
+        return self._result(_engine.run(job, self._x.array, *indexes)[0], backward)
 
     def _result(self, result: Any, backward: Any) -> Any:
         return (result, backward) if self._tracked else result
