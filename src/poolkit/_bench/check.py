@@ -7,7 +7,7 @@ import numpy
 
 from poolkit import _reference
 from poolkit._arrays.base import Array
-from poolkit._problem.axis import Axis, Windows
+from poolkit._problem.axis import Axis
 from poolkit._problem.dtypes import FLOAT64
 from poolkit._problem.problem import Problem
 
@@ -62,10 +62,11 @@ class Corner:
 
 def _tail(axis: Axis) -> tuple[Axis, tuple[int, int, int]]:
     """An axis of the last windows, with its first input, first output and first neighbour."""
-    if not isinstance(axis, Windows):
+    if not axis.regular:
         return axis, (0, 0, 0)
+    axis = axis.regular
     output = max(axis.out - _OUTPUTS, 0)
-    tap = output * axis.stride - axis.before
+    tap = axis.start(output)
     start = min(max(tap, 0), axis.size - 1)
     tail = replace(axis, size=axis.size - start, out=axis.out - output, before=start - tap)
     reaching = (start + axis.before - axis.span) // axis.stride + 1

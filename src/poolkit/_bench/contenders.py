@@ -11,7 +11,7 @@ import numpy
 
 import poolkit
 from poolkit._arrays.base import Array
-from poolkit._problem.axis import Bins, Windows
+from poolkit._problem.axis import Windows
 
 from .rigs import Call
 from .rows import Row
@@ -46,10 +46,9 @@ def fixed_windows(row: Row) -> list[Windows]:
     """The row's axes for a library without adaptive pooling."""
     windows = []
     for axis in row.problem.axes:
-        if isinstance(axis, Bins):
-            require(axis.size % axis.out == 0, "adaptive pooling")
-            axis = Windows(axis.size, axis.out, axis.size // axis.out, axis.size // axis.out)
-        windows.append(axis)
+        length, uneven = divmod(axis.size, axis.out)
+        require(bool(axis.regular) or not uneven, "adaptive pooling")
+        windows.append(axis.regular or Windows(axis.size, axis.out, length, length))
     return windows
 
 

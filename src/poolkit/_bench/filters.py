@@ -7,7 +7,6 @@ import numpy
 
 import poolkit
 from poolkit._arrays.base import Array
-from poolkit._problem.axis import Windows
 
 from .contenders import Entry, fixed_windows, require, require_common_kind
 from .rows import Row
@@ -25,10 +24,8 @@ def _window(row: Row) -> list[int]:
 def _slides(row: Row) -> bool:
     """A centred window at every position."""
     return all(
-        isinstance(axis, Windows)
-        and axis.stride == 1
-        and axis.window == axis.span == 2 * axis.before + 1
-        for axis in row.problem.axes
+        axis and axis.stride == 1 and axis.window == axis.span == 2 * axis.before + 1
+        for axis in [axis.regular for axis in row.problem.axes]
     )
 
 

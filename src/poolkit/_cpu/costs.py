@@ -99,7 +99,7 @@ def cheapest_splits(
             if dim.targets < _SHORT_DIM and split.tiles(dim) > 1:
                 work *= split.tiles(dim) * split.width(dim) / dim.targets
         spills = max(counts.live * size / isa.registers, 1) ** 0.5
-        excess = max(counts.code * rule.bulk * size**0.5 / _MAX_CODE, 1) ** 4
+        excess = max(counts.code * rule.code_size * size**0.5 / _MAX_CODE, 1) ** 4
         return float((work / counts.targets + 4) * spills * excess + counts.code / 200)
 
     return min(itertools.product(*options), key=cost)
@@ -108,4 +108,4 @@ def cheapest_splits(
 def vectors_per_loop(stencil: Stencil, isa: Target, lanes: int, available: int) -> int:
     """How many vectors one loop should carry, to share its overhead and hide latency."""
     fitting = isa.registers // 2 // _state_registers(stencil, isa, lanes)
-    return power_of_two_up_to(min(fitting, available, 8 // stencil.rule.bulk))
+    return power_of_two_up_to(min(fitting, available, 8 // stencil.rule.code_size))

@@ -49,7 +49,7 @@ class Cpu:
 
     def launcher(self, code: int, kernel: CpuKernel, arguments: bytes) -> Launch:
         units, function = kernel.units, _Function(code)
-        most, cost = kernel.most_threads, kernel.cost * kernel.stencil.rule.bulk
+        most, cost = kernel.most_threads, kernel.cost * kernel.stencil.rule.code_size
         if most < 2 and cost < _BURST_COST:
             return lambda frame, _: function(arguments + frame, 0, units, 0)
         if cost < _BURST_COST:

@@ -111,7 +111,7 @@ class _OfPowers(Rule):
         return self.powers.state
 
     @property
-    def bulk(self) -> int:
+    def code_size(self) -> int:
         return 1 if self.powers.whole in (1, 2) and not self.powers.extended else 8
 
     def identity(self, builder: Builder) -> State:

@@ -48,7 +48,7 @@ class Frame:
 
     def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
         """The pointer to an element. Schedules use `lanes` only where such vectors are aligned."""
-        index = stencil.number(name)
+        index = stencil.operand_index(name)
         operand = stencil.operands[index]
         align = min(stencil.align, operand.size) if lanes == 1 else stencil.align
         constant = not operand.is_written and not stencil.rule.in_place

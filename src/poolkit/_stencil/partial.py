@@ -43,8 +43,8 @@ class Partial(Rule):
         return self.rule.idempotent
 
     @property
-    def bulk(self) -> int:
-        return self.rule.bulk
+    def code_size(self) -> int:
+        return self.rule.code_size
 
     @property
     def numbering(self) -> str | None:

@@ -114,7 +114,7 @@ def _in_scratch(offset: int, shape: list[int], itemsize: int) -> _Strided:
 
 
 def _in_place(stencil: Stencil, operand: Operand) -> _Strided:
-    ref = stencil.refs[stencil.number(operand.name)]
+    ref = stencil.refs[stencil.operand_index(operand.name)]
     return _Strided(ref, tuple(stencil.strides(operand.name)))
 
 

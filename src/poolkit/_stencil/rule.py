@@ -99,7 +99,7 @@ class Rule:
         return False
 
     @property
-    def bulk(self) -> int:
+    def code_size(self) -> int:
         """The size of the code that reads and finishes, as a multiple of a sum's."""
         return 1
 

@@ -34,7 +34,7 @@ class Operands:
         return self.frame.locate(self.stencil, name, [each.position for each in at], lanes)
 
     def load(self, name: str, at: Sequence[Index]) -> Value:
-        index = self.stencil.number(name)
+        index = self.stencil.operand_index(name)
         operand, stride = self.stencil.operands[index], self.stencil.dims[-1].strides[index]
         repeats = isinstance(stride, int) and stride == 0
         lanes = 1 if repeats else lanes_of(at[-1].coordinate)

@@ -103,10 +103,14 @@ class Stencil:
 
     def strides(self, name: str) -> list[Number]:
         """An operand's stride along each dimension, in bytes."""
-        index = self.number(name)
+        index = self.operand_index(name)
         return [dim.strides[index] for dim in self.dims]
 
-    def number(self, name: str) -> int:
+    def operand(self, name: str) -> Operand:
+        return self.operands[self.operand_index(name)]
+
+    def operand_index(self, name: str) -> int:
+        """An operand's position in `operands`, `refs` and each dimension's strides."""
         return [operand.name for operand in self.operands].index(name)
 
     def shape(self, operand: Operand) -> list[Number]:

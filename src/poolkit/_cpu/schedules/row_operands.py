@@ -132,7 +132,7 @@ class RowOperands(Operands):
         return ((self.dim.targets - 1) % (self.row.cells * self.cell) + 1) * self.row.channels
 
     def load(self, name: str, at: Sequence[Index]) -> Value:
-        operand = self.stencil.operands[self.stencil.number(name)]
+        operand = self.stencil.operand(name)
         if operand.is_source:
             return self.load_source(operand, at)
         pointer, type = self._target(operand, at), operand.type.times(self.lanes * self.cell)

@@ -25,9 +25,7 @@ class ShiftedOperands(Operands):
     def locate(self, name: str, at: Sequence[Index], lanes: int) -> Pointer:
         pointer, stencil = super().locate(name, at, lanes), self.stencil
         if self._prefetch_distance and lanes > 1:
-            (
-                pointer + self._prefetch_distance * stencil.operands[stencil.number(name)].size
-            ).prefetch()
+            (pointer + self._prefetch_distance * stencil.operand(name).size).prefetch()
         return pointer
 
     def store(self, at: Sequence[Index], results: dict[str, Value]) -> None:

@@ -12,7 +12,6 @@ from poolkit._gpu.builder import SECTOR, WARP
 from poolkit._gpu.candidates import Splits, candidates
 from poolkit._gpu.kernel import Chip, aligned_lanes, describe_splits, dynamic_grid
 from poolkit._ir.values import Value, ceil_div
-from poolkit._stencil.access import Taps
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.sites import Operands
@@ -60,7 +59,7 @@ def _unread(stencil: Stencil) -> float:
     """The sources that lie between windows, in whole sectors, as a share of the traffic."""
     read = 1.0
     for dim in stencil.dims:
-        windows = dim.access.regular if isinstance(dim.access, Taps) else None
+        windows = dim.regular if dim.access and dim.access.forward else None
         if windows and abs(dim.strides[0]) >= 2 * SECTOR:
             read *= min(windows.window / windows.stride, windows.spacing / windows.dilation)
     return (1 - read) * costs.source_share(stencil)

@@ -148,7 +148,7 @@ class SharedCopy:
         corner: Sequence[Number],
     ) -> None:
         self._layout, self._builder, self._corner = layout, builder, corner
-        self._operand = stencil.operands[stencil.number(layout.name)]
+        self._operand = stencil.operand(layout.name)
         self._shape, self._strides = stencil.shape(self._operand), stencil.strides(layout.name)
         self._known_aligned = layout.statically_aligned or layout.aligned is True
         self._end = frame.bounds(stencil, self._operand)[1]
