@@ -161,7 +161,7 @@ class PrecompiledGpu(Gpu):
 
     binaries: dict = field(default_factory=dict, compare=False)
 
-    def load(self, template):
+    def load(self, label, template):
         return driver.load(0, SYMBOL, self.binaries[repr(template)])
 
 

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 from ._arrays import Adapter, adapter_for, device_at
 from ._arrays.base import Array
 from ._problem.arguments import check_like
+from ._problem.bounded_cache import BoundedCache
 from ._problem.dtypes import UINT8
 from ._problem.jobs import Job, Spec
 from ._problem.layout import Layout, Order, alignment, dense, share_memory
 from ._problem.lock import GENERATING
-from ._problem.recent import Recent
 
 if TYPE_CHECKING:
     from ._plan import Plan
 
-_calls: Recent[Hashable, "Call"] = Recent(1024)
+_calls: BoundedCache[Hashable, "Call"] = BoundedCache(1024)
 
 
 @functools.cache

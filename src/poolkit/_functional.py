@@ -8,7 +8,7 @@ from ._arrays import is_traced
 from ._arrays.base import Array
 from ._options import Ints, OutputSize, Padding
 from ._pool import Pool
-from ._problem.recent import Recent
+from ._problem.bounded_cache import BoundedCache
 
 _WINDOWED = "window", "stride", "padding", "dilation", "ceil_mode", "axes", "nan"
 _SELECTING = *_WINDOWED, "return_indices"
@@ -17,7 +17,7 @@ _SUMMING = *_WINDOWED, "dtype"
 _NORMING = *_WINDOWED, "p"
 _ADAPTIVE = "output_size", "axes", "nan"
 
-_pools: Recent[Hashable, Pool] = Recent(256)
+_pools: BoundedCache[Hashable, Pool] = BoundedCache(256)
 
 
 def _pool(

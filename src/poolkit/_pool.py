@@ -11,12 +11,13 @@ from ._arrays.base import Array
 from ._options import Ints, OutputSize, Padding
 from ._problem import arguments
 from ._problem.axis import Axis, Bins, padded_windows, same_windows
+from ._problem.bounded_cache import BoundedCache
 from ._problem.dtypes import FLOAT32, DType, as_dtype
 from ._problem.jobs import Backward, Forward, Indices
 from ._problem.kinds import KINDS
 from ._problem.layout import alignment
+from ._problem.memo import cached_property
 from ._problem.problem import Divisor, Problem, Reduction
-from ._problem.recent import Recent
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,9 +100,9 @@ class Pool:
         outputs = call([x]) if out is None else _engine.run(call.job, x, out=out)
         return tuple(outputs) if self.return_indices else outputs[0]
 
-    @functools.cached_property
-    def _calls(self) -> Recent[Hashable, _engine.Call]:
-        return Recent(256)
+    @cached_property
+    def _calls(self) -> BoundedCache[Hashable, _engine.Call]:
+        return BoundedCache(256)
 
     def vjp(self, x: Array) -> tuple[Any, Callable[..., Array]]:
         """What a call gives, and `backward(dy, *, out=None)`, which gives dx any number of times.

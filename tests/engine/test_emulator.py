@@ -1,5 +1,6 @@
 """The host emulator catches what it claims to."""
 
+import ctypes
 from dataclasses import dataclass
 
 import pytest
@@ -9,6 +10,8 @@ from support.emulator import emulator
 
 from poolkit._gpu.kernel import GpuKernel
 from poolkit._ir.values import I32
+from poolkit._native.launches import Table, entry_from_python
+from poolkit._stencil.parameters import abstract
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,10 @@ class Neighbours(GpuKernel):
 def run(distance, barrier):
     stencil = Bench(cases.draw(1), emulator()).steps()[0].kernel.stencil
     kernel = Neighbours(stencil, distance, barrier)
-    return Bench(cases.draw(1), emulator()).launcher(kernel)(bytes(64), 0)
+    launch = emulator().launch("neighbours", kernel, *abstract(kernel, specialise=True))
+    table = Table(ctypes.addressof(launch), count=1, frame_words=8)
+    if status := entry_from_python()(ctypes.addressof(table), bytes(64), 0):
+        raise emulator().error(status)
 
 
 @pytest.mark.parametrize(

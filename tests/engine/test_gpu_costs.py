@@ -13,7 +13,9 @@ from support.emulator import emulator
 
 from poolkit._gpu import costs
 from poolkit._gpu.kernel import Chip
+from poolkit._gpu.runtime import launch
 from poolkit._gpu.weights import Weights
+from poolkit._native.function import compiled
 
 H200 = Chip(132, 227 << 10, 132 << 17)
 SMALL = {
@@ -108,8 +110,9 @@ def test_workers_assemble_the_kernels_that_are_then_loaded(tool, monkeypatch):
     compiler, loaded = tool.Compiler(H200, 90, "ptxas"), []
     assert not list(tool.compile_cases([SMALL], compiler, 1, deadline=time.monotonic()))
     ((case, tiles, binaries),) = tool.compile_cases([SMALL], compiler, 1, time.monotonic() + 600)
-    monkeypatch.setattr(tool.driver, "load", lambda gpu, symbol, binary: loaded.append(binary))
-    monkeypatch.setattr(tool.driver, "launcher", lambda *_: lambda frame, stream: None)
+    monkeypatch.setattr(tool.driver, "load", lambda gpu, symbol, binary: loaded.append(binary) or 0)
+    monkeypatch.setattr(tool.driver, "context", lambda gpu: 0)
+    monkeypatch.setattr(launch, "start", lambda: compiled("nothing", lambda f: None, {}))
     device = tool.PrecompiledGpu(0, "any", tool.target_for(90), H200, binaries=binaries)
     tool.time_case(case, tiles, device, HostTimer())
     assert len(set(loaded)) == len(tiles) > 1

@@ -17,6 +17,9 @@ from poolkit._gpu.ptx import ptx
 from poolkit._gpu.schedules.direct import DirectKernel
 from poolkit._gpu.targets import GENERATIONS, target_for
 from poolkit._ir import compiler
+from poolkit._native import linker
+from poolkit._native.function import source
+from poolkit._native.host import for_system
 from poolkit._plan import Plan
 from poolkit._problem.axis import padded_windows
 from poolkit._problem.dtypes import BOOL, DTYPES, FLOAT32, UINT8
@@ -48,12 +51,31 @@ def test_cpu_code_has_no_undefined_symbol(target):
     assert count > 39
 
 
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_windows_code_links_by_itself(target):
+    """Its constants are its own, and a large frame needs no function of the C library."""
+    target, count = for_system(target, "win32"), 0
+    for template in templates(Cpu(target), every_kind_and_dtype()[::4]):
+        assert linker.link(compiler.to_object(template.source("kernel", target), target))
+        count += 1
+    assert count > 9
+    text = source(lambda f, n: f.words(n).address + f.words(4096).address, "frame", target, [])
+    assert ("win64cc" in text) == (target.name != "neon")
+    assert linker.link(compiler.to_object(text, target))
+
+
+def test_code_that_needs_a_library_is_refused():
+    text = "declare void @memcpy()\ndefine void @kernel() { call void @memcpy()\nret void }"
+    with pytest.raises(RuntimeError, match="calls memcpy"):
+        linker.link(compiler.to_object(text, next(iter(TARGETS))))
+
+
 @pytest.mark.parametrize("generation", GENERATIONS)
 def test_gpu_code_has_no_undefined_symbol_and_assembles(generation, tmp_path):
     device, count = Gpu(0, "any", target_for(generation), Chip(1, 64 << 10)), 0
     for template in templates(device, every_kind_and_dtype()[generation % 3 :: 2]):
         text = ptx(template, "kernel", device.target)
-        assert not re.findall(r"\.func|\bcall\b", text)
+        assert not re.findall(r"\.func|\bcall\b", text) and ".maxntid 256" in text
         if shutil.which("ptxas"):
             (tmp_path / "kernel.ptx").write_text(text)
             command = ["ptxas", "-O0", f"-arch=sm_{generation}", "kernel.ptx"]

@@ -11,8 +11,8 @@ from poolkit import Pool
 from poolkit._cpu.device import host
 from poolkit._ir import cache, compiler
 from poolkit._plan import plan
+from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.jobs import Forward
-from poolkit._problem.recent import Recent
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory accounts")
 
@@ -24,9 +24,10 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's mem
 )
 def test_200_sizes_compile_at_most_10_kernels(pool, monkeypatch):
     kernels, load = set(), cache.load
-    monkeypatch.setattr(plan, "_specialised", Recent(16))
+    Pool("sum", 2)(numpy.ones(2))  # the native entry and the thread pool are no kernels
+    monkeypatch.setattr(plan, "_specialised", BoundedCache(16))
     monkeypatch.setattr(
-        cache, "load", lambda what, *rest: kernels.add(repr(what)) or load(what, *rest)
+        cache, "load", lambda *arguments: kernels.add(repr(arguments[:2])) or load(*arguments)
     )
     for height, width in numpy.random.default_rng(0).integers(60, 200, (200, 2)):
         assert (pool(numpy.ones((1, 2, height, width), "float32")) == 1).all()

@@ -10,9 +10,9 @@ import pytest
 from robustness.scripts import finish, run, start
 
 import poolkit
-from poolkit._cpu.runtime import loader
 from poolkit._cpu.targets import TARGETS
 from poolkit._ir import cache
+from poolkit._native import loader
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def builds(what="kernel"):
     """Whether a new process would have to compile it."""
     built, code = [], f"the code of {what}".encode()
     cache._loaded.clear()
-    assert cache.load(what, 0, lambda _: built.append(1) or code, lambda _, got: got) == code
+    assert cache.load("a", what, 0, lambda _: built.append(1) or code, lambda _, got: got) == code
     return bool(built)
 
 
@@ -56,10 +56,11 @@ def test_a_sound_entry_under_anothers_name_is_rebuilt(home):
 
 
 def test_each_instruction_set_has_its_own_entries(home, monkeypatch):
-    monkeypatch.setattr(loader, "_link", lambda symbol, code: code)
+    monkeypatch.setattr(loader, "_place", lambda symbol, code: code)
     for target in TARGETS:
         head = f'target triple = "{target.triple}"\n'
-        loader.load("empty", target, f"{head}define void @{{}}() {{{{ ret void }}}}".format)
+        text = f"{head}define void @{{}}() nounwind {{{{ ret void }}}}"
+        loader.load("empty", None, target, text.format)
     assert len(list(home.iterdir())) == len(TARGETS)
 
 

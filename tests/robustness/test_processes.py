@@ -1,11 +1,15 @@
 """Threads, workers, signals and the end of the interpreter."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 from robustness.scripts import run
 
 import poolkit
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's accounts of a process")
 
 
 def test_eight_threads_call_and_compile_at_once(tmp_path):
@@ -65,13 +69,143 @@ def test_a_child_forked_while_another_thread_loads_the_generator(tmp_path):
     assert run(tmp_path, code) == "0"
 
 
+def test_a_child_forked_while_another_thread_plans(tmp_path):
+    code = """
+    import os, threading, time, warnings
+    from poolkit._rules.extremum import Extremum
+
+    warnings.simplefilter("ignore", DeprecationWarning)
+    check()
+    operands, planning = Extremum.operands, threading.Event()
+
+    def slow(rule):  # which a cached property of the stencil calls
+        if threading.current_thread() is not threading.main_thread() and not planning.is_set():
+            planning.set()
+            time.sleep(1)
+        return operands.fget(rule)
+
+    Extremum.operands = property(slow)
+    threading.Thread(target=check, args=(3,)).start()
+    planning.wait()
+    if os.fork() == 0:
+        check(4)
+        os._exit(0)
+    print(os.wait()[1])
+    """
+    assert run(tmp_path, code) == "0"
+
+
+@on_linux
+def test_a_child_that_first_imports_poolkit_after_its_parent_ran_pytorch():
+    code = """if True:
+    import os, signal, torch
+
+    torch.set_num_threads(2)
+    x = torch.ones(4096, 1024).relu().numpy()
+    if os.fork() == 0:
+        signal.alarm(150)
+        import poolkit
+
+        poolkit.set_num_threads(2)
+        os._exit(int(poolkit.max_pool(x, 2).min() != 1))
+    raise SystemExit(os.wait()[1] != 0)
+    """
+    assert subprocess.run([sys.executable, "-Wignore", "-c", code]).returncode == 0
+
+
+@on_linux
+@pytest.mark.parametrize("ours", [3, 12])
+def test_pytorchs_workers_are_not_ended_and_started_again(tmp_path, ours):
+    code = f"""
+    import os, torch
+
+    torch.set_num_threads(8)
+    poolkit.set_num_threads({ours})
+    x, seen = torch.ones(1, 256, 56, 56), []
+    for _ in range(20):
+        assert poolkit.max_pool(x.relu(), (3, 3), 2, 1).numpy().all()
+        seen.append(set(os.listdir("/proc/self/task")))
+    print(len(set().union(*seen) - seen[0]))
+    """
+    assert run(tmp_path, code, OMP_WAIT_POLICY="passive") == "0"
+
+
+@on_linux
+def test_100_000_kernels_take_few_mappings(tmp_path):
+    code = """
+    import ctypes, pathlib
+    from poolkit._ir import compiler
+    from poolkit._native import function, linker, loader
+    from poolkit._native.host import baseline
+
+    def mappings():
+        return len(pathlib.Path("/proc/self/maps").read_bytes().splitlines())
+
+    def emit(f):
+        return f.imported("answer")
+
+    # One image with 100,000 tables of imports, each placed anew.
+    before = mappings()
+    text = function.source(emit, "f", baseline(), ["answer"])
+    image = linker.link(compiler.to_object(text, baseline()))
+    loaded = [loader._place("f", image + n.to_bytes(8, "little")) for n in range(100_000)]
+    assert all(ctypes.CFUNCTYPE(ctypes.c_int64)(loaded[n])() == n for n in range(0, 100_000, 99))
+    check()
+    print(mappings() - before)
+    """
+    assert int(run(tmp_path, code)) < 400
+
+
+@on_linux
+def test_a_process_that_may_not_make_memory_executable_is_told_so(tmp_path):
+    code = """
+    import ctypes
+
+    if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))):  # PR_SET_MDWE
+        raise SystemExit(print("no such rule"))
+    try:
+        check()
+    except PermissionError as error:
+        print(error)
+    """
+    output = run(tmp_path, code)
+    if output == "no such rule":
+        pytest.skip("needs Linux 6.3")
+    assert "may not make memory executable" in output
+
+
+@on_linux
+def test_perf_is_told_each_kernels_schedule_and_rule(tmp_path):
+    code = """
+    import os, pathlib
+
+    check()
+    names = pathlib.Path(f"/tmp/perf-{os.getpid()}.map")
+    print(names.read_text())
+    names.unlink()
+    """
+    assert " poolkit_rows_extremum_" in run(tmp_path, code, PYTHONPERFSUPPORT=1)
+
+
+def test_a_python_without_the_name_of_large_pages(tmp_path):
+    code = """
+    import mmap
+
+    vars(mmap).pop("MADV_HUGEPAGE", None)
+    import torch
+
+    print(poolkit.max_pool(torch.ones(2048, 2048), 2).numpy().all())
+    """
+    assert run(tmp_path, code) == "True"
+
+
 def test_kernels_load_among_huge_mappings(tmp_path):
     """As CUDA makes. A kernel must stay within 2 GiB of its constants."""
     code = """
     import functools, mmap
     from poolkit._ir.builder import Builder
     from poolkit._ir.pointer import Pointer
-    from poolkit._cpu.runtime import loader
+    from poolkit._native import loader
     from poolkit._cpu import targets
 
     def source(count, symbol):
@@ -84,7 +218,7 @@ def test_kernels_load_among_huge_mappings(tmp_path):
     for n in range(120):
         sizes = [3 << 30, *[4096] * (n * 7 % 40)]
         kept += [mmap.mmap(-1, size, mmap.MAP_PRIVATE, 0) for size in sizes]
-        loader.load(("constants", n), target, functools.partial(source, 1 + n % 3 * n * 4))
+        loader.load("constants", n, target, functools.partial(source, 1 + n % 3 * n * 4))
     print("loaded")
     """
     assert run(tmp_path, code) == "loaded"
@@ -142,19 +276,19 @@ def test_ctrl_c_ends_a_very_long_call(tmp_path, threads, shape):
 
 def test_ctrl_c_just_after_linking_leaves_the_kernel_usable(tmp_path):
     code = """
-    from poolkit._cpu.runtime import loader
+    from poolkit._native import loader
 
-    link = loader._link
+    link = loader._place
 
     def interrupted(*arguments):
         link(*arguments)
         raise KeyboardInterrupt
 
-    loader._link = interrupted
+    loader._place = interrupted
     try:
         check()
     except KeyboardInterrupt:
-        loader._link = link
+        loader._place = link
         check()
         print("recovered")
     """

@@ -1,11 +1,11 @@
 """What the stress run asks of each way into poolkit."""
 
-import functools
 from dataclasses import replace
 
 from support.cases import FLOATS
 
 from poolkit._problem.axis import Bins
+from poolkit._problem.memo import cached_property
 
 from .trial import Trial
 
@@ -23,7 +23,7 @@ class Front:
     def __init__(self, name, device, arrays, share=1.0):
         self.name, self.device, self._arrays, self.share = name, device, arrays, share
 
-    @functools.cached_property
+    @cached_property
     def arrays(self):
         return self._arrays(self.device)
 

@@ -1,14 +1,15 @@
 """Runs a case's jobs on a device and compares them with the reference."""
 
+import math
 import random
 
 import numpy
 
 from poolkit import _reference
 from poolkit._plan import Plan
+from poolkit._plan.plan import forget_shapes
 from poolkit._problem.axis import Windows
 from poolkit._problem.jobs import Backward, Blend, Forward, Indices, Select
-from poolkit._stencil.parameters import abstract
 
 from . import cases, emulator
 from .memory import guarded_array, guarded_bytes, random_layout
@@ -48,7 +49,8 @@ class Bench:
         align = numpy.gcd.reduce([16, *addresses]).item()
         plan = Plan(job, [layout.strides for layout in layouts], self.device, align)
         self.ran += [step.schedule for step in plan.steps]
-        plan._launches = [self.launcher(step.kernel) for step in plan.steps]
+        forget_shapes()
+        plan.compile(0 if self.shared else math.inf)
         scratch = guarded_bytes(plan.scratch, at_end, 16)
         before = [raw.copy() for raw in raws]
         self.execute(plan, addresses, raws, scratch, alpha, beta)
@@ -59,10 +61,6 @@ class Bench:
                 array[...] = numpy.ndarray(array.shape, array.dtype, was, offset, array.strides)
             assert (raw == was).all(), f"bytes beside {specs[number].name}'s own were written"
         return outputs
-
-    def launcher(self, kernel):
-        template, arguments = abstract(kernel, specialise=not self.shared)
-        return self.device.launcher(self.device.load(template), kernel, arguments)
 
     def steps(self):
         """The passes of the case's training step, or else of its forward pass, without running."""

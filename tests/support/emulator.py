@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import numpy
 
-from poolkit._cpu.runtime import loader
 from poolkit._cpu.targets import runnable
 from poolkit._gpu.builder import CHUNK, MAX_THREADS, PtxBuilder
 from poolkit._gpu.device import Gpu
@@ -23,6 +22,9 @@ from poolkit._ir.builder import VOID, Builder
 from poolkit._ir.convert import narrow, widen
 from poolkit._ir.pointer import SHARED, Pointer
 from poolkit._ir.values import I16, I64, U8, Value, compare, equal, is_nan, select
+from poolkit._native import loader
+from poolkit._native.function import address_of
+from poolkit._native.launches import Launch
 from poolkit._problem.dtypes import BFLOAT16, FLOAT16
 
 from .memory import guarded_bytes
@@ -93,7 +95,7 @@ class HostBuilder(PtxBuilder):
     def word(self, number):
         return self._constant_word("%words", 8 * number)
 
-    def number(self, blocks):
+    def block_id(self, blocks):
         return self._constant_word("%record", _BLOCK).assume(0, blocks - 1).to(self.index_type)
 
     @property
@@ -115,9 +117,9 @@ class HostBuilder(PtxBuilder):
 
     def check_access(self, address, space, size, align, writes):
         check = Pointer.at(self._constant_word("%record", _CHECK)).base
-        numbers = ", ".join(f"i64 {int(n)}" for n in (size, align, space == SHARED, writes))
-        template = f"call void {{0.name}}(ptr %record, i64 {{1.name}}, {numbers})"
-        self.effect(VOID, template, check, Pointer(address).address)
+        numbers = [self.constant(I64, int(n)) for n in (size, align, space == SHARED, writes)]
+        record = Pointer.named(self, "%record").base
+        self.call(I64, check, record, Pointer(address).address, *numbers)
 
     def half_extreme(self, name, half, a, b):
         dtype = BFLOAT16 if half == "bfloat" else FLOAT16
@@ -137,38 +139,66 @@ class HostBuilder(PtxBuilder):
         return compare(test[:2], widen(a, dtype), widen(b, dtype), test.endswith("u")).spread(I16)
 
 
+_kernels, _failures = [], []
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(Launch), ctypes.c_void_p, ctypes.c_void_p)
+def _start(launch, words, stream):
+    """An emulated launch's `start`. Its context is its kernel's place in `_kernels`."""
+    try:
+        _run_blocks(launch[0], words)
+    except BaseException as error:
+        _failures.append(error)
+        return 1
+    return 0
+
+
+def _run_blocks(launch, words):
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(launch.code)
+    check = loader.load("checker", _FAULT_NAMES, runnable()[0], _checker)
+    size = launch.shared_bytes
+    shared, shadow = guarded_bytes(size, align=CHUNK), numpy.zeros((size, 2), "int64")
+    addresses = shared.ctypes.data, shadow.ctypes.data
+    record = numpy.array([0, addresses[0], size, addresses[1], 0, 0, check, 0, fence.value])
+    for block in range(launch.end):
+        shared[:], record[_BLOCK // 8] = 0xFF - block % 2 * 0x80, block
+        function(words, record.ctypes.data)
+    faults = [name for bit, name in enumerate(_FAULT_NAMES) if record[0] >> bit & 1]
+    assert not faults, f"{' and '.join(faults)} in {_kernels[launch.context]}"
+
+
 @dataclass(frozen=True)
 class Emulator(Gpu):
-    def load(self, template):
+    def load(self, label, template):
         if os.environ.get("POOLKIT_TEST_PTX"):  # LLVM's other backend has faults of its own
             target = target_for(90 if self.target.half_extremes else 75)
-            what = "emulator's PTX", template, target
+            text = functools.partial(ptx, template, target=target)
             cache.load(
-                what, "emulator", lambda name: ptx(template, name, target).encode(), lambda *_: None
+                label, (template, target), "ptx", lambda name: text(name).encode(), lambda *_: None
             )
 
         def source(symbol):
             return template.source(symbol, HostBuilder(self.target, template.stencil.wide))
 
-        return loader.load(("emulator", template), self.target, source)
+        return loader.load(f"emulated_{label}", template, self.target, source)
 
-    def launcher(self, code, kernel, arguments):
+    def launch(self, label, kernel, template, arguments):
         assert 0 < kernel.threads <= MAX_THREADS and kernel.shared_bytes <= self.chip.shared_bytes
-        function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(code)
-        check = loader.load(("emulator's checker", _FAULT_NAMES), runnable()[0], _checker)
+        _kernels.append(kernel)
+        return Launch.of(
+            arguments,
+            start=address_of(_start),
+            code=self.load(label, template),
+            context=len(_kernels) - 1,
+            end=kernel.blocks,
+            shared_bytes=kernel.shared_bytes,
+        )
 
-        def launch(frame, stream):
-            size = kernel.shared_bytes
-            shared, shadow = guarded_bytes(size, align=CHUNK), numpy.zeros((size, 2), "int64")
-            words = [0, shared.ctypes.data, size, shadow.ctypes.data, 0, 0, check, 0, fence.value]
-            record = numpy.array(words)
-            for block in range(kernel.blocks):
-                shared[:], record[_BLOCK // 8] = 0xFF - block % 2 * 0x80, block
-                function(arguments + frame, record.ctypes.data)
-            faults = [name for bit, name in enumerate(_FAULT_NAMES) if record[0] >> bit & 1]
-            assert not faults, f"{' and '.join(faults)} in {kernel}"
+    def may_load(self, stream):
+        return True
 
-        return launch
+    def error(self, status):
+        return _failures.pop()
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from .checks import Bench
 
 class GpuBench(Bench):
     def execute(self, plan, addresses, raws, scratch, alpha, beta):
-        with driver.current(self.device.number):
+        with driver.current(self.device.ordinal):
             # Each copy ends where its allocation does, which is what a sanitizer can see.
             hosts = [raw.ctypes.data for raw in (*raws, scratch)]
             sizes = [raw.size for raw in (*raws, scratch)]

@@ -1,6 +1,5 @@
 """Is a result right? The reference is too slow for a whole row, so it judges the last corner."""
 
-import functools
 from dataclasses import replace
 
 import numpy
@@ -9,6 +8,7 @@ from poolkit import _reference
 from poolkit._arrays.base import Array
 from poolkit._problem.axis import Axis
 from poolkit._problem.dtypes import FLOAT64
+from poolkit._problem.memo import cached_property
 from poolkit._problem.problem import Problem
 
 from .rigs import to_numpy
@@ -43,11 +43,11 @@ class Corner:
             dy[self._outputs] = own
             self._dy = to_numpy(own)
 
-    @functools.cached_property
+    @cached_property
     def _y(self) -> Array:
         return _reference.forward(self._problem, self._x)
 
-    @functools.cached_property
+    @cached_property
     def _dx(self) -> Array:
         return _reference.backward(self._problem, self._x, self._dy)
 

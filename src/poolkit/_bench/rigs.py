@@ -17,6 +17,7 @@ import numpy
 import poolkit
 from poolkit._arrays.base import Array
 from poolkit._problem.dtypes import DTYPES
+from poolkit._problem.memo import cached_property
 
 from .rows import Row
 
@@ -208,7 +209,7 @@ class Gpu(Rig):
     def wait(self) -> None:
         self.torch.cuda.synchronize()
 
-    @functools.cached_property
+    @cached_property
     def _bandwidth(self) -> float:
         source = self._noise([self._COPY_BYTES // 4])
         target = source.clone()

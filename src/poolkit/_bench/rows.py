@@ -1,6 +1,5 @@
 """What is timed: a layer on an input of one shape, memory layout and dtype."""
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from poolkit._pool import Pool
 from poolkit._problem import arguments
 from poolkit._problem.dtypes import DTYPES
 from poolkit._problem.kinds import KINDS
+from poolkit._problem.memo import cached_property
 from poolkit._problem.problem import Problem
 
 LAYOUTS = ("first", "last")
@@ -39,7 +39,7 @@ class Row:
     def __str__(self) -> str:
         return f"{self.name} {self.layout} {self.dtype}"
 
-    @functools.cached_property
+    @cached_property
     def problem(self) -> Problem:
         return self.pool._problem(self.shape, DTYPES[self.dtype])
 

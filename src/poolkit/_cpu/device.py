@@ -1,22 +1,22 @@
 """The CPU as a device."""
 
-import ctypes
 import functools
 from dataclasses import dataclass
 
+from poolkit._ir import compiler
 from poolkit._ir.target import Target
+from poolkit._native import loader
+from poolkit._native.launches import Launch
 from poolkit._stencil.stencil import Stencil
-from poolkit._tiles.device import Launch, Schedule
+from poolkit._tiles.device import Schedule
 
 from .kernel import CpuKernel
-from .runtime import loader, threads, workers
+from .runtime import thread_pool
 from .schedules import SCHEDULES, slabs
 from .targets import runnable
 
 # Ctrl-C is heard between bursts of about a tenth of a second for each thread.
 _BURST_COST = 1 << 31
-
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
 
 
 @dataclass(frozen=True)
@@ -39,28 +39,34 @@ class Cpu:
         return crowded and bool(slabs.declines(stencil, self.target))
 
     def parts(self, stencil: Stencil) -> int:
-        """The same for any number of threads, since it sets the order of a sum."""
+        """The count is the same for any number of threads, since it sets the order of a sum."""
         inner = stencil.dims[-1]
         together = 1 if inner.access else min(inner.targets, 64)
         return min(256 * together // stencil.targets, stencil.volume * together >> 14)
 
-    def load(self, template: CpuKernel) -> int:
-        return loader.load(template, self.target, lambda name: template.source(name, self.target))
+    def launch(
+        self, label: str, kernel: CpuKernel, template: CpuKernel, arguments: bytes
+    ) -> Launch:
+        source = functools.partial(template.source, isa=self.target)
+        cost = kernel.cost * kernel.stencil.rule.code_size
+        return Launch.of(
+            arguments,
+            start=thread_pool.start(),
+            code=loader.load(label, template, self.target, source),
+            end=kernel.units,
+            threads=kernel.most_threads,
+            burst=max(kernel.units * _BURST_COST // cost, 1) if cost >= _BURST_COST else 0,
+        )
 
-    def launcher(self, code: int, kernel: CpuKernel, arguments: bytes) -> Launch:
-        units, function = kernel.units, _Function(code)
-        most, cost = kernel.most_threads, kernel.cost * kernel.stencil.rule.code_size
-        if most < 2 and cost < _BURST_COST:
-            return lambda frame, _: function(arguments + frame, 0, units, 0)
-        if cost < _BURST_COST:
-            return lambda frame, _: workers.run(code, arguments + frame, 0, units, most)
+    def code(self, label: str, template: CpuKernel, language: str) -> str:
+        text = template.source(label, self.target)
+        return text if language == "llvm" else compiler.to_assembly(text, self.target)
 
-        def launch(frame: bytes, _: int) -> None:
-            step = max(units * _BURST_COST // cost, 1) * threads.get_num_threads()
-            for first in range(0, units, step):
-                workers.run(code, arguments + frame, first, min(first + step, units), most)
+    def may_load(self, queue: int) -> bool:
+        return True
 
-        return launch
+    def error(self, status: int) -> Exception:
+        return AssertionError(f"a CPU's launch cannot fail, but gave {status}")
 
 
 @functools.cache

@@ -28,7 +28,9 @@ class PtxBuilder(Builder):
     def kernel(self, symbol: str) -> str:
         self.declare(f"%Words = type {{[{self._words} x i64]}}")
         signature = f"ptx_kernel void @{symbol}(%Words %words)"
-        return self.module(signature, f'"nvvm.maxntid"="{MAX_THREADS}"')
+        # Here and in `phase` the spelling is LLVM 20's, which later versions upgrade.
+        limit = f'!1 = !{{ptr @{symbol}, !"maxntidx", i32 {MAX_THREADS}}}'
+        return f"{self.module(signature)}!nvvm.annotations = !{{!1}}\n{limit}\n"
 
     def word(self, number: int) -> Value:
         self._words = max(self._words, number + 1)
@@ -39,8 +41,8 @@ class PtxBuilder(Builder):
         register = self.pure(I32, f"call i32 @llvm.nvvm.read.ptx.sreg.{name}.x()")
         return register.assume(0, limit - 1).to(self.index_type)
 
-    def number(self, blocks: Number) -> Value:
-        """This block's, in a launch of so many."""
+    def block_id(self, blocks: Number) -> Value:
+        """This block's index, in a launch of so many."""
         return self._register("ctaid", blocks)
 
     @property
@@ -51,7 +53,7 @@ class PtxBuilder(Builder):
     def phase(self, threads: Number, body: Callable[[Value], None]) -> None:
         """`body(thread)` on each thread, after all that earlier phases did."""
         if self._phases:
-            self._call("barrier.cta.sync.aligned.all", self.constant(I32, 0))
+            self._call("barrier0")
         self._phases += 1
         body(self._register("tid", threads))
         if self._copying:

@@ -2,24 +2,24 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 from poolkit._ir import cache
 from poolkit._ir.target import Target
+from poolkit._native.launches import Launch
 from poolkit._stencil.stencil import Stencil
-from poolkit._tiles.device import Launch, Schedule
+from poolkit._tiles.device import Schedule
 
-from .builder import CHUNK
+from .builder import CHUNK, PtxBuilder
 from .kernel import Chip, GpuKernel
 from .ptx import ptx
-from .runtime import driver
+from .runtime import driver, launch
 from .schedules import SCHEDULES
 from .targets import target_for
 
 
 @dataclass(frozen=True)
 class Gpu:
-    number: int
+    ordinal: int
     name: str
     target: Target
     chip: Chip
@@ -39,28 +39,52 @@ class Gpu:
         if max(dim.overlap for dim in stencil.dims) > 3:
             return 1
         inner = stencil.dims[-1]
-        # A team puts up to a block on each contiguous window; elsewhere a thread takes a vector.
-        together = min(inner.length // 4, 256) or 1 if inner.access else 1
-        threads = stencil.targets * together // (1 if inner.access else 4) or 1
+        if inner.access:  # up to a block's threads share each contiguous window
+            together = max(min(inner.length // 4, 256), 1)
+            threads = stencil.targets * together
+        else:  # a thread takes a vector of windows
+            together, threads = 1, max(stencil.targets // 4, 1)
         return min(1024 * self.chip.sm_count // threads, stencil.volume // together // 32)
 
-    def load(self, template: GpuKernel) -> Any:
+    def load(self, label: str, template: GpuKernel) -> int:
+        """The driver's handle of an abstracted kernel."""
         return cache.load(
+            label,
             (template, self.target),
-            self.number,
+            self.ordinal,
             lambda symbol: ptx(template, symbol, self.target).encode(),
-            functools.partial(driver.load, self.number),
+            functools.partial(driver.load, self.ordinal),
         )
 
-    def launcher(self, code: Any, kernel: GpuKernel, arguments: bytes) -> Launch:
-        shape = int(kernel.blocks), int(kernel.threads), kernel.shared_bytes
-        return driver.launcher(self.number, code, *shape, arguments)
+    def launch(
+        self, label: str, kernel: GpuKernel, template: GpuKernel, arguments: bytes
+    ) -> Launch:
+        return Launch.of(
+            arguments,
+            start=launch.start(),
+            code=self.load(label, template),
+            context=int(driver.context(self.ordinal)),
+            end=kernel.blocks,
+            threads=kernel.threads,
+            shared_bytes=kernel.shared_bytes,
+        )
+
+    def code(self, label: str, template: GpuKernel, language: str) -> str:
+        if language == "llvm":
+            return template.source(label, PtxBuilder(self.target, template.stencil.wide))
+        return ptx(template, label, self.target)
+
+    def may_load(self, queue: int) -> bool:
+        return not driver.is_capturing(self.ordinal, queue)
+
+    def error(self, status: int) -> Exception:
+        return driver.DriverError(f"cuLaunchKernel failed with {driver.status_name(status)}")
 
 
 @functools.cache
-def gpu_at(number: int) -> Gpu:
+def gpu_at(ordinal: int) -> Gpu:
     major, minor, sm_count, shared_bytes = (
-        driver.attribute(number, name)
+        driver.attribute(ordinal, name)
         for name in (
             "COMPUTE_CAPABILITY_MAJOR",
             "COMPUTE_CAPABILITY_MINOR",
@@ -68,6 +92,6 @@ def gpu_at(number: int) -> Gpu:
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
         )
     )
-    name = f"cuda:{number} ({driver.device_name(number)})"
+    name = f"cuda:{ordinal} ({driver.device_name(ordinal)})"
     chip = Chip(sm_count, shared_bytes, small_traffic=sm_count << 17)
-    return Gpu(number, name, target_for(10 * major + minor), chip)
+    return Gpu(ordinal, name, target_for(10 * major + minor), chip)

@@ -52,14 +52,20 @@ class Builder:
         self._numbers = itertools.count()
         self._declarations: dict[str, None] = {}
 
-    def module(self, signature: str, attributes: str = "") -> str:
+    def module(self, signature: str, attributes: str = "", result: Value | None = None) -> str:
         """The finished text; `signature` is what follows `define`."""
-        head = [f'target triple = "{self.target.triple}"', *self._declarations]
-        start = f"define {signature} nounwind {attributes} {{\nentry:"
-        stack = [f"%stack = alloca [{self._stack_size} x i8], align 64"] * bool(self._stack_size)
-        return "\n".join(
-            [*head, start, *stack, *self._scopes[0].lines, "ret void", "}", "!0 = !{}", ""]
-        )
+        self._return(result)
+        if self.target.windows:
+            attributes += ' "probe-stack"="inline-asm"'
+        lines = [f'target triple = "{self.target.triple}"', *self._declarations]
+        lines += [f"define {self._convention}{signature} nounwind {attributes} {{", "entry:"]
+        if self._stack_size:
+            lines.append(f"%stack = alloca [{self._stack_size} x i8], align 64")
+        return "\n".join([*lines, *self._scopes[0].lines, "}", "!0 = !{}", ""])
+
+    @property
+    def _convention(self) -> str:
+        return "win64cc " if self.target.windows and self.target.triple.startswith("x86") else ""
 
     # Expressions
 
@@ -119,7 +125,25 @@ class Builder:
         arguments = ", ".join(f"{type} {{{n}.name}}" for n in range(len(operands)))
         return self.pure(type, f"call {type} @llvm.{name}.{suffix}({arguments})", *operands)
 
+    def call(self, type: Type, function: Value, *arguments: Value, tail: bool = False) -> Value:
+        """Call the C function that a pointer names."""
+        listed = ", ".join(f"{{{n}.type}} {{{n}.name}}" for n in range(1, len(arguments) + 1))
+        start = "musttail call" if tail else "call"
+        template = f"{start} {self._convention}{type} {{0.name}}({listed})"
+        return self.effect(type, template, function, *arguments)
+
     # Control flow
+
+    def _return(self, result: Value | None) -> None:
+        if result is None:
+            self.effect(VOID, "ret void")
+        else:
+            self.effect(VOID, "ret {0.type} {0.name}", result)
+
+    def leave(self, result: Value) -> None:
+        """Return from the function here."""
+        self._return(result)
+        self._splice([], f"unreached{next(self._numbers)}")
 
     def _open(self, block: str, hoists: bool) -> _Scope:
         self._scopes.append(_Scope(block, hoists))
@@ -183,7 +207,7 @@ class Builder:
         step: int,
         batch: int,
     ) -> State:
-        """`fold`, where `body(count, i, carried)` does `batch` turns at once while it can."""
+        """`fold`, where `body(count, i, carried)` does `batch` iterations at once while it can."""
         if batch > 1:
             rounds = ceil_div(maximum(stop - start, 0), step) // batch
             middle = start + rounds * (batch * step)
@@ -243,10 +267,10 @@ class Builder:
         lines = [f"br i1 {guard}, label %{label}, label %{label}.end", f"{label}:", *scope.lines]
         self._splice([*lines, f"br label %{label}.end"], f"{label}.end")
 
-    # Memory. A pointer is a `Pointer`; these are the hooks that a device may override.
+    # The stack, and the hooks that a device's builder may override
 
     def reserve(self, size: int) -> int:
-        """The offset in `%stack` of so many bytes."""
+        """Set aside so many bytes of `%stack`, and give their offset."""
         offset = self._stack_top
         self._stack_top += ceil_div(size, 64) * 64
         self._stack_size = max(self._stack_size, self._stack_top)
@@ -263,7 +287,7 @@ class Builder:
         """Called before every load and store, for a builder that checks them."""
 
     def reciprocal(self, number: Value) -> Value:
-        """Of an ordinary float32, but for its last bit."""
+        """1 / number for a normal float32, right but for its last bit."""
         return 1.0 / number
 
     def small_equal(self, a: Value, b: Value) -> Number:

@@ -39,10 +39,18 @@ def folder() -> Path:
 
 
 def load(
-    what: object, owner: Hashable, build: Callable[[str], bytes], link: Callable[[str, bytes], Code]
+    label: str,
+    what: object,
+    owner: Hashable,
+    build: Callable[[str], bytes],
+    link: Callable[[str, bytes], Code],
 ) -> Code:
-    """`link(symbol, build(symbol))`, once for each `owner` and `repr(what)`."""
-    symbol = "poolkit_" + hashlib.sha256(_GENERATOR + repr(what).encode()).hexdigest()[:40]
+    """`link(symbol, build(symbol))`, once for each `owner`, `label` and `repr(what)`.
+
+    The symbol holds the label, so that a profile says which code ran.
+    """
+    digest = hashlib.sha256(_GENERATOR + repr(what).encode()).hexdigest()
+    symbol = f"poolkit_{label}_{digest[:32]}"
     with GENERATING:
         if (owner, symbol) not in _loaded:
             _loaded[owner, symbol] = link(symbol, _fetch(symbol, build))

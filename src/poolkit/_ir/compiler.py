@@ -14,7 +14,8 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def new_machine(target: Target) -> Any:
+@functools.cache
+def _machine(target: Target) -> Any:
     _initialise()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu,
@@ -22,11 +23,7 @@ def new_machine(target: Target) -> Any:
         opt=2,
         reloc="default" if target.is_gpu else "pic",
         codemodel="default" if target.is_gpu else "small",
-        jit=not target.is_gpu,
     )
-
-
-_machine = functools.cache(new_machine)
 
 
 def _module(text: str, target: Target) -> Any:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from .builder import VOID, Builder
-from .values import I32, I64, U8, Number, Type, Value, compare, shuffle
+from .values import I32, I64, MASK, U8, Number, Type, Value, compare, shuffle
 
 GENERIC, GLOBAL, SHARED = 0, 1, 3
 
 
 class _PointerType(Type):
-    """`lanes` holds the address space."""
+    """A pointer is never a vector, so the field for its lanes holds its address space."""
 
     def __str__(self) -> str:
         return f"ptr addrspace({self.lanes})"
@@ -84,7 +84,7 @@ class Pointer:
     def load(self, type: Type) -> Value:
         builder, align = self.base.builder, min(self.align, type.size & -type.size)
         builder.check_access(self.value, self.space, type.size, align, writes=False)
-        note = ", !invariant.load !0" * self.constant
+        note = ", !invariant.load !0" if self.constant else ""
         return builder.effect(
             type, f"load {type}, {{0.type}} {{0.name}}, align {align}{note}", self.value
         )
@@ -101,14 +101,26 @@ class Pointer:
         template = f"atomicrmw {operation} {{0.type}} {{0.name}}, {{1.type}} {{1.name}} {ordering}"
         return self.base.builder.effect(value.type, template, self.value, value)
 
+    def load_atomic(self) -> Value:
+        """A word that other threads write, and all that they wrote before it."""
+        template = "load atomic i64, {0.type} {0.name} acquire, align 8"
+        return self.base.builder.effect(I64, template, self.value)
+
+    def exchange_if(self, old: int, new: int) -> Value:
+        """Atomically change a word to `new` if it is `old`, and say whether it was."""
+        builder = self.base.builder
+        template = f"cmpxchg {{0.type}} {{0.name}}, i64 {old}, i64 {new} seq_cst seq_cst"
+        pair = builder.effect(I64, template, self.value)
+        return builder.effect(MASK, "extractvalue {{i64, i1}} {0.name}, 1", pair)
+
     def prefetch(self) -> None:
-        """A hint to a CPU, harmless at any address."""
+        """Ask a CPU to cache this address. The hint is harmless at any address."""
         builder, signature = self.base.builder, "@llvm.prefetch.p0(ptr addrspace(0)"
         builder.declare(f"declare void {signature}, i32, i32, i32)")
         builder.effect(VOID, f"call void {signature} {{0.name}}, i32 0, i32 3, i32 1)", self.value)
 
     def copy_from(self, source: Pointer, size: Number) -> None:
-        """Any number of bytes. LLVM's own memcpy would be a library call."""
+        """Copy any number of bytes. LLVM's own memcpy would be a library call."""
         chunk = U8.times(32)
         whole = size // chunk.size * chunk.size
         self.base.builder.loop(

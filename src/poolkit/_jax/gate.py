@@ -10,13 +10,15 @@ It does three things that Python cannot do for itself:
 
 import atexit
 import ctypes
+import functools
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
-from poolkit._cpu.runtime import loader
 from poolkit._cpu.targets import runnable
+from poolkit._ir.pointer import Pointer
+from poolkit._native import function, loader
 
 from . import abi
 
@@ -42,10 +44,8 @@ _MODES = {
 
 class _State(ctypes.Structure):
     _fields_ = (
-        ("handler", ctypes.c_void_p),
         ("callback", _Callback),
         ("refusal", ctypes.POINTER(abi.Error)),
-        ("count_in", ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)),
         ("inside", ctypes.c_int64),
     )
 
@@ -55,42 +55,33 @@ _CLOSED = -(1 << 62)
 
 
 def source(symbol: str, triple: str) -> str:
-    """LLVM IR, in which `symbol()` gives the address of the gate's `_State`."""
+    """LLVM IR, of the handler, which imports the address of the gate's `_State`."""
     enter, leave = _MODES["x86_64" if triple.startswith("x86") else "aarch64"]
 
-    def field(member: Any) -> str:
-        return f"ptr getelementptr (i8, ptr @state, i64 {member.offset})"
-
     return f"""
-    @state = internal global [5 x ptr] [ptr @handler, ptr null, ptr null, ptr @count_in, ptr null]
+    @imports = external hidden constant ptr
 
-    define ptr @{symbol}() {{
-        ret ptr @state
-    }}
-
-    define internal i64 @count_in(i64 %more) {{
-        %before = atomicrmw add {field(_State.inside)}, i64 %more seq_cst
-        ret i64 %before
-    }}
-
-    define internal ptr @handler(ptr %frame) {{
+    define ptr @{symbol}(ptr %frame) nounwind {{
         %kept = alloca i32
         %default = alloca i32
         %outcome = alloca ptr
-        store ptr @state, ptr %outcome
-        %before = call i64 @count_in(i64 1)
+        %state = load ptr, ptr @imports
+        %inside = getelementptr i8, ptr %state, i64 {_State.inside.offset}
+        %refusal.at = getelementptr i8, ptr %state, i64 {_State.refusal.offset}
+        store ptr %state, ptr %outcome
+        %before = atomicrmw add ptr %inside, i64 1 seq_cst
         %open = icmp sge i64 %before, 0
         br i1 %open, label %python, label %after
     python:
         {enter}
-        %callback = load ptr, {field(_State.callback)}
+        %callback = load ptr, ptr %state
         call void %callback(ptr %frame, ptr %outcome)
         {leave}
         br label %after
     after:
-        call i64 @count_in(i64 -1)
+        atomicrmw add ptr %inside, i64 -1 seq_cst
         %error = load ptr, ptr %outcome
-        %reported = icmp ne ptr %error, @state
+        %reported = icmp ne ptr %error, %state
         br i1 %reported, label %done, label %refuse
     done:
         ret ptr %error
@@ -99,7 +90,7 @@ def source(symbol: str, triple: str) -> str:
         %api = load ptr, ptr %api.at
         %create.at = getelementptr i8, ptr %api, i64 {abi.Api.create_error.offset}
         %create = load ptr, ptr %create.at
-        %refusal = load ptr, {field(_State.refusal)}
+        %refusal = load ptr, ptr %refusal.at
         %refused = call ptr %create(ptr %refusal)
         ret ptr %refused
     }}
@@ -111,11 +102,13 @@ class _Closer:
 
     def __init__(self, state: _State) -> None:
         self._state = state
+        add = function.compiled("add", lambda _, at, n: Pointer.at(at).atomic("add", n), {})
+        self._count_in = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(add)
 
     def __del__(self) -> None:
         # An import that failed and was tried again leaves several closers for the one gate.
         if self._state.inside >= 0:
-            self._state.count_in(_CLOSED)
+            self._count_in(ctypes.addressof(self._state) + _State.inside.offset, _CLOSED)
         while self._state.inside != _CLOSED:
             time.sleep(0.001)
 
@@ -133,8 +126,9 @@ def open_to(handle: Callable[[Any], None]) -> int:
             outcome[0] = None
 
     target = runnable()[-1]
-    entry = loader.load(source("", target.triple), target, lambda name: source(name, target.triple))
-    state = _State.from_address(ctypes.CFUNCTYPE(ctypes.c_size_t)(entry)())
+    state = _State()
+    text = functools.partial(source, triple=target.triple)
+    entry = loader.load("xla", None, target, text, [ctypes.addressof(state)])
     state.callback = _Callback(callback)
     refusal = abi.Error(ctypes.sizeof(abi.Error), None, _REFUSAL.encode(), abi.INTERNAL)
     state.refusal = ctypes.pointer(refusal)
@@ -143,4 +137,4 @@ def open_to(handle: Callable[[Any], None]) -> int:
     atexit.register(id, _Closer(state))
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: setattr(state, "inside", 0))
-    return int(state.handler)
+    return entry

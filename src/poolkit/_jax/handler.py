@@ -12,9 +12,9 @@ import numpy
 from poolkit._arrays import device_at
 from poolkit._arrays.base import Array
 from poolkit._plan import Plan
+from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.jobs import Job
 from poolkit._problem.layout import alignment, dense_strides
-from poolkit._problem.recent import Recent
 
 from . import abi, gate
 
@@ -26,7 +26,7 @@ PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 # A program names its job by the platform and a digest of the job's text. That means the same in
 # every process, so JAX's persistent cache stays right. None is forgotten: a program may yet run.
 _jobs: dict[bytes, Job] = {}
-_plans: Recent[tuple[bytes, int | None, int], Plan] = Recent(4096)
+_plans: BoundedCache[tuple[bytes, int | None, int], Plan] = BoundedCache(4096)
 
 
 def ffi_call(platform: str, *inputs: Array, job: Job) -> list[Array]:
@@ -35,7 +35,7 @@ def ffi_call(platform: str, *inputs: Array, job: Job) -> list[Array]:
     name = f"{platform}:{hashlib.sha256(repr(job).encode()).hexdigest()}"
     _jobs[name.encode()] = job
     plan = _plan(name.encode(), gpu, device_at(gpu).align)
-    plan.compile()
+    plan.prepare()
     results = [jax.ShapeDtypeStruct(spec.shape, spec.dtype.numpy) for spec in job.outputs]
     scratch = jax.ShapeDtypeStruct((max(plan.scratch, 1),), numpy.uint8)
     return list(jax.ffi.ffi_call(_TARGET, [*results, scratch])(*inputs, job=name)[:-1])

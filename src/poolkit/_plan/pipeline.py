@@ -1,8 +1,8 @@
 """Decides whether an associative pass is split into several."""
 
-import functools
 from dataclasses import dataclass
 
+from poolkit._problem.memo import cached_property
 from poolkit._stencil.passes import Scratch, by_axis, split_reduction
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.device import Device
@@ -28,7 +28,7 @@ class Pipeline:
             end = max(end, scratch.size)
         return Pipeline(passes, device, end - start)
 
-    @functools.cached_property
+    @cached_property
     def steps(self) -> list[Step]:
         return [Step(stencil, self.device) for stencil in self.passes]
 

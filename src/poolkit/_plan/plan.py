@@ -1,25 +1,31 @@
 """A job's kernels on one device, for one set of strides."""
 
+import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from poolkit._cpu.runtime import threads
+from poolkit._native import launches
+from poolkit._native.launches import NEVER, Launch, Table
+from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.jobs import Job
 from poolkit._problem.layout import Layout
-from poolkit._problem.recent import Recent
+from poolkit._problem.lock import GENERATING
 from poolkit._stencil.parameters import abstract
 from poolkit._stencil.stencil import FIRST_ARRAY, BufferRef
-from poolkit._tiles.device import Device, Kernel, Launch
+from poolkit._tiles.device import Device
 
 from .lowering import lower
 from .program import Buffer, Program
+from .step import Step
 
 # A layer's first shapes get kernels with their sizes compiled in, and so do a few more once they
-# have been run often. All others share a kernel, so a stream of sizes does not keep compiling.
+# have been run often. All others share a generic kernel, so a stream of sizes stops compiling.
 FIRST_SHAPES = 3
 HOT_SHAPES = 16
 HOT_CALLS = 100
 
-_specialised: Recent[object, set[str]] = Recent(4096)
+_specialised: BoundedCache[object, set[str]] = BoundedCache(4096)
 
 
 def forget_shapes() -> None:
@@ -27,23 +33,20 @@ def forget_shapes() -> None:
     _specialised.clear()
 
 
-def _launcher(kernel: Kernel, device: Device, allowed: int) -> Launch:
-    """Specialised, unless the layer already has `allowed` such kernels."""
-    layer = device.name, kernel.stencil.layer
+def _may_specialise(step: Step, device: Device, allowed: float) -> bool:
+    """Whether the kernel is among the first `allowed` of its layer, which it joins if it can."""
+    layer, template = (device.name, step.kernel.stencil.layer), abstract(step.kernel, True)[0]
     shapes = _specialised.get(layer) or _specialised.keep(layer, set())
-    template, arguments = abstract(kernel, specialise=True)
     if len(shapes) < allowed:
         shapes.add(repr(template))
-    elif repr(template) not in shapes:
-        template, arguments = abstract(kernel, specialise=False)
-    return device.launcher(device.load(template), kernel, arguments)
+    return repr(template) in shapes
 
 
 class Plan:
-    """`strides` has an entry for each input and then each output of `job`.
+    """A job's passes, and once they are compiled the `table` through which native code runs them.
 
-    Every address given to `run`, and that of `scratch` bytes of the caller's, must be a multiple
-    of `align`. Kernels are compiled by `compile` or by the first run.
+    `strides` has an entry for each input and then each output of `job`. Every address of a call,
+    and that of the `scratch` bytes that it brings, must be a multiple of `align`.
     """
 
     def __init__(
@@ -51,25 +54,60 @@ class Plan:
     ) -> None:
         specs = [*job.inputs, *job.outputs]
         buffers = {
-            spec.name: Buffer(
-                BufferRef(FIRST_ARRAY + number), Layout(spec.shape, steps, spec.dtype)
-            )
-            for number, (spec, steps) in enumerate(zip(specs, strides, strict=True))
+            spec.name: Buffer(BufferRef(FIRST_ARRAY + slot), Layout(spec.shape, steps, spec.dtype))
+            for slot, (spec, steps) in enumerate(zip(specs, strides, strict=True))
         }
         lead = buffers.get("dx") or buffers[specs[0].name]
         program = Program(device, min(align, device.align), lead.layout.order)
         if all(0 not in spec.shape for spec in job.outputs):
             lower(job, program, buffers)
-        self.steps, self._device = program.steps, device
-        self._workspace = program.scratch
-        self.scratch = self._workspace + max([s.kernel.workspace for s in self.steps], default=0)
-        self._pack = struct.Struct(f"dd{FIRST_ARRAY + len(specs)}Q").pack
-        self._launches: list[Launch] | None = None
-        self._calls = 0
+        self.steps, self.device = program.steps, device
+        workspace = max([step.kernel.workspace for step in self.steps], default=0)
+        self.scratch = program.scratch + workspace
+        self.table = Table(
+            count=len(self.steps),
+            frame_words=launches.ARRAYS + len(specs),
+            scratch=self.scratch,
+            workspace=program.scratch,
+        )
+        self.is_long = False
+        """Whether a call takes so long that Python must run it in bursts, to hear Ctrl-C."""
+        self._address = ctypes.addressof(self.table)
+        self._pack = struct.Struct(f"ddQ8x{len(specs)}Q").pack
+        self._is_final = self._is_threaded = False
+        # Every array of launches that the table has had: another thread may still be in one.
+        self._launches: list[ctypes.Array[Launch]] = []
 
-    def compile(self, allowed: int = FIRST_SHAPES) -> list[Launch]:
-        self._launches = [_launcher(step.kernel, self._device, allowed) for step in self.steps]
-        return self._launches
+    def compile(self, allowed: float = FIRST_SHAPES) -> None:
+        """Fill the table. A kernel is generic if its layer has `allowed` specialised ones."""
+        with GENERATING:
+            device = self.device
+            special = [_may_specialise(step, device, allowed) for step in self.steps]
+            ready = [
+                device.launch(step.label, step.kernel, *abstract(step.kernel, specialise))
+                for step, specialise in zip(self.steps, special, strict=True)
+            ]
+            self._enter = launches.entry_from_python()
+            self.is_long = any(launch.burst for launch in ready)
+            self._is_threaded = not device.target.is_gpu and any(n.threads > 1 for n in ready)
+            self._launches.append((Launch * len(ready))(*ready))
+            self.table.launches = ctypes.addressof(self._launches[-1])
+            self._is_final = all(special) or allowed >= HOT_SHAPES
+            self.table.hot_calls = NEVER if self._is_final else self.table.calls + HOT_CALLS
+
+    def prepare(self, stream: int = 0) -> Table:
+        """The table, compiled if it is new, and specialised if it has become hot."""
+        table = self.table
+        if not table.hot_calls:
+            self.compile()
+        elif table.calls >= table.hot_calls:
+            if self.device.may_load(stream):
+                self.compile(HOT_SHAPES)
+            else:
+                table.hot_calls = table.calls + HOT_CALLS
+        if self._is_threaded:
+            threads.prepare()
+        return table
 
     def run(
         self,
@@ -79,16 +117,42 @@ class Plan:
         alpha: float = 1.0,
         beta: float = 0.0,
     ) -> None:
-        self._calls += 1
-        launches = self._launches
-        if launches is None:
-            launches = self.compile()
-        elif self._calls == HOT_CALLS:
-            launches = self.compile(HOT_SHAPES)
-        frame = self._pack(alpha, beta, scratch, scratch + self._workspace, *addresses)
-        for launch in launches:
-            launch(frame, stream)
+        if not self._is_final and self.table.calls >= self.table.hot_calls:
+            self.prepare(stream)
+        frame = self._pack(alpha, beta, scratch, *addresses)
+        queue = threads.prepare() if self._is_threaded else stream
+        if self.is_long:
+            for burst in self._bursts(max(queue, 1)):
+                self._enter(ctypes.addressof(burst), frame, queue)
+        elif status := self._enter(self._address, frame, queue):
+            raise self.device.error(status)
+
+    def _bursts(self, thread_count: int) -> Iterator[Table]:
+        """Tables that each do a part of one launch on a CPU."""
+        for launch in self._launches[-1]:
+            units = launch.burst * thread_count or launch.end
+            part, table = Launch.from_buffer_copy(launch), Table.from_buffer_copy(self.table)
+            table.launches, table.count = ctypes.addressof(part), 1
+            for first in range(0, launch.end, units):
+                part.first, part.end = first, min(first + units, launch.end)
+                yield table
 
     def __str__(self) -> str:
         lines = [f"pass {number}: {step}" for number, step in enumerate(self.steps, 1)]
         return "\n".join([*lines, f"scratch: {self.scratch} bytes"])
+
+    def declined(self) -> list[str]:
+        """Why the schedules before each pass's own did not take it, a line each."""
+        return [
+            f"for pass {number}, {name} declined: {reason}"
+            for number, step in enumerate(self.steps, 1)
+            for name, reason in step.declined.items()
+        ]
+
+    def code(self, language: str) -> list[str]:
+        """Each pass's specialised kernel, in "llvm" or "asm"."""
+        with GENERATING:
+            return [
+                self.device.code(f"poolkit_{step.label}", abstract(step.kernel, True)[0], language)
+                for step in self.steps
+            ]

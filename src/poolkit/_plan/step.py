@@ -1,22 +1,37 @@
-"""One pass of a plan."""
+"""One pass of a plan, with its kernel."""
 
+import re
+import textwrap
+
+from poolkit._stencil.partial import Partial
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.device import Device, Kernel, first_fit
 
 
 class Step:
-    """The first schedule that accepts a stencil, its kernel, and why those before declined."""
+    """The first schedule that accepts a stencil, its kernel, and why those before it declined."""
 
     def __init__(self, stencil: Stencil, device: Device) -> None:
         self.schedule, kernel, self.declined = first_fit(device.schedules, stencil, device.hardware)
         self.kernel: Kernel = kernel.finalised()
 
+    @property
+    def rule_name(self) -> str:
+        """The rule's class in lower case, as "max_backward" or "partial_sum"."""
+        rule = self.kernel.stencil.rule
+        name = type(rule).__name__
+        if isinstance(rule, Partial):
+            name += type(rule.rule).__name__
+        return "_".join(re.findall("[A-Z][a-z]*", name)).lower()
+
+    @property
+    def label(self) -> str:
+        """What the kernel's symbol says of it."""
+        return f"{self.schedule}_{self.rule_name}"
+
     def __str__(self) -> str:
-        stencil = self.kernel.stencil
-        sources, targets = (
-            " x ".join(str(getattr(dim, side)) for dim in stencil.dims)
-            for side in ("sources", "targets")
-        )
-        lines = [f"{self.schedule} ({sources} -> {targets})"]
-        lines += [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
-        return "\n".join(lines)
+        dims = self.kernel.stencil.dims
+        sources = " x ".join(str(dim.sources) for dim in dims)
+        targets = " x ".join(str(dim.targets) for dim in dims)
+        head = f"{self.schedule} ({sources} -> {targets}), rule {self.rule_name}"
+        return f"{head}\n{textwrap.indent(self.kernel.summary, '  ')}"

@@ -3,12 +3,12 @@
 Every method takes and returns Python ints or generated values alike.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from poolkit._ir.values import Number, ceil_div, equal, maximum, minimum
 from poolkit._problem.axis import Axis, Size, Windows
+from poolkit._problem.memo import cached_property
 
 from .parameters import Static
 
@@ -48,7 +48,7 @@ class Window:
     pooled: Pooled
     index: Number
 
-    @functools.cached_property
+    @cached_property
     def start(self) -> Number:
         """The position of the first tap, real or not."""
         return self.pooled.axis.start(self.index)
@@ -215,7 +215,7 @@ class TransposedTaps(_Access):
         # loops over its own taps.
         return not self.regular or self.regular.dilation <= self.regular.stride
 
-    @functools.cached_property
+    @cached_property
     def offsets(self) -> Sequence[int]:
         return tuple(sorted({at for phase in range(self.cell) for at, _ in self.pattern(phase)}))
 

@@ -3,7 +3,6 @@
 Pooling, its gradient and elementwise maps are all stencils, so every schedule serves them all.
 """
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 from poolkit._ir.values import Number
 from poolkit._problem.axis import Bins, Size, Windows
 from poolkit._problem.layout import dense_strides
+from poolkit._problem.memo import cached_property
 
 from .access import Access, Pooled
 from .parameters import Bytes, Dynamic, Static, Strides
@@ -97,7 +97,7 @@ class Stencil:
     align: int
     wide: bool = False
 
-    @functools.cached_property
+    @cached_property
     def operands(self) -> tuple[Operand, ...]:
         return self.rule.operands
 
@@ -139,7 +139,7 @@ class Stencil:
     def targets(self) -> int:
         return math.prod(dim.targets for dim in self.dims)
 
-    @functools.cached_property
+    @cached_property
     def traffic(self) -> int:
         """The bytes of all its operands."""
         return sum(math.prod(self.shape(operand)) * operand.size for operand in self.operands)
@@ -160,11 +160,11 @@ class Stencil:
                 return f"{operand.name} is not contiguous along its innermost axes"
         return None
 
-    @functools.cached_property
+    @cached_property
     def sources(self) -> list[Operand]:
         return [operand for operand in self.operands if operand.is_source]
 
-    @functools.cached_property
+    @cached_property
     def at_target(self) -> list[Operand]:
         return [operand for operand in self.operands if not operand.is_source]
 

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from poolkit._ir.target import Target
+from poolkit._native.launches import Launch
 from poolkit._stencil.stencil import Stencil
-
-Launch = Callable[[bytes, int], None]
-"""Starts a kernel, given a frame's words and a stream."""
 
 
 class Kernel(Protocol):
@@ -24,8 +22,12 @@ class Kernel(Protocol):
     def kept_states(self) -> int:
         """The bytes of that which grow with the problem, and not with the number of threads."""
 
+    @property
+    def summary(self) -> str:
+        """Its tile, lanes and grid, for `explain`."""
+
     def finalised(self) -> "Kernel":
-        """With the choices that all of a device's schedules leave to it."""
+        """This kernel with the choices that all of a device's schedules leave to it."""
 
 
 class Schedule(NamedTuple):
@@ -75,9 +77,19 @@ class Device(Protocol):
         """Whether one pass an axis beats a single pass."""
 
     def parts(self, stencil: Stencil) -> int:
-        """Into how many parts to cut each window, so that the whole device has work."""
+        """Into how many parts to split each window, so that the whole device has work."""
 
-    def load(self, template: Any) -> Any:
-        """Machine code for an abstracted kernel, compiled if need be. It is never freed."""
+    def launch(self, label: str, kernel: Any, template: Any, arguments: bytes) -> Launch:
+        """A kernel's record in a plan's table. `template` and `arguments` are from `abstract`.
 
-    def launcher(self, code: Any, kernel: Any, arguments: bytes) -> Launch: ...
+        Its code is compiled if need be, with `label` in its symbol, and is never freed.
+        """
+
+    def code(self, label: str, template: Any, language: str) -> str:
+        """The text of an abstracted kernel, in "llvm" or "asm"."""
+
+    def may_load(self, queue: int) -> bool:
+        """Whether new code may be loaded in the middle of a call on this stream."""
+
+    def error(self, status: int) -> Exception:
+        """The exception for what a launch's `start` gave."""

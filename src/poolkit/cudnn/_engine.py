@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from poolkit._arrays import Adapter
+from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.jobs import Job
 from poolkit._problem.layout import Layout
-from poolkit._problem.recent import Recent
 
 Launch = Callable[[list[int], int, float, float], None]
 """Takes the tensors' addresses, a stream, alpha and beta."""
@@ -33,7 +33,7 @@ class Engine:
 
     def __init__(self, gpu: int | None) -> None:
         self.gpu = gpu
-        self.calls: Recent[Hashable, Any] = Recent(1024)
+        self.calls: BoundedCache[Hashable, Any] = BoundedCache(1024)
 
     def prepare(self, request: Request) -> Launch:
         raise NotImplementedError

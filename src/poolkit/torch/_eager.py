@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from poolkit._engine import Call
+from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.jobs import Backward
-from poolkit._problem.recent import Recent
 
 from ._autograd import derivative_arguments
 from ._internals import (
@@ -59,7 +59,7 @@ class Bound:
         self._infer = Call(job, [x], order=self._order)
         self._gradient = Backward(job.problem)
         self._differentiable = layer.is_differentiable(x)
-        self._backwards: Recent[Hashable, Call] = Recent(16)
+        self._backwards: BoundedCache[Hashable, Call] = BoundedCache(16)
 
     def run(self, x: Tensor) -> Any:
         if x.requires_grad and is_grad_enabled() and self._differentiable:
@@ -97,5 +97,5 @@ class Pool(SingleLevelFunction):
 
 _record: Callable[..., Any] = Pool.apply
 
-bound_layers: Recent[Hashable, Bound] = Recent(1024)
+bound_layers: BoundedCache[Hashable, Bound] = BoundedCache(1024)
 """The bound layers, keyed by whatever spells the layer and by the tensor's signature."""

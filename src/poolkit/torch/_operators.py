@@ -13,9 +13,9 @@ from torch import Tensor
 
 from poolkit._engine import Call
 from poolkit._problem import arguments
+from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.jobs import Backward, Forward, Job
 from poolkit._problem.problem import MAX_POOLED_AXES, Problem
-from poolkit._problem.recent import Recent
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 
 from . import _jit
@@ -44,7 +44,7 @@ class _Operator:
         self._first = names.index("axes")
         self._last = names.index("saved0") if "saved0" in names else len(names)
         self._gives_list = schema.endswith("[]")
-        self._calls: Recent[Hashable, Call] = Recent(1024)
+        self._calls: BoundedCache[Hashable, Call] = BoundedCache(1024)
         kernel = disable_dynamo(lambda *values: self._run(*values))
         for backend in "CPU", "CUDA":
             LIBRARY.impl(name, kernel, backend)  # type: ignore[no-untyped-call]

@@ -6,12 +6,14 @@ import sys
 
 LARGE = 2 << 20
 
+_MADV_HUGEPAGE = 14  # several builds of Python lack the name
+
 
 def prefer_large(address: int, size: int) -> None:
-    """What NumPy does for its own arrays. It is advice, so a refusal does not matter."""
+    """Ask for large pages, as NumPy does for its arrays. A refusal does not matter."""
     if sys.platform == "linux":
         start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
-        _madvise(start, address + size - start, mmap.MADV_HUGEPAGE)
+        _madvise(start, address + size - start, _MADV_HUGEPAGE)
 
 
 if sys.platform == "linux":

@@ -1,169 +1,195 @@
-"""The native code that shares a kernel's units among threads.
+"""The native code that starts a CPU kernel, and shares its units of work among threads.
 
 Each thread has a share of the units, the same in every call, so that it finds them in its own
-cache. It claims them a chunk at a time and then turns to the others' shares, so a helper that wakes
-late only takes less. Helpers never touch the interpreter.
+cache. It claims them a chunk at a time and then steals from the others' shares, so a worker that
+wakes late only takes less. Workers never touch the interpreter.
+
+After each of its operators PyTorch's OpenMP workers spin for milliseconds, which would leave a
+second pool no cores. So where PyTorch is loaded kernels run on its workers, and else on our own.
 """
 
 import ctypes
 import functools
-from typing import Any
+import os
 
 from poolkit._cpu.kernel import LINE
-from poolkit._cpu.targets import runnable
-from poolkit._ir.builder import VOID, Builder
-from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import I32, I64, MASK, Value, compare, equal, minimum
+from poolkit._ir.values import MASK, Value, ceil_div, compare, equal, minimum, select
+from poolkit._native.function import (
+    Function,
+    Record,
+    Words,
+    address_of,
+    compiled,
+    immortal,
+    word_fields,
+)
+from poolkit._native.launches import Launch
 
-from . import loader
-from .threads import MAX_THREADS
+from . import threads
 
-# About 0.2 ms on Zen 3: back-to-back calls find helpers awake, and other pools lose little.
+# About 0.2 ms on Zen 3: back-to-back calls find workers awake, and other pools lose little.
 _SPINS = 8192
+_CHUNKS_A_THREAD = 16
 
 _IDLE, _OFFERED, _WORKING, _ASLEEP = range(4)
 
 
-class Work(ctypes.Structure):
+class _Work(ctypes.Structure):
     """Units `first` to `end`, in a `share` for each of so many `threads`.
 
-    `seats` points to the addresses of `helpers` seats. Under OpenMP there are none, and `whoami` is
-    its function that numbers the threads.
+    `claimed` points to a counter for each share, a cache line apart.
     """
 
-    _fields_ = (
-        ("kernel", ctypes.c_int64),
-        ("frame", ctypes.c_char_p),
-        *((name, ctypes.c_int64) for name in ("first", "end", "share", "chunk", "threads")),
-        *((name, ctypes.c_int64) for name in ("whoami", "seats", "helpers")),
-        ("claimed", ctypes.c_char * (LINE * MAX_THREADS)),
-    )
+    _fields_ = word_fields("kernel words first end share chunk threads claimed")
 
 
-class Seat(ctypes.Structure):
-    """One helper. It sleeps by `acquire(lock)`, and is woken by `release(lock)`."""
+class _Worker(ctypes.Structure):
+    """One thread of the pool. It sleeps by acquiring its `lock`, until that is released."""
 
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("state", "work", "thread")),
-        *((name, ctypes.c_int64) for name in ("lock", "acquire", "release")),
-        ("own_cache_lines", ctypes.c_char * 80),
-    )
+    _fields_ = (*word_fields("state work thread lock"), ("own_cache_lines", ctypes.c_char * 96))
 
 
-def _word(record: Pointer, field: Any) -> Value:
-    return (record + field.offset).load(I64)
+class _Pool(ctypes.Structure):
+    """The workers, which start as they are needed and last as long as the process."""
+
+    _fields_ = (*word_fields("busy started"), ("workers", _Worker * threads.MAX_THREADS))
 
 
-def _call(function: Value, *arguments: Value) -> None:
-    listed = ", ".join(f"{{{n}.type}} {{{n}.name}}" for n in range(1, len(arguments) + 1))
-    function.builder.effect(
-        VOID, f"call void {{0.name}}({listed})", Pointer.at(function).base, *arguments
-    )
+_pool = immortal(_Pool())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _pool.__init__(busy=0, started=0))
 
 
-def _state(seat: Pointer) -> Value:
-    template = "load atomic i64, {0.type} {0.name} acquire, align 8"
-    return seat.base.builder.effect(I64, template, seat.value)
+def _drain(f: Function, work: Record, thread: Value) -> None:
+    """Do this thread's share, and then what is left of the others'."""
 
-
-def _move(seat: Pointer, old: int, new: int) -> Value:
-    """Change the seat's state if it is `old`, and say whether it was."""
-    builder = seat.base.builder
-    template = f"cmpxchg {{0.type}} {{0.name}}, i64 {old}, i64 {new} seq_cst seq_cst"
-    pair = builder.effect(I64, template, seat.value)
-    return builder.effect(MASK, "extractvalue {{i64, i1}} {0.name}, 1", pair)
-
-
-def _relax(builder: Builder) -> None:
-    x86 = builder.target.triple.startswith("x86")
-    name, type, argument = ("x86.sse2.pause", "", "") if x86 else ("aarch64.hint", "i32", "i32 1")
-    builder.declare(f"declare void @llvm.{name}({type})")
-    builder.effect(VOID, f"call void @llvm.{name}({argument})")
-
-
-def _drain(work: Pointer, thread: Value) -> None:
-    builder = work.base.builder
-    fields = Work.kernel, Work.frame, Work.first, Work.end, Work.share, Work.chunk, Work.threads
-    kernel, frame, first, end, share, chunk, threads = (_word(work, field) for field in fields)
-
-    def take_share(turn: Value) -> None:
-        owner = (thread + turn) % threads
-        start, claimed = first + owner * share, (work + Work.claimed.offset).step(owner, LINE)
-        stop = minimum(start + share, end)
+    def take_share(step: Value) -> None:
+        owner = (thread + step) % work.threads
+        start, claimed = work.first + owner * work.share, Words(work.claimed + owner * LINE)
+        stop, chunk = minimum(start + work.share, work.end), work.chunk
 
         def claim() -> Value:
-            at = start + claimed.atomic("add", chunk)
-            with builder.when(at < stop):
-                _call(kernel, frame, at, minimum(at + chunk, stop), thread)
+            at = start + claimed.pointer().atomic("add", chunk)
+            with f.when(at < stop):
+                f.invoke(work.kernel, work.words, at, minimum(at + chunk, stop), thread)
             return at + chunk < stop
 
-        builder.repeat(claim)
+        f.repeat(claim)
 
-    builder.loop(0, threads, take_share)
-
-
-def _join(work: Pointer) -> None:
-    """As one of OpenMP's threads."""
-    whoami = Pointer.at(_word(work, Work.whoami)).base
-    _drain(work, whoami.builder.effect(I32, "call i32 {0.name}()", whoami).to(I64))
+    f.loop(0, work.threads, take_share)
 
 
-def _lead(work: Pointer) -> None:
-    """Offer the work, do it, then withdraw the offers not taken and wait for those that were."""
-    builder = work.base.builder
-    seats, helpers = Pointer.at(_word(work, Work.seats)), _word(work, Work.helpers)
-
-    def offer(number: Value) -> None:
-        seat = Pointer.at(seats.step(number, 8).load(I64))
-        (seat + Seat.work.offset).store(work.address)
-        with builder.when(equal(seat.atomic("xchg", builder.index(_OFFERED)), _ASLEEP)):
-            _call(_word(seat, Seat.release), _word(seat, Seat.lock))
-
-    def settle(number: Value) -> None:
-        seat = Pointer.at(seats.step(number, 8).load(I64))
-        _move(seat, _OFFERED, _IDLE)
-
-        def working() -> Value:
-            _relax(builder)
-            return equal(_state(seat), _WORKING)
-
-        builder.repeat(working)
-
-    builder.loop(0, helpers, offer)
-    _drain(work, builder.index(0))
-    builder.loop(0, helpers, settle)
+def _openmp_worker(f: Function, address: Value) -> None:
+    work = Record(address, _Work)
+    thread = f.status(Record(f.imported("settings"), threads.Settings).omp_get_thread_num)
+    with f.when(thread < work.threads):
+        _drain(f, work, thread)
 
 
-def _help(seat: Pointer) -> None:
-    builder = seat.base.builder
-    spins = Pointer.on_stack(builder, 8)
+def _own_worker(f: Function, address: Value) -> None:
+    worker, spins = Record(address, _Worker), f.words(1)
+    state = worker.pointer("state")
 
     def waiting() -> Value:
-        _relax(builder)
-        spins.store(count := spins.load(I64) + 1)
-        return compare("ne", _state(seat), _OFFERED) & (count < _SPINS)
+        f.relax()
+        spins[0] += 1
+        return compare("ne", state.load_atomic(), _OFFERED) & (spins[0] < _SPINS)
 
     def serve() -> Value:
-        spins.store(builder.index(0))
-        builder.repeat(waiting)
-        with builder.when(_move(seat, _IDLE, _ASLEEP)):
-            _call(_word(seat, Seat.acquire), _word(seat, Seat.lock), builder.constant(I32, 1))
-        with builder.when(_move(seat, _OFFERED, _WORKING)):
-            _drain(Pointer.at(_word(seat, Seat.work)), _word(seat, Seat.thread))
-            seat.atomic("xchg", builder.index(_IDLE))
-        return builder.constant(MASK, 1)
+        spins[0] = 0
+        f.repeat(waiting)
+        with f.when(state.exchange_if(_IDLE, _ASLEEP)):
+            f.invoke("PyThread_acquire_lock", worker.lock, 1)
+        with f.when(state.exchange_if(_OFFERED, _WORKING)):
+            _drain(f, Record(worker.work, _Work), worker.thread)
+            state.atomic("xchg", f.index(_IDLE))
+        return f.constant(MASK, 1)
 
-    builder.repeat(serve)
+    f.repeat(serve)
+
+
+def _on_own_workers(f: Function, pool: Record, work: Record) -> None:
+    """Offer the work, do it, then withdraw the offers not taken and wait for those that were."""
+
+    def worker_at(number: Value) -> Record:
+        return Record(pool.pointer("workers").step(number, ctypes.sizeof(_Worker)).address, _Worker)
+
+    def start_worker(number: Value) -> None:
+        with f.when(equal(pool.started, number)):  # unless the system refused the last
+            worker = worker_at(number)
+            worker.state, worker.thread = _IDLE, number + 1
+            worker.lock = f.invoke("PyThread_allocate_lock")
+            f.invoke("PyThread_acquire_lock", worker.lock, 1)
+            thread = f.status("PyThread_start_new_thread", f.imported("own"), worker.address)
+            pool.started = select(equal(thread, -1), number, number + 1)
+
+    def offer(number: Value) -> None:
+        worker = worker_at(number)
+        worker.work = work.address
+        with f.when(equal(worker.pointer("state").atomic("xchg", f.index(_OFFERED)), _ASLEEP)):
+            f.invoke("PyThread_release_lock", worker.lock)
+
+    def wait_for(number: Value) -> None:
+        state = worker_at(number).pointer("state")
+        state.exchange_if(_OFFERED, _IDLE)
+
+        def working() -> Value:
+            f.relax()
+            return equal(state.load_atomic(), _WORKING)
+
+        f.repeat(working)
+
+    f.loop(pool.started, work.threads - 1, start_worker)
+    workers = minimum(work.threads - 1, pool.started)
+    f.loop(0, workers, offer)
+    _drain(f, work, f.index(0))
+    f.loop(0, workers, wait_for)
+
+
+def _thread_count(f: Function, settings: Record, asked: Value) -> Value:
+    """What `get_num_threads` gave the caller, or for a native caller what it would give."""
+    count = f.words(1)
+    count[0] = select(asked > 0, asked, settings.chosen)
+    with f.when(equal(count[0], 0)):
+        with f.when(compare("ne", settings.torch_get_num_threads, 0)):
+            f.invoke(settings.torch_get_num_threads, count.address)
+        count[0] = select(count[0] > 0, minimum(count[0], settings.cores), settings.default)
+    return count[0]
+
+
+def _start(f: Function, address: Value, words: Value, asked: Value) -> None:
+    launch, pool = Record(address, Launch), Record(f.imported("pool"), _Pool)
+    settings = Record(f.imported("settings"), threads.Settings)
+    with f.when(launch.threads > 1):
+        count = minimum(launch.threads, _thread_count(f, settings, asked))
+        work, claimed = f.record(_Work), f.words(count * (LINE // 8))
+        f.loop(0, count, lambda owner: claimed.__setitem__(owner * (LINE // 8), 0))
+        work.kernel, work.words, work.claimed = launch.code, words, claimed.address
+        work.first, work.end, work.threads = launch.first, launch.end, count
+        work.share = ceil_div(launch.end - launch.first, count)
+        work.chunk = ceil_div(work.share, _CHUNKS_A_THREAD)
+        with f.when((count > 1) & compare("ne", settings.GOMP_parallel, 0)):  # noqa: SIM117
+            # Always PyTorch's whole team: for one of another size, libgomp ends and starts threads.
+            with f.when(count <= f.status(settings.omp_get_max_threads)):
+                f.invoke(settings.GOMP_parallel, f.imported("openmp"), work.address, 0, 0)
+                f.leave(f.index(0))
+        with f.when(count > 1), f.when(pool.pointer("busy").exchange_if(0, 1)):
+            _on_own_workers(f, pool, work)
+            pool.pointer("busy").atomic("xchg", f.index(0))
+            f.leave(f.index(0))
+    f.invoke(launch.code, words, launch.first, launch.end, 0)
 
 
 @functools.cache
-def entry(role: str) -> int:
-    """The address of "lead" or "join", which take a `Work`, or of "help", which takes a `Seat`."""
-    target = runnable()[-1]
-
-    def source(symbol: str) -> str:
-        builder = Builder(target)
-        {"lead": _lead, "join": _join, "help": _help}[role](Pointer.named(builder, "%record"))
-        return builder.module(f"void @{symbol}(ptr %record)")
-
-    return loader.load(role, target, source)
+def start() -> int:
+    """The address of a CPU launch's `start`."""
+    # CPython's threads and locks are the same on every system, and need no GIL.
+    names = "allocate_lock", "acquire_lock", "release_lock", "start_new_thread"
+    imports = {f"PyThread_{n}": address_of(ctypes.pythonapi[f"PyThread_{n}"]) for n in names}
+    imports["settings"] = ctypes.addressof(immortal(threads.SETTINGS))
+    imports["pool"] = ctypes.addressof(_pool)
+    workers = {
+        "own": compiled("worker", _own_worker, imports),
+        "openmp": compiled("openmp_worker", _openmp_worker, imports),
+    }
+    return compiled("cpu_start", _start, imports | workers)

@@ -1,12 +1,9 @@
 """The CUDA driver, through each GPU's primary context: the one that the frameworks use."""
 
 import contextlib
-import ctypes
 import functools
 from collections.abc import Iterator
 from typing import Any
-
-from poolkit._tiles.device import Launch
 
 _LOG_BYTES = 4096
 
@@ -28,7 +25,8 @@ def bindings() -> Any:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:
         raise DriverError(
-            f"poolkit found no NVIDIA driver ({error}): install version 525 or later"
+            f"poolkit found no NVIDIA driver ({error}): install version 580 or later, "
+            "or 525 or later with cuda-bindings 12"
         ) from None
     if status:
         raise DriverError(
@@ -47,7 +45,7 @@ def call(name: str, *arguments: Any) -> Any:
 
 
 def device_count() -> int:
-    """0 too where there is no driver."""
+    """The number of GPUs, which is 0 where there is no driver."""
     try:
         return int(call("cuDeviceGetCount"))
     except (ImportError, DriverError):
@@ -64,28 +62,39 @@ def device_name(gpu: int) -> str:
 
 
 @functools.cache
-def _context(gpu: int) -> Any:
+def context(gpu: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", gpu)
 
 
 @contextlib.contextmanager
 def current(gpu: int) -> Iterator[None]:
     """Make the GPU's context this thread's for a while."""
-    call("cuCtxPushCurrent", _context(gpu))
+    call("cuCtxPushCurrent", context(gpu))
     try:
         yield
     finally:
         call("cuCtxPopCurrent")
 
 
-def load(gpu: int, symbol: str, ptx: bytes) -> Any:
+@contextlib.contextmanager
+def _outside_captures() -> Iterator[None]:
+    """Keep this thread's calls from spoiling a CUDA graph that any thread is capturing."""
+    relaxed = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", before)
+
+
+def load(gpu: int, symbol: str, ptx: bytes) -> int:
     """The function in a new module. That is never unloaded, since a CUDA graph may hold it."""
     driver, log = bindings(), bytearray(_LOG_BYTES)
     options = [
         driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
         driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
     ]
-    with current(gpu):
+    with current(gpu), _outside_captures():
         try:
             module = call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, _LOG_BYTES])
         except DriverError as error:
@@ -99,25 +108,21 @@ def load(gpu: int, symbol: str, ptx: bytes) -> Any:
             limit,
             attribute(gpu, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
-    return function
+    return int(function)
 
 
-def launcher(
-    gpu: int, function: Any, blocks: int, threads: int, shared: int, arguments: bytes
-) -> Launch:
-    """The kernel's one parameter is all its words, by value."""
-    driver, context = bindings(), int(_context(gpu))
-    get_current, start, as_stream = driver.cuCtxGetCurrent, driver.cuLaunchKernel, driver.CUstream
-    shape = function, blocks, 1, 1, threads, 1, 1, shared
+def address(name: str) -> int:
+    """Where a function of CUDA 12's driver interface is, for native code to call."""
+    return int(call("cuGetProcAddress", name.encode(), 12000, 0)[0])
 
-    def launch(frame: bytes, stream: int) -> None:
-        if int(get_current()[1]) != context:
-            with current(gpu):
-                return launch(frame, stream)
-        words = ctypes.c_char_p(arguments + frame)
-        (status,) = start(*shape, as_stream(stream), ctypes.addressof(words), 0)
-        if status:
-            raise DriverError(f"cuLaunchKernel failed with {status.name}")
-        return None
 
-    return launch
+def status_name(status: int) -> str:
+    return str(call("cuGetErrorName", bindings().CUresult(status)).decode())
+
+
+def is_capturing(gpu: int, stream: int) -> bool:
+    """Whether work on a stream is being recorded in a CUDA graph."""
+    with current(gpu):
+        # The default stream answers with an error while another is captured.
+        failed, capturing = bindings().cuStreamIsCapturing(bindings().CUstream(stream))
+    return bool(failed or capturing)

@@ -50,7 +50,7 @@ class ArgmaxRunsKernel(PerThreadKernel):
                 line = [Index(n, n) for n in unravel(thread_id, self.grid)]
                 self.runs.clear(Operands(frame, self.stencil), line, thread % WARP, WARP)
 
-            first = builder.number(self.blocks) * self.threads + thread // WARP * WARP
+            first = builder.block_id(self.blocks) * self.threads + thread // WARP * WARP
             builder.loop(first, minimum(first + WARP, math.prod(self.grid)), clear)
 
         if self._is_innermost:

@@ -67,7 +67,7 @@ class BlockReduceKernel(GpuKernel):
 
     def emit(self, builder: PtxBuilder, frame: Frame) -> None:
         stencil, rule = self.stencil, self.stencil.rule
-        first = builder.number(self.blocks) * self._windows
+        first = builder.block_id(self.blocks) * self._windows
 
         def target(window: Value) -> list[Value]:
             target_id = minimum(first + window, stencil.targets - 1)

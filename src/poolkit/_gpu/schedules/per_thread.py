@@ -32,7 +32,7 @@ class PerThreadKernel(GpuKernel):
 
     def emit(self, builder: PtxBuilder, frame: Frame) -> None:
         def run(thread: Value) -> None:
-            thread_id = builder.number(self.blocks) * self.threads + thread
+            thread_id = builder.block_id(self.blocks) * self.threads + thread
             with builder.when(thread_id < math.prod(self.grid)):
                 self.emit_thread(frame, unravel(thread_id, self.grid), thread_id)
 

@@ -97,7 +97,7 @@ class SharedKernel(GpuKernel):
 
     def emit(self, builder: PtxBuilder, frame: Frame) -> None:
         stencil, all_tiles = self.stencil, tiles(self.stencil, self.splits)
-        block_at = unravel(builder.number(self.blocks), self.grid)
+        block_at = unravel(builder.block_id(self.blocks), self.grid)
         first = [at * count for at, count in zip(block_at, self.block_tile, strict=True)]
         operands = {operand.name: operand for operand in stencil.operands}
         copies = {

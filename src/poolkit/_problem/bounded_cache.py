@@ -7,7 +7,7 @@ Key = TypeVar("Key")
 Item = TypeVar("Item")
 
 
-class Recent(dict[Key, Item]):
+class BoundedCache(dict[Key, Item]):
     """A dict that forgets its oldest entries. Reading costs what a dict's does."""
 
     def __init__(self, limit: int) -> None:
