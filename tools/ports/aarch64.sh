@@ -13,8 +13,8 @@ if [ ! -e "$root/ready" ]; then
     for deb in "$root"/archives/*.deb; do dpkg -x "$deb" "$root/system"; done
     touch "$root/ready"
 fi
-install_packages "$root/site" --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    astropy scikit-image
+install_wheels "$root/site" --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+    "${PACKAGES[@]}"
 
 # The host cannot start an AArch64 program, so `sys.executable` must be a script that emulates it.
 install -m 755 tools/ports/emulated-python.sh "$root/python"

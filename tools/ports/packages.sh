@@ -1,14 +1,17 @@
-# Sourced by a port's script:  install_packages FOLDER PIP-ARGUMENTS...
-# Puts another platform's wheels of poolkit's dependencies, and of the tests', into that folder.
-install_packages() {
-    local folder=$1 wanted
+# Sourced by each port's script.
+
+# What the engine's and the API's tests use, apart from the frameworks.
+mapfile -t PACKAGES < <("${PYTHON:-python3}" tools/requirements.py test)
+PACKAGES+=(astropy scikit-image)
+
+# install_wheels FOLDER PIP-ARGUMENTS...  fills the folder anew whenever the arguments change.
+install_wheels() {
+    local folder=$1
     shift
-    mapfile -t wanted < <("${PYTHON:-python3}" tools/requirements.py test)
-    wanted+=("$@")
-    if [ "$(cat "$folder/installed" 2>/dev/null)" != "${wanted[*]}" ]; then
+    if [ "$(cat "$folder/installed" 2>/dev/null)" != "$*" ]; then
         rm -rf "$folder"
         "${PYTHON:-python3}" -m pip install --quiet --no-compile --target "$folder" \
-            --python-version 3.11 --only-binary :all: "${wanted[@]}"
-        echo "${wanted[*]}" >"$folder/installed"
+            --python-version 3.11 --only-binary :all: "$@"
+        echo "$*" >"$folder/installed"
     fi
 }

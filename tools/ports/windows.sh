@@ -12,9 +12,15 @@ if [ ! -e "$root/ready" ]; then
     wine wineboot --init
     touch "$root/ready"
 fi
-# pip reads markers as the host's, and so would leave out colorama, which pytest needs on Windows.
-install_packages "$root/site" --platform win_amd64 colorama astropy scikit-image
-export PYTHONPATH="Z:$PWD/src;Z:$PWD/tests;Z:$root/site" WINEPATH="Z:$root/python/Library/bin"
+
+# pip reads markers as the host's. It would miss pytest's colorama, and fetch CUDA for PyTorch.
+install_wheels "$root/site" --platform win_amd64 "${PACKAGES[@]}" colorama \
+    filelock fsspec jinja2 networkx setuptools sympy typing-extensions
+install_wheels "$root/torch" --platform win_amd64 --no-deps torch
+
+# Wine lacks the calls with which PyTorch's OpenMP would pin its threads.
+export KMP_AFFINITY=disabled WINEPATH="Z:$root/python/Library/bin"
+export PYTHONPATH="Z:$PWD/src;Z:$PWD/tests;Z:$root/site;Z:$root/torch"
 export PYTHONPYCACHEPREFIX=Z:$root/pyc
 # Under Wine, Python cannot start if its output is a file, so it gets a pipe.
 wine "$root/python/python.exe" "$@" </dev/null 2>&1 | cat
