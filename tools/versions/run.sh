@@ -58,13 +58,14 @@ check_newest() {
 # PyTorch pins its own CUDA packages, so only it and the required dependencies are held down.
 check_lowest-torch() {
     enter "$python"
-    pip_install --constraint <(grep -v ^cuda- "$root/lowest.txt") --editable ".[torch,test]"
+    pip_install --constraint <(grep -v ^cuda- "$root/lowest.txt") \
+        --editable ".[torch,test]" expecttest
     test_torch
 }
 
 check_newest-torch() {
     enter "$python"
-    pip_install --editable ".[test]" "torch==${NEWEST_TORCH:-2.14.1}"
+    pip_install --editable ".[test]" "torch==${NEWEST_TORCH:-2.14.1}" expecttest
     test_torch
 }
 
