@@ -3,7 +3,10 @@
 import importlib
 from types import ModuleType
 
-from . import _reductions  # noqa: F401 (it registers the kinds of reduction)
+from . import (
+    _frameworks,  # noqa: F401 (it registers the adapters)
+    _reductions,  # noqa: F401 (it registers the kinds of reduction)
+)
 from ._cpu.runtime.threads import get_num_threads, set_num_threads
 from ._functional import (
     adaptive_avg_pool,

@@ -1,35 +1,27 @@
 """Runs a job on a framework's arrays: checks them, allocates, and calls the plan."""
 
-import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._arrays import Adapter, adapter_for, device_at
+from ._arrays import Adapter, adapter_for
 from ._arrays.base import Array
+from ._plans import device_at, plan_for
 from ._problem.arguments import check_like
 from ._problem.bounded_cache import BoundedCache
 from ._problem.dtypes import UINT8
-from ._problem.jobs import Job, Spec
+from ._problem.jobs import Backward, Forward, Job, Spec
 from ._problem.layout import Layout, Order, alignment, dense, share_memory
-from ._problem.lock import GENERATING
 
 if TYPE_CHECKING:
     from ._plan import Plan
 
 _calls: BoundedCache[Hashable, "Call"] = BoundedCache(1024)
-
-
-@functools.cache
-def _planner() -> type["Plan"]:
-    """Imported only now, so that importing poolkit is quick."""
-    with GENERATING:
-        from ._plan import Plan
-    return Plan
+"""The memo of the fronts that call `run`."""
 
 
 class Plans(dict[int, tuple["Plan", Callable[[], Array]]]):
-    """For each alignment of a job's addresses, its plan and the allocator of its scratch."""
+    """For each alignment of a call's addresses, its plan and the allocator of its scratch."""
 
     def __init__(
         self, job: Job, layouts: Sequence[Layout], adapter: Adapter, gpu: int | None
@@ -38,7 +30,7 @@ class Plans(dict[int, tuple["Plan", Callable[[], Array]]]):
         self._adapter, self._gpu = adapter, gpu
 
     def __missing__(self, align: int) -> tuple["Plan", Callable[[], Array]]:
-        plan = _planner()(self._job, self._strides, device_at(self._gpu), align)
+        plan = plan_for(self._job, self._strides, self._gpu, align)
         scratch = dense((plan.scratch,), (0,), UINT8)
         return self.setdefault(align, (plan, self._adapter.allocator(scratch, self._gpu)))
 
@@ -57,12 +49,12 @@ class Call:
         order: Order | None = None,
     ) -> None:
         self.job = job
-        self._adapter = adapter = adapter_for(inputs[0])
-        self._gpu = adapter.gpu(inputs[0])
-        self.device = device_at(self._gpu)
+        self.adapter = adapter = adapter_for(inputs[0])
+        self.gpu = adapter.gpu(inputs[0])
+        self.device = device_at(self.gpu)
         pairs = zip(job.inputs, inputs, strict=True)
         self.layouts = [self._checked(spec, array, spec.name) for spec, array in pairs]
-        order = self.layouts[0].order if order is None else order
+        self.order = order = self.layouts[0].order if order is None else order
         fresh = [dense(spec.shape, order, spec.dtype) for spec in job.outputs[out is not None :]]
         if out is not None:
             self.layouts.append(layout := self._checked(job.outputs[0], out, "out"))
@@ -71,18 +63,22 @@ class Call:
                     f"out has shape {layout.shape} and byte strides {layout.strides}, "
                     "but must not overlap itself"
                 )
+            # How far from an input `out` may start and still meet it.
+            first, end = layout.extent
+            extents = [each.extent for each in self.layouts[:-1]]
+            self._near = [range(low - end + 1, high - first) for low, high in extents]
         names = [*(spec.name for spec in job.inputs), "out"]
         self._locators = [
             *map(adapter.locator, self.layouts, names),
             *[adapter.address] * len(fresh),
         ]
         self.layouts += fresh
-        self._allocators = [adapter.allocator(layout, self._gpu) for layout in fresh]
-        self.plans = Plans(job, self.layouts, adapter, self._gpu)
+        self._allocators = [adapter.allocator(layout, self.gpu) for layout in fresh]
+        self.plans = Plans(job, self.layouts, adapter, self.gpu)
 
     def _checked(self, spec: Spec, array: Array, name: str) -> Layout:
-        layout = self._adapter.layout(array, name)
-        check_device(self._adapter.gpu(array), name, self._gpu, self.job.inputs[0].name)
+        layout = self.adapter.layout(array, name)
+        check_device(self.adapter.gpu(array), name, self.gpu, self.job.inputs[0].name)
         check_like(name, layout.dtype, layout.shape, spec.dtype, spec.shape)
         return layout
 
@@ -94,13 +90,16 @@ class Call:
         beta: float = 0.0,
         stream: int | None = None,
     ) -> list[Array]:
-        adapter, gpu, align = self._adapter, self._gpu, 1
+        adapter, gpu, align = self.adapter, self.gpu, 1
         outputs = [] if out is None else [out]
         for allocate in self._allocators:
             outputs.append(allocate())
         addresses = [*map(operator.call, self._locators, (*inputs, *outputs))]
         if out is not None:
-            self._refuse_overlap(addresses)
+            at = addresses[len(inputs)]
+            for address, near in zip(addresses, self._near):  # noqa: B905 (it costs 0.1 µs)
+                if at - address in near:
+                    self._refuse_overlap(addresses)
             adapter.written(out)
         if gpu is not None:
             align = alignment(addresses, self.device.align)
@@ -123,12 +122,63 @@ class Call:
                 raise ValueError(f"out shares memory with {spec.name}, but must not overlap it")
 
 
+class Training:
+    """A bound `Forward` that trains, and the calls of its gradient."""
+
+    def __init__(self, forward: Call) -> None:
+        assert isinstance(forward.job, Forward)
+        self.forward, self.job = forward, forward.job
+        self._gradient, self._order = Backward(self.job.problem), forward.order
+        self._backwards: BoundedCache[Hashable, Call] = BoundedCache(16)
+        # Where the residuals are, among x and the outputs.
+        self._kept = self.job.residuals(0, range(1, len(forward.layouts)))
+
+    def vjp(self, x: Array) -> tuple[Any, Callable[..., Array]]:
+        """The results for an adopted `x`, and `backward(dy, *, out=None)`."""
+        outputs, adapter = self.forward((x,)), self.forward.adapter
+        arrays = x, *outputs
+        residuals = [arrays[number] for number in self._kept]
+
+        def backward(dy: Array, *, out: Array | None = None) -> Array:
+            check_kind(adapter, dy, "dy", "x")
+            inputs = [adapter.adopt(dy, "dy"), *residuals]
+            return self.backward(inputs, out)
+
+        return self.job.results(outputs), backward
+
+    def backward(self, inputs: Sequence[Array], out: Array | None = None) -> Array:
+        """dx, from an adopted dy and the residuals."""
+        adapter = self.forward.adapter
+        key: Any = (*map(adapter.signature, inputs),)
+        if out is not None:
+            key = key, signature_of_out(adapter, out, "dy")
+        call = self._backwards.get(key)
+        if call is None:
+            check_device(adapter.gpu(inputs[0]), "dy", self.forward.gpu, "x")
+            call = self._backwards.keep(key, Call(self._gradient, inputs, out, self._order))
+        return call(inputs, out)[0]
+
+    def gradient_plan(self, align: int) -> "Plan":
+        """The plan of the gradient for a dy that lies as y does."""
+        x, y, *_ = layouts = self.forward.layouts
+        dx = dense(x.shape, self._order, x.dtype)
+        used = y, *[layouts[number] for number in self._kept], dx
+        return plan_for(self._gradient, [each.strides for each in used], self.forward.gpu, align)
+
+
 def check_kind(adapter: Adapter, array: Any, name: str, like: str) -> None:
     if adapter_for(array) is not adapter:
         raise TypeError(
             f"{name} is a {type(array).__module__}.{type(array).__name__}, "
             f"but must be a {adapter.kind} as {like} is"
         )
+
+
+def signature_of_out(adapter: Adapter, out: Any, like: str) -> Hashable:
+    """The signature of an `out` that can be written, and is of the input's kind."""
+    check_kind(adapter, out, "out", like)
+    adapter.check_output(out, "out")
+    return adapter.signature(out)
 
 
 def check_device(gpu: int | None, name: str, wanted: int | None, like: str) -> None:
@@ -151,10 +201,8 @@ def run(
     for spec, array in zip(specs, inputs, strict=True):
         check_kind(adapter, array, spec.name, specs[0].name)
         adopted.append(adapter.adopt(array, spec.name))
+    key: Any = job, adapter, order, *map(adapter.signature, adopted)
     if out is not None:
-        check_kind(adapter, out, "out", specs[0].name)
-        adapter.check_output(out, "out")
-    arrays = adopted if out is None else [*adopted, out]
-    key: Any = job, adapter, order, *map(adapter.signature, arrays)
+        key += (signature_of_out(adapter, out, specs[0].name),)
     call = _calls.get(key) or _calls.keep(key, Call(job, adopted, out, order))
     return call(adopted, out, alpha, beta)

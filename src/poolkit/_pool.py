@@ -8,12 +8,13 @@ from typing import Any
 from . import _engine, _options
 from ._arrays import adapter_for
 from ._arrays.base import Array
+from ._explanation import explanation
 from ._options import Ints, OutputSize, Padding
 from ._problem import arguments
 from ._problem.axis import Axis, Bins, padded_windows, same_windows
 from ._problem.bounded_cache import BoundedCache
 from ._problem.dtypes import FLOAT32, DType, as_dtype
-from ._problem.jobs import Backward, Forward, Indices
+from ._problem.jobs import Forward, Indices
 from ._problem.kinds import KINDS
 from ._problem.layout import alignment
 from ._problem.memo import cached_property
@@ -86,23 +87,26 @@ class Pool:
         return functools.partial(Pool, **self._given()), ()
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Any:
-        """y, or with `return_indices` (y, indices)."""
+        """Pool `x`, and give y, or with `return_indices` (y, indices)."""
         adapter = adapter_for(x)
         if adapter.takes_over(x):
             return adapter.pool(self, x, out)
         x = adapter.adopt(x, "x")
         key = adapter.signature(x)
-        call = self._calls.get(key)
-        if call is None:
-            layout = adapter.layout(x, "x")
-            job = self._forward(layout.shape, layout.dtype)
-            call = self._calls.keep(key, _engine.Call(job, [x]))
-        outputs = call([x]) if out is None else _engine.run(call.job, x, out=out)
+        if out is not None:
+            key = key, _engine.signature_of_out(adapter, out, "x")
+        call = self._calls.get(key) or self._calls.keep(key, self._bind(x, out))
+        outputs = call([x], out)
         return tuple(outputs) if self.return_indices else outputs[0]
 
     @cached_property
-    def _calls(self) -> BoundedCache[Hashable, _engine.Call]:
+    def _calls(self) -> BoundedCache[Hashable, Any]:
+        """This layer's bound calls, by their arrays' signatures."""
         return BoundedCache(256)
+
+    def _bind(self, x: Array, out: Array | None = None, train: bool = False) -> _engine.Call:
+        layout = adapter_for(x).layout(x, "x")
+        return _engine.Call(self._forward(layout.shape, layout.dtype, train), [x], out)
 
     def vjp(self, x: Array) -> tuple[Any, Callable[..., Array]]:
         """What a call gives, and `backward(dy, *, out=None)`, which gives dx any number of times.
@@ -118,18 +122,11 @@ class Pool:
         if adapter.takes_over(x):
             return adapter.vjp(self, x)
         x = adapter.adopt(x, "x")
-        layout, gpu = adapter.layout(x, "x"), adapter.gpu(x)
-        job = self._forward(layout.shape, layout.dtype, train=True)
-        outputs = _engine.run(job, x)
-        residuals = job.residuals(x, outputs)
-
-        def backward(dy: Array, *, out: Array | None = None) -> Array:
-            _engine.check_kind(adapter, dy, "dy", "x")
-            _engine.check_device(adapter.gpu(dy), "dy", gpu, "x")
-            gradient = Backward(job.problem)
-            return _engine.run(gradient, dy, *residuals, out=out, order=layout.order)[0]
-
-        return job.results(outputs), backward
+        key = "vjp", adapter.signature(x)
+        training: _engine.Training | None = self._calls.get(key)
+        if training is None:
+            training = self._calls.keep(key, _engine.Training(self._bind(x, train=True)))
+        return training.vjp(x)
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of y for an x of this shape.
@@ -140,20 +137,27 @@ class Pool:
         """
         return self._problem(_options.shape(shape), FLOAT32).out_shape
 
-    def explain(self, x: Array) -> str:
-        """Which schedule would run each pass on `x`, and why the ones before it declined.
+    def explain(self, x: Array, *, backward: bool = False, code: str | None = None) -> str:
+        """How `x` would be pooled: each pass's schedule and tile, then why others declined.
+
+        backward: explain a training step, which is `vjp` and then its gradient.
+        code: add each pass's kernel, as "llvm" IR or as "asm", which on a GPU is PTX.
 
         >>> import numpy, poolkit
         >>> "pass 1" in poolkit.Pool("max", (2, 2)).explain(numpy.zeros((64, 64), "float32"))
         True
         """
+        backward = arguments.flag(backward, "backward")
+        language = None if code is None else arguments.choice(code, "code", ("llvm", "asm"))
         x = adapter_for(x).stand_in(x)
-        adapter = adapter_for(x)
-        layout = adapter.layout(x, "x")
-        call = _engine.Call(self._forward(layout.shape, layout.dtype), [x])
-        align = alignment([adapter.address(x)], call.device.align)
+        call = self._bind(x, train=backward)
+        align = alignment([adapter_for(x).address(x)], call.device.align)
+        plans = {"forward": call.plans[align][0]}
+        if backward:
+            plans["backward"] = _engine.Training(call).gradient_plan(align)
+        layout = call.layouts[0]
         head = f"{self!r} of {layout.dtype} {layout.shape} on {call.device.name}"
-        return f"{head}\n{call.plans[align][0]}"
+        return explanation(head, plans, language)
 
     def _forward(self, shape: tuple[int, ...], dtype: DType, train: bool = False) -> Forward:
         problem = self._problem(shape, dtype)

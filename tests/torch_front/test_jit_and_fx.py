@@ -79,6 +79,12 @@ OWN = {
     "same": lambda x: poolkit.avg_pool(x, (3, 3), 2, "same"),
     "none": lambda x: poolkit.adaptive_max_pool(x, (None, 1)),
     "vjp": gradient_of_itself,
+    "window": lambda x: poolkit.avg_pool(x, x.shape[2:]),
+    "steps": lambda x: poolkit.max_pool(x, (3, 3), x.size(2) // 2, (x.size(3) // 8, 1)),
+    "output_size": lambda x: poolkit.adaptive_avg_pool(x, (x.size(2) // 2, 3)),
+    "unpool": lambda x: poolkit.max_unpool(
+        *poolkit.max_pool(x, (2, 2), return_indices=True), x.shape[2:]
+    ),
 }
 
 

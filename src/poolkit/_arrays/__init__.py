@@ -1,25 +1,15 @@
 """One adapter for each framework's arrays. No framework is imported unless the caller has."""
 
-import importlib
 import sys
 from typing import Any
 
 from poolkit._problem.lock import GENERATING
 
-from .base import Adapter, device_at
+from .base import Adapter
+from .numpy import ADAPTER as NUMPY
+from .registry import LOADERS, loader_for, register
 
-__all__ = ["Adapter", "adapter_for", "device_at", "is_traced"]
-
-_TORCH = "poolkit.torch._adapter"
-
-# The framework's module, its array class, and the module of ours that has its `ADAPTER`.
-_FRAMEWORKS = (
-    ("torch", "Tensor", _TORCH),
-    ("cupy", "ndarray", "poolkit._arrays.cupy"),
-    ("jax", "Array", "poolkit._jax"),
-    ("jax.core", "Tracer", "poolkit._jax"),
-    ("dask.array", "Array", "poolkit._dask"),
-)
+__all__ = ["Adapter", "adapter_for", "is_traced", "register"]
 
 _by_type: dict[type, Adapter] = {}
 _for_tracing: Adapter
@@ -28,34 +18,29 @@ _for_tracing: Adapter
 def is_traced() -> bool:
     """Whether `torch.compile` is reading this code, which must then keep away from caches."""
     torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
-
-
-def framework_adapter(cls: type) -> str | None:
-    """The module of ours that adapts arrays of that class, if a framework defines them."""
-    for framework, class_name, module in _FRAMEWORKS:
-        if issubclass(cls, getattr(sys.modules.get(framework), class_name, ())):
-            return module
-    return None
+    try:
+        return torch is not None and torch.compiler.is_dynamo_compiling()
+    except AttributeError:  # too old a PyTorch, which its adapter will say
+        return False
 
 
 def adapter_for(array: Any) -> Adapter:
-    """NumPy's adapter takes whatever no other does."""
+    """The adapter for an array. NumPy's takes whatever no other does."""
     if is_traced() and isinstance(array, sys.modules["torch"].Tensor):
         _load_for_tracing()
         return _for_tracing
     adapter = _by_type.get(type(array))
     if adapter is None:
         # Proxies and mocks pass `isinstance`, so only the real type says what memory there is.
-        home = framework_adapter(type(array)) or "poolkit._arrays.numpy"
+        load = loader_for(type(array))
         with GENERATING:
-            adapter = _by_type[type(array)] = importlib.import_module(home).ADAPTER
+            adapter = _by_type[type(array)] = load() if load else NUMPY
     return adapter
 
 
 def _load_for_tracing() -> None:
     global _for_tracing
-    _for_tracing = importlib.import_module(_TORCH).ADAPTER
+    _for_tracing = LOADERS["torch", "Tensor"]()
 
 
 # What `torch.compiler.assume_constant_result` sets: the tracer runs this rather than reading it.

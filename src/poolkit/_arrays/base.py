@@ -1,29 +1,11 @@
 """What the engine needs of a framework's arrays."""
 
-import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from poolkit._problem.layout import Layout
-from poolkit._problem.lock import GENERATING
-
-if TYPE_CHECKING:
-    from poolkit._tiles.device import Device
 
 Array = Any
-
-
-@functools.cache
-def device_at(gpu: int | None) -> "Device":
-    """The GPU of that number, or for None the CPU. Its code generator loads with it."""
-    with GENERATING:
-        if gpu is None:
-            from poolkit._cpu.device import host
-
-            return host()
-        from poolkit._gpu.device import gpu_at
-
-        return gpu_at(gpu)
 
 
 class Adapter:

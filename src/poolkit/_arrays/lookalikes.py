@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy
 
-from . import framework_adapter
 from .base import Array
+from .registry import loader_for
 
 _NESTING = list, tuple, deque
 
@@ -63,7 +63,7 @@ def plain_input(array: Any, name: str) -> Array:
             f"{name} is a torch.fx Proxy, which has no values: use poolkit.torch.nn, "
             "or make the call in a function that torch.fx.wrap marks as a leaf"
         )
-    if framework_adapter(array.__class__):
+    if loader_for(array.__class__):
         raise TypeError(f"{name} is {_claim(array)}: pass the array itself")
     _refuse_mask(array, name)
     try:

@@ -1,4 +1,4 @@
-"""The costs that large rows hide: calls, compiling, shared kernels and threads."""
+"""The costs that large rows hide: calls, compiling, generic kernels and threads."""
 
 import functools
 import math
@@ -13,11 +13,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from unittest import mock
 
 import poolkit
 from poolkit import _engine
 from poolkit._arrays.base import Array
+from poolkit._native.launches import NEVER
 from poolkit._plan import plan
 from poolkit._problem.jobs import Backward, Forward, Job
 
@@ -131,31 +131,34 @@ def _time_first_calls(folder: str, device: str, tensors: bool, rows: Sequence[Ro
     return extras
 
 
-def _shared_kernels(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+def _generic_kernels(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
     ratios: dict[str, list[tuple[float, str]]] = defaultdict(list)
     for row in rows:
         x, problem = rig.input(row), row.problem
         jobs: dict[str, tuple[Job, list[Array]]] = {"forward": (Forward(problem), [x])}
         if problem.dtype.is_float:
-            _, *winners = _engine.run(Forward(problem, train=True), x)
-            residual = [x] if problem.residual == "input" else winners
-            jobs["backward"] = Backward(problem), [rig.gradient(row), *residual]
+            training = Forward(problem, train=True)
+            residuals = training.residuals(x, _engine.run(training, x))
+            jobs["backward"] = Backward(problem), [rig.gradient(row), *residuals]
         for name, (job, inputs) in jobs.items():
-            calls = {"shared": _pinned(job, inputs, row, 0), "own": _pinned(job, inputs, row, 1)}
-            # Else the timing itself would make the shape a hot one, with its own kernel.
-            with mock.patch.object(plan, "HOT_CALLS", 0):
-                seconds = rig.time(calls)
-            ratios[name].append((seconds["shared"] / seconds["own"], str(row)))
+            calls = {"generic": _pinned(job, inputs, row, 0), "own": _pinned(job, inputs, row, 1)}
+            seconds = rig.time(calls)
+            ratios[name].append((seconds["generic"] / seconds["own"], str(row)))
     for name, found in ratios.items():
         values = {"geometric mean": statistics.geometric_mean(ratio for ratio, _ in found)}
         values |= {row: ratio for ratio, row in sorted(found, reverse=True)[:_WORST]}
-        yield Overhead(name=f"shared kernel / specialised, {name}", unit="ratio", values=values)
+        yield Overhead(name=f"generic kernel / specialised, {name}", unit="ratio", values=values)
 
 
 def _pinned(job: Job, inputs: list[Array], row: Row, specialised: int) -> Call:
+    """A call with a plan of its own, whose kernels stay generic or specialised however hot."""
     plan.forget_shapes()
     call = _engine.Call(job, inputs, order=row.order)
-    call.plans[call.device.align][0].compile(specialised * plan.HOT_SHAPES)
+    align, strides = call.device.align, [layout.strides for layout in call.layouts]
+    own = plan.Plan(job, strides, call.device, align)
+    own.compile(specialised * plan.HOT_SHAPES)
+    own.table.hot_calls = NEVER
+    call.plans[align] = own, call.plans[align][1]
     call(inputs)
     return functools.partial(call, inputs)
 
@@ -198,6 +201,6 @@ PARTS: dict[str, Callable[[Rig, Sequence[Row], Sequence[str]], Iterator[Overhead
     "steps": _steps,
     "import": _imports,
     "first": _first_calls,
-    "shared": _shared_kernels,
+    "shared": _generic_kernels,
     "threads": _thread_scaling,
 }

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy
 
-from poolkit._arrays import device_at
 from poolkit._arrays.base import Array
 from poolkit._plan import Plan
+from poolkit._plans import device_at
 from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.jobs import Job
 from poolkit._problem.layout import alignment, dense_strides

@@ -140,19 +140,3 @@ class Plan:
     def __str__(self) -> str:
         lines = [f"pass {number}: {step}" for number, step in enumerate(self.steps, 1)]
         return "\n".join([*lines, f"scratch: {self.scratch} bytes"])
-
-    def declined(self) -> list[str]:
-        """Why the schedules before each pass's own did not take it, a line each."""
-        return [
-            f"for pass {number}, {name} declined: {reason}"
-            for number, step in enumerate(self.steps, 1)
-            for name, reason in step.declined.items()
-        ]
-
-    def code(self, language: str) -> list[str]:
-        """Each pass's specialised kernel, in "llvm" or "asm"."""
-        with GENERATING:
-            return [
-                self.device.code(f"poolkit_{step.label}", abstract(step.kernel, True)[0], language)
-                for step in self.steps
-            ]

@@ -3,6 +3,8 @@
 import re
 import textwrap
 
+from poolkit._problem.lock import GENERATING
+from poolkit._stencil.parameters import abstract
 from poolkit._stencil.partial import Partial
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.device import Device, Kernel, first_fit
@@ -28,6 +30,11 @@ class Step:
     def label(self) -> str:
         """What the kernel's symbol says of it."""
         return f"{self.schedule}_{self.rule_name}"
+
+    def code(self, device: Device, language: str) -> str:
+        """The specialised kernel, in "llvm" or "asm"."""
+        with GENERATING:
+            return device.code(f"poolkit_{self.label}", abstract(self.kernel, True)[0], language)
 
     def __str__(self) -> str:
         dims = self.kernel.stencil.dims

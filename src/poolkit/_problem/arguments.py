@@ -36,6 +36,15 @@ def _plain(value: Any) -> Any:
     return value
 
 
+class TracedInteger(int):
+    """A size that `torch.jit.trace` gave as the tensor `source`, which the trace must follow."""
+
+    source: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
 def integer(value: Any, name: str, least: int = 1, whole: Any = None) -> int:
     """`whole` is the argument to show, when `value` is only an entry of it."""
     if type(value) is int and least <= value <= LARGEST:
@@ -52,6 +61,10 @@ def integer(value: Any, name: str, least: int = 1, whole: Any = None) -> int:
         raise ValueError(f"{name} is {shown!r}, but must be at least {least}")
     if number > LARGEST:
         raise ValueError(f"{name} is {shown!r}, but must be at most 2**40")
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor) and torch.jit.is_tracing():
+        number = TracedInteger(number)
+        number.source = value
     return number
 
 

@@ -3,10 +3,10 @@
 import functools
 import operator
 
-from poolkit._arrays import device_at
 from poolkit._arrays.numpy import ADAPTER as NUMPY
 from poolkit._engine import Plans
 from poolkit._gpu.runtime.driver import DriverError
+from poolkit._plans import device_at
 from poolkit._problem.layout import alignment
 
 from . import _gpu

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from poolkit._problem.arguments import TracedInteger
+
 Result = TypeVar("Result")
 
 _SCRIPT_TYPES = {
@@ -69,7 +71,7 @@ def call(op: Any, *values: Any) -> Any:
     arguments, traced = list(values), []
     for position, (kind, name) in enumerate(parameters(schemas[op])[: len(values)]):
         value = values[position]
-        if kind in ("int[]", "SymInt[]") and any(map(is_traced_size, value)):
+        if kind in ("int[]", "SymInt[]") and any(map(_is_followed, value)):
             arguments[position] = [_as_tensor(size) for size in value]
             traced.append(name)
         elif kind == "float?" and is_traced_size(value):
@@ -79,7 +81,13 @@ def call(op: Any, *values: Any) -> Any:
     return _script(schemas[op], len(values), tuple(traced))(*arguments)
 
 
+def _is_followed(size: Any) -> bool:
+    return isinstance(size, TracedInteger) or is_traced_size(size)
+
+
 def _as_tensor(size: Any) -> Tensor:
+    if isinstance(size, TracedInteger):
+        size = size.source
     return size if isinstance(size, Tensor) else torch.full((), size, device="cpu")
 
 

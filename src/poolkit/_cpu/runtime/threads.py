@@ -105,7 +105,7 @@ def _find_openmp(extension: str | None) -> None:
     if not _is_forked():
         names += ["omp_get_thread_num", "omp_get_max_threads", "GOMP_parallel"]
     for name in names:
-        setattr(SETTINGS, name, ctypes.cast(getattr(library, name, None), ctypes.c_void_p))
+        setattr(SETTINGS, name, ctypes.cast(getattr(library, name, 0), ctypes.c_void_p))
     SETTINGS.sought_openmp = True
 
 
