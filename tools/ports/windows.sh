@@ -5,7 +5,9 @@ set -euo pipefail
 source tools/ports/packages.sh
 root=$(realpath -m "${PORTS:-build/ports}/windows")
 export WINEPREFIX=$root/wine WINEDEBUG=${WINEDEBUG:--all}
-export WINEDLLOVERRIDES='mscoree,mshtml,winedbg.exe=d;ucrtbase=n,b'
+# Microsoft's own runtime comes with the Python. Wine's would corrupt PyTorch's C++ exceptions.
+runtime=ucrtbase,vcruntime140,vcruntime140_1,msvcp140
+export WINEDLLOVERRIDES="mscoree,mshtml,winedbg.exe=d;$runtime=n,b"
 if [ ! -e "$root/ready" ]; then
     mkdir -p "$root"
     micromamba create -qy -p "$root/python" --platform win-64 -c conda-forge python=3.11
