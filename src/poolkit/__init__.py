@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from . import (
-    _frameworks,  # noqa: F401 (it registers the adapters)
+    _frameworks,
     _reductions,  # noqa: F401 (it registers the kinds of reduction)
 )
 from ._cpu.runtime.threads import get_num_threads, set_num_threads
@@ -42,3 +42,6 @@ def __getattr__(name: str) -> ModuleType:
     if name in ("compat", "cudnn", "onnx", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_frameworks.serve_exported_programs()

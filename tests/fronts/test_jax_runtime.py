@@ -1,20 +1,25 @@
 """The FFI handler's dealings with XLA: its ABI, errors, caches, several devices and exit."""
 
+import ctypes
+import functools
+import itertools
 import os
 import re
+import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
+import numpy
 import pytest
-from jax import numpy as jnp
 
 import poolkit
-from poolkit._cpu import targets
 from poolkit._ir import compiler
-from poolkit._jax import abi, gate, handler
-from poolkit._plan import Plan
+from poolkit._jax import abi, description, handler, miss
+from poolkit._native import function, lookup
+from poolkit._native.host import NEON
+from poolkit._plan import Plan, plan
+from poolkit._problem.dtypes import DTYPES, FLOAT32
 
 
 def python(code, *arguments, **environment):
@@ -25,30 +30,88 @@ def python(code, *arguments, **environment):
     return done.stdout.split()
 
 
-def test_functions_lie_where_the_installed_header_has_them():
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    names = re.findall(r"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\);", header)
-    fields = abi.Api.create_error, abi.Api.get_stream, abi.Api.get_ordinal
-    numbers = [(field.offset - fields[0].offset) // 8 for field in fields]
-    assert [names[n] for n in numbers] == ["Error_Create", "Stream_Get", "DeviceOrdinal_Get"]
+def test_structures_and_constants_are_those_of_the_installed_header():
+    cc = shutil.which("cc") or pytest.skip("no C compiler")
+    structures = [each for each in vars(abi).values() if hasattr(each, "_fields_")]
+    facts = {}
+    for structure in structures:
+        for name, _ in structure._fields_:
+            field, type = getattr(structure, name), f"XLA_FFI_{structure.__name__}"
+            if structure is abi.Extension and name != "metadata":
+                name = f"extension_base.{name}"
+            if not name.startswith("unused"):
+                facts[f"offsetof({type}, {name})"] = field.offset
+                facts[f"sizeof((({type}*)0)->{name})"] = field.size
+    for structure in abi.Error, abi.Stream, abi.Ordinal, abi.Allocate, abi.Free:
+        facts[f"sizeof(XLA_FFI_{structure.__name__})"] = ctypes.sizeof(structure)
+    for number, dtype in abi.DTYPES.items():
+        name = re.sub("loat|int", "", re.sub("^int", "s", dtype)).replace("bool", "pred")
+        facts[f"XLA_FFI_DataType_{name.upper()}"] = number
+    facts |= {
+        "XLA_FFI_API_MAJOR": abi.VERSION[0],
+        "XLA_FFI_Extension_Metadata": abi.METADATA,
+        "XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE": abi.COMMAND_BUFFER_COMPATIBLE,
+        "XLA_FFI_AttrType_STRING": abi.STRING,
+        "XLA_FFI_Error_Code_INTERNAL": abi.INTERNAL,
+    }
+    assert (len(structures), set(abi.DTYPES.values())) == (15, set(DTYPES))
+    lines = [f'_Static_assert({fact} == {value}, "");' for fact, value in facts.items()]
+    source = "\n".join(['#include "xla/ffi/api/c_api.h"', *lines])
+    command = [cc, "-fsyntax-only", "-xc", "-I", jax.ffi.include_dir(), "-"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
-def test_the_gate_compiles_for_arm():
-    target = next(each for each in targets.TARGETS if each.name == "neon")
-    assert "fpcr" in compiler.to_assembly(gate.source("gate", target.triple), target).lower()
+def test_the_handler_compiles_for_arm():
+    source = function.source(handler.emitter(False, False), "xla", NEON, [*handler.imports()])
+    assert "fpcr" in compiler.to_assembly(source, NEON).lower()
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def pooling(request):
-    """A compiled call, which must still work after the test."""
-    x = jax.device_put(jnp.array([1.0, 2.0]), jax.devices(request.param)[0])
+def device(request):
+    return jax.devices(request.param)[0]
 
-    def call():
-        return poolkit.max_pool(x, 2).tolist()
 
-    assert call() == [2]
-    yield call
-    assert call() == [2]
+def chain(pool):
+    """20 layers that keep the shape."""
+    return lambda x: functools.reduce(lambda x, _: pool(x), range(20), x)
+
+
+def test_a_warm_program_runs_none_of_our_python(device, monkeypatch):
+    misses, parse = [], description.parse
+    plan.forget_shapes()
+    x = jax.device_put(numpy.ones((7, 13), "float32"), device)
+    layers = chain(poolkit.Pool("max", (3, 3), 1, 1))
+    step = jax.jit(jax.grad(lambda x: layers(x).sum())).lower(x).compile()
+    monkeypatch.setattr(description, "parse", lambda text: misses.append(text) or parse(text))
+    for _ in range(10):
+        assert numpy.asarray(step(x)).sum() == x.size
+    assert len(misses) == 2  # the first forward layer, and the first backward one
+
+
+@pytest.mark.gpu
+def test_a_command_buffer_replays_the_kernels_without_the_handler():
+    pool, x = poolkit.Pool("max", (3, 3), 1, 1), numpy.zeros((50, 61), "float32")
+    table = miss.dense_plan(pool._forward(x.shape, FLOAT32), 0, 16).table
+    layers = jax.jit(chain(pool))
+    for step in range(40):
+        x[0, 0] = step
+        y = layers(jax.device_put(x, jax.devices("gpu")[0]))
+        assert numpy.asarray(y).sum() == step * 21 * 21
+    # XLA records again whenever it meets new addresses.
+    assert 20 <= table.calls < 20 * 20
+
+
+_sizes = itertools.count(1000)
+
+
+@pytest.fixture
+def cold(device):
+    """A compiled call that has never run, and must work after the test."""
+    x = jax.device_put(numpy.ones(next(_sizes), "float32"), device)
+    program = jax.jit(poolkit.Pool("sum", x.size)).lower(x).compile()
+    yield lambda: program(x).tolist()
+    assert program(x).tolist() == [x.size]
 
 
 def raising(error):
@@ -62,33 +125,36 @@ def raising(error):
 XLA_ERRORS = jax.errors.JaxRuntimeError, ValueError
 
 
+@pytest.mark.parametrize("stage", ["prepare", "run"])
 @pytest.mark.parametrize("error", [MemoryError("no room"), KeyboardInterrupt("stop")], ids=repr)
-def test_an_exception_in_the_handler_is_an_xla_error(pooling, monkeypatch, error):
-    monkeypatch.setattr(Plan, "run", raising(error))
+def test_an_exception_in_a_miss_is_an_xla_error(cold, monkeypatch, stage, error):
+    monkeypatch.setattr(Plan, stage, raising(error))
     with pytest.raises(XLA_ERRORS, match=f"poolkit: {type(error).__name__}: {error}"):
-        pooling()
+        cold()
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_so_is_one_that_escapes_it(pooling, monkeypatch):
+def test_so_is_one_that_escapes_it(cold, monkeypatch):
     monkeypatch.setattr(Plan, "run", raising(MemoryError()))
     monkeypatch.setattr(abi, "error", raising(KeyboardInterrupt()))
     with pytest.raises(XLA_ERRORS, match="poolkit did not run"):
-        pooling()
+        cold()
 
 
-def test_a_program_from_another_process_is_refused(pooling, monkeypatch):
-    monkeypatch.setattr(handler, "_jobs", {})
-    handler._plans.clear()
-    with pytest.raises(XLA_ERRORS, match="lowered in another process"):
-        pooling()
+def test_a_call_that_the_table_leaves_out_still_runs(cold, monkeypatch):
+    offers = []
+    monkeypatch.setattr(lookup, "publish", lambda *entry: offers.append(entry))
+    assert cold() == cold() > [0]
+    assert len(offers) >= 2
 
 
-def test_a_plan_never_runs_with_too_little_scratch(pooling, monkeypatch):
-    for plan in handler._plans.values():
-        monkeypatch.setattr(plan, "scratch", 1 << 30)
-    with pytest.raises(XLA_ERRORS, match="bytes of scratch"):
-        pooling()
+def test_a_long_plan_runs_from_python_which_hears_ctrl_c(monkeypatch):
+    monkeypatch.setattr("poolkit._cpu.device._BURST_COST", 1)
+    x = jax.device_put(numpy.ones((3, 211), "float32"), jax.devices("cpu")[0])
+    assert poolkit.sum_pool(x, 211, axes=1).tolist() == [[211]] * 3
+    monkeypatch.setattr(Plan, "_bursts", raising(KeyboardInterrupt()))
+    with pytest.raises(XLA_ERRORS, match="KeyboardInterrupt"):
+        poolkit.sum_pool(x, 211, axes=1).tolist()
 
 
 CACHED = """
@@ -111,6 +177,26 @@ def test_programs_from_the_persistent_cache_stay_right_in_any_order(tmp_path):
     assert python(CACHED, "min", "max", **settings) == ["2"]
 
 
+LOADING = """
+import importlib.util, sys, {first}
+assert importlib.util.find_spec("jax").origin
+print("jax" in sys.modules and "poolkit" in sys.modules)
+import {second}
+print(type(jax.__loader__).__name__, jax._src.xla_bridge.backends_are_initialized())
+with open(sys.argv[1], "rb") as file:
+    print(jax.export.deserialize(bytearray(file.read())).call(jax.numpy.arange(4.0))[1])
+"""
+
+
+@pytest.mark.parametrize("order", [("jax", "poolkit"), ("poolkit", "jax")], ids="-".join)
+def test_an_export_runs_in_a_process_that_only_imports_poolkit(order, tmp_path):
+    exported = jax.export.export(jax.jit(poolkit.Pool("avg", 2)), platforms=["cpu"])
+    path = tmp_path / "program"
+    path.write_bytes(exported(numpy.zeros(4, "float32")).serialize())
+    code = LOADING.format(first=order[0], second=order[1])
+    assert python(code, path) == ["False", "SourceFileLoader", "False", "2.5"]
+
+
 EXITING = """
 import atexit
 
@@ -131,12 +217,15 @@ def test_exit_functions_may_pool_and_leave_a_program_running():
 
 
 REFUSED_BY_XLA = """
-import jax, poolkit
+import warnings, jax
 
 def refuse(*_, **__):
     raise RuntimeError("refused")
 
 register, jax.ffi.register_ffi_target = jax.ffi.register_ffi_target, refuse
+with warnings.catch_warnings(record=True) as caught:
+    import poolkit
+print(str(caught[0].message).removeprefix("poolkit could not register with JAX: "))
 for _ in range(3):
     try:
         poolkit.max_pool(jax.numpy.ones(2), 2)
@@ -148,7 +237,7 @@ print(poolkit.max_pool(jax.numpy.ones(2), 2)[0])
 
 
 def test_a_handler_that_failed_to_register_is_tried_again_and_the_process_exits():
-    assert python(REFUSED_BY_XLA) == ["refused"] * 3 + ["1.0"]
+    assert python(REFUSED_BY_XLA) == ["refused"] * 4 + ["1.0"]
 
 
 SHARDED = """

@@ -1,117 +1,108 @@
 """What poolkit uses of XLA's FFI, version 0.3: jaxlib's `include/xla/ffi/api/c_api.h`.
 
-Later minor versions only append to these structures.
+Later minor versions only append to these structures. Fields have the header's names.
 """
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
-_VERSION = 0, 3
-_METADATA = 1
+VERSION = 0, 3
+
+# Members of the header's enums: an extension, a trait, an attribute's type and an error's code.
+METADATA = 1
+COMMAND_BUFFER_COMPATIBLE = 1
+STRING = 4
 INTERNAL = 13
-"""The code of an error."""
+
+DTYPES = {
+    1: "bool",
+    2: "int8",
+    3: "int16",
+    4: "int32",
+    5: "int64",
+    6: "uint8",
+    7: "uint16",
+    8: "uint32",
+    9: "uint64",
+    10: "float16",
+    11: "float32",
+    12: "float64",
+    16: "bfloat16",
+}
+
+
+def _plain(name: str, /, **fields: Any) -> Any:
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
 def _struct(name: str, /, **fields: Any) -> Any:
-    """Each of XLA's structures starts with its own size and a chain of extensions."""
-    members = {"struct_size": c_size_t, "extension": c_void_p, **fields}
-    return type(name, (ctypes.Structure,), {"_fields_": list(members.items())})
+    """Most of XLA's structures start with their own size and a chain of extensions."""
+    return _plain(name, struct_size=c_size_t, extension_start=c_void_p, **fields)
 
 
-def _function(arguments: Any) -> Any:
-    """An XLA function's type. It gives an error or null, and keeps the GIL as it never blocks."""
-    return ctypes.PYFUNCTYPE(c_void_p, POINTER(arguments))
-
-
-class _Text(ctypes.Structure):
-    _fields_ = (("start", c_void_p), ("length", c_size_t))
-
-
-_Version = _struct("Version", major=c_int, minor=c_int)
-
-
-class _Metadata(ctypes.Structure):
-    _fields_ = (("struct_size", c_size_t), ("version", _Version), ("traits", c_int))
-
-
-class _Extension(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", c_size_t),
-        ("type", c_int),
-        ("next", c_void_p),
-        ("metadata", POINTER(_Metadata)),
-    )
-
-
-_Buffer = _struct("Buffer", dtype=c_int, data=c_size_t, rank=c_int64, dims=POINTER(c_int64))
-_Buffers = _struct("Buffers", count=c_int64, types=c_void_p, each=POINTER(POINTER(_Buffer)))
-_Attributes = _struct(
-    "Attributes", count=c_int64, types=c_void_p, names=c_void_p, each=POINTER(POINTER(_Text))
+Version = _struct("Api_Version", major_version=c_int, minor_version=c_int)
+Metadata = _plain("Metadata", struct_size=c_size_t, api_version=Version, traits=c_int)
+Extension = _plain(
+    "Metadata_Extension", struct_size=c_size_t, type=c_int, next=c_void_p, metadata=c_void_p
 )
-Error = _struct("Error", message=c_char_p, code=c_int)
-_Stream = _struct("Stream", context=c_void_p, answer=c_size_t)
-_Ordinal = _struct("Ordinal", context=c_void_p, answer=c_int)
+Text = _plain("ByteSpan", ptr=c_void_p, len=c_size_t)
+Buffer = _struct("Buffer", dtype=c_int, data=c_size_t, rank=c_int64, dims=POINTER(c_int64))
+Arguments = _struct("Args", size=c_int64, types=c_void_p, args=POINTER(POINTER(Buffer)))
+Results = _struct("Rets", size=c_int64, types=c_void_p, rets=POINTER(POINTER(Buffer)))
+Attributes = _struct(
+    "Attrs", size=c_int64, types=c_void_p, names=c_void_p, attrs=POINTER(POINTER(Text))
+)
+
+# The one argument of each of XLA's functions. They all give an error, or null.
+Error = _struct("Error_Create_Args", message=c_char_p, errc=c_int)
+Stream = _struct("Stream_Get_Args", ctx=c_void_p, stream=c_void_p)
+Ordinal = _struct("DeviceOrdinal_Get_Args", ctx=c_void_p, device_ordinal=c_int)
+Allocate = _struct(
+    "DeviceMemory_Allocate_Args", ctx=c_void_p, size=c_size_t, alignment=c_size_t, data=c_void_p
+)
+Free = _struct("DeviceMemory_Free_Args", ctx=c_void_p, size=c_size_t, data=c_void_p)
+
 Api = _struct(
     "Api",
-    version=_Version,
-    internal=c_void_p,
-    create_error=_function(Error),
+    api_version=Version,
+    internal_api=c_void_p,
+    XLA_FFI_Error_Create=ctypes.PYFUNCTYPE(c_void_p, POINTER(Error)),
     unused=c_void_p * 3,
-    get_stream=_function(_Stream),
-    more_unused=c_void_p * 12,
-    get_ordinal=_function(_Ordinal),
+    XLA_FFI_Stream_Get=c_void_p,
+    unused_2=c_void_p * 4,
+    XLA_FFI_DeviceMemory_Allocate=c_void_p,
+    XLA_FFI_DeviceMemory_Free=c_void_p,
+    unused_3=c_void_p * 6,
+    XLA_FFI_DeviceOrdinal_Get=c_void_p,
 )
 Frame = _struct(
-    "Frame",
+    "CallFrame",
     api=POINTER(Api),
-    context=c_void_p,
+    ctx=c_void_p,
     stage=c_int,
-    arguments=_Buffers,
-    results=_Buffers,
-    attributes=_Attributes,
+    args=Arguments,
+    rets=Results,
+    attrs=Attributes,
 )
 
 
-def answer_query(frame: Any) -> bool:
-    """If XLA calls only to learn the handler's version, tell it."""
-    if not frame.extension or _Extension.from_address(frame.extension).type != _METADATA:
-        return False
-    metadata = _Extension.from_address(frame.extension).metadata[0]
-    metadata.version = _Version(ctypes.sizeof(_Version), None, *_VERSION)
-    # With no traits XLA leaves the call out of its CUDA graphs, so a plan may load a kernel.
-    metadata.traits = 0
-    return True
-
-
-def buffers(frame: Any) -> list[Any]:
-    """The call's argument buffers, and then its result buffers."""
-    groups = frame.arguments, frame.results
-    return [pointer[0] for group in groups for pointer in group.each[: group.count]]
+def buffers(frame: Any) -> tuple[list[Any], list[Any]]:
+    """The call's argument buffers, and its result buffers."""
+    arguments, results = frame.args.args[: frame.args.size], frame.rets.rets[: frame.rets.size]
+    return [pointer[0] for pointer in arguments], [pointer[0] for pointer in results]
 
 
 def attribute(frame: Any) -> bytes:
     """The call's one attribute, a string."""
-    text = frame.attributes.each[0][0]
-    return ctypes.string_at(text.start, text.length)
+    text = frame.attrs.attrs[0][0]
+    return ctypes.string_at(text.ptr, text.len)
 
 
-def stream(frame: Any) -> int:
-    return _ask(frame.api[0].get_stream, _Stream, frame)
-
-
-def gpu(frame: Any) -> int:
-    return _ask(frame.api[0].get_ordinal, _Ordinal, frame)
-
-
-def _ask(function: Any, question: Any, frame: Any) -> int:
-    asked = question(ctypes.sizeof(question), None, frame.context)
-    if function(asked):
-        raise RuntimeError(f"XLA gave no {question.__name__.lower()} for this call")
-    return int(asked.answer)
+def error_arguments(message: str) -> Any:
+    return Error(ctypes.sizeof(Error), None, message.encode(errors="replace"), INTERNAL)
 
 
 def error(frame: Any, message: str) -> int:
     """A new error, for the handler to return."""
-    text = message.encode(errors="replace")
-    return int(frame.api[0].create_error(Error(ctypes.sizeof(Error), None, text, INTERNAL)))
+    return int(frame.api[0].XLA_FFI_Error_Create(error_arguments(message)))

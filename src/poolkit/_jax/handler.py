@@ -1,76 +1,242 @@
-"""A job as a call through XLA's FFI, and the handler that runs its plan on XLA's stream."""
+"""The native handler that XLA calls. With a plan in the look-up table, it runs no Python.
 
-# mypy: allow-untyped-calls
+A call has one attribute, its job's description. Its arguments are the job's inputs, and its results
+are the job's outputs and then an array of bytes for scratch. The key holds the description and
+every buffer's dtype and shape, so a call finds only a plan that Python has checked against them.
+"""
 
+import contextlib
 import ctypes
-import hashlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-import numpy
+from poolkit._ir.builder import VOID, State
+from poolkit._ir.pointer import Pointer
+from poolkit._ir.values import I32, I64, Number, Value, ceil_div, compare, equal
+from poolkit._native import launches, lookup
+from poolkit._native.function import Function, Record, Words, address_of, compiled, immortal
+from poolkit._problem.problem import MAX_RANK
 
-from poolkit._arrays.base import Array
-from poolkit._plan import Plan
-from poolkit._plans import device_at
-from poolkit._problem.bounded_cache import BoundedCache
-from poolkit._problem.jobs import Job
-from poolkit._problem.layout import alignment, dense_strides
+from . import abi, gate, miss
+from .miss import Call
 
-from . import abi, gate
+_FRONT = 1000
+_MOST_BUFFERS, _MOST_TEXT = 32, 2048
+_KEY_WORDS = 6 + _MOST_TEXT // 8 + _MOST_BUFFERS * (2 + MAX_RANK)
+_ALIGN = 16  # the most that XLA's allocator promises
+_ONE = 0x3FF0_0000_0000_0000  # the bits of the double
+_DEFAULT_MXCSR = 0x1F80
 
-_TARGET = "poolkit"
-
-PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
-"""JAX's names for them, and XLA's."""
-
-# A program names its job by the platform and a digest of the job's text. That means the same in
-# every process, so JAX's persistent cache stays right. None is forgotten: a program may yet run.
-_jobs: dict[bytes, Job] = {}
-_plans: BoundedCache[tuple[bytes, int | None, int], Plan] = BoundedCache(4096)
-
-
-def ffi_call(platform: str, *inputs: Array, job: Job) -> list[Array]:
-    """The job's outputs. Its scratch is one more result, which XLA allocates and nobody reads."""
-    gpu = None if platform == "cpu" else jax.local_devices(backend="gpu")[0].local_hardware_id
-    name = f"{platform}:{hashlib.sha256(repr(job).encode()).hexdigest()}"
-    _jobs[name.encode()] = job
-    plan = _plan(name.encode(), gpu, device_at(gpu).align)
-    plan.prepare()
-    results = [jax.ShapeDtypeStruct(spec.shape, spec.dtype.numpy) for spec in job.outputs]
-    scratch = jax.ShapeDtypeStruct((max(plan.scratch, 1),), numpy.uint8)
-    return list(jax.ffi.ffi_call(_TARGET, [*results, scratch])(*inputs, job=name)[:-1])
+_REFUSALS = immortal(
+    {
+        "stopped": abi.error_arguments(
+            "poolkit did not run, since Python was interrupted or is exiting"
+        ),
+        "malformed": abi.error_arguments(
+            f"poolkit: a call must have one string attribute of at most {_MOST_TEXT} bytes, "
+            f"a result, and at most {_MOST_BUFFERS} buffers of at most {MAX_RANK} dimensions"
+        ),
+    }
+)
 
 
-def _plan(name: bytes, gpu: int | None, align: int) -> Plan:
-    plan = _plans.get((name, gpu, align))
-    if plan is None:
-        job = _jobs.get(name)
-        if job is None:
-            raise LookupError(
-                "this program was lowered in another process, but must be lowered in this one too"
-            )
-        strides = [
-            dense_strides(shape, range(len(shape)), dtype.size)
-            for _, shape, dtype in (*job.inputs, *job.outputs)
-        ]
-        plan = _plans.keep((name, gpu, align), Plan(job, strides, device_at(gpu), align))
-    return plan
+def _is_set(word: Value) -> Number:
+    return compare("ne", word, 0)
 
 
-def _handle(frame: Any) -> None:
-    name = abi.attribute(frame)
-    *buffers, scratch = abi.buffers(frame)
-    addresses = [buffer.data for buffer in buffers]
-    gpu, stream = (None, 0) if name.startswith(b"cpu") else (abi.gpu(frame), abi.stream(frame))
-    plan = _plan(name, gpu, alignment([*addresses, scratch.data], device_at(gpu).align))
-    if plan.scratch > scratch.dims[0]:
-        raise RuntimeError(
-            f"the program has {scratch.dims[0]} bytes of scratch, but needs {plan.scratch} on "
-            "this device: compile it in a process whose first GPU is of this kind"
+def _member(record: Any, name: str, layout: Any) -> Any:
+    return Record(record.pointer(name).address, layout)
+
+
+def _refusal(f: Function, frame: Any, name: str) -> Value:
+    return f.invoke(Record(frame.api, abi.Api).XLA_FFI_Error_Create, f.imported(name))
+
+
+def _ask(f: Function, frame: Any, layout: Any, **fields: Number) -> tuple[Value, Any]:
+    """Call the function of XLA's that takes a `layout`. Gives its error, and the filled record."""
+    question = f.record(layout)
+    question.struct_size, question.extension_start = ctypes.sizeof(layout), 0
+    question.ctx = frame.ctx
+    for name, word in fields.items():
+        setattr(question, name, word)
+    name = f"XLA_FFI_{layout.__name__.removesuffix('_Args')}"
+    return f.invoke(getattr(Record(frame.api, abi.Api), name), question.address), question
+
+
+def _answer_query(f: Function, frame: Any, traits: int) -> None:
+    """If XLA calls only to learn the handler's version and traits, tell it and leave."""
+    extension = Record(frame.extension_start, abi.Extension)
+    with f.when(_is_set(extension.address)), f.when(equal(extension.type, abi.METADATA)):
+        metadata = Record(extension.metadata, abi.Metadata)
+        version = _member(metadata, "api_version", abi.Version)
+        version.struct_size, version.extension_start = ctypes.sizeof(abi.Version), 0
+        version.major_version, version.minor_version = abi.VERSION
+        metadata.traits = traits
+        f.leave(f.index(0))
+
+
+def _read_device(f: Function, frame: Any, call: Any) -> None:
+    def answer(layout: Any) -> Any:
+        error, question = _ask(f, frame, layout)
+        with f.when(_is_set(error)):
+            f.leave(error)
+        return question
+
+    call.gpu, call.stream = answer(abi.Ordinal).device_ordinal, answer(abi.Stream).stream
+
+
+def _read_arrays(f: Function, frame: Any, call: Any) -> None:
+    """Fill in the call's key, its addresses and its scratch, or leave if it is malformed."""
+
+    def require(condition: Number) -> None:
+        f.choose(condition, lambda: None, lambda: f.leave(_refusal(f, frame, "malformed")))
+
+    arguments, results = _member(frame, "args", abi.Arguments), _member(frame, "rets", abi.Results)
+    attributes = _member(frame, "attrs", abi.Attributes)
+    inputs, count = arguments.size, arguments.size + results.size
+    require(equal(attributes.size, 1) & (count > inputs) & (count <= _MOST_BUFFERS))
+    require(equal(Pointer.at(attributes.types).load(I32), abi.STRING))
+    text = Record(Words(attributes.attrs)[0], abi.Text)
+    length = text.len
+    require(length <= _MOST_TEXT)
+
+    key, words = f.words(_KEY_WORDS), f.words(launches.ARRAYS + _MOST_BUFFERS)
+    key[0], key[1], key[3], key[4], key[5] = _FRONT, call.gpu, inputs, count, length
+    key[6 + length // 8] = 0  # the rest of the text's last word
+    key.pointer(6).copy_from(Pointer.at(text.ptr), length)
+
+    def read_buffer(number: Value, state: State) -> State:
+        (address,) = f.choose(
+            number < inputs,
+            lambda: (Words(arguments.args)[number],),
+            lambda: (Words(results.rets)[number - inputs],),
         )
-    plan.run(addresses, scratch.data, stream)
+        buffer, (end, address_bits) = Record(address, abi.Buffer), state
+        rank, data = buffer.rank, buffer.data
+        require(rank <= MAX_RANK)
+        key[end], key[end + 1] = buffer.dtype, rank
+        (key + (end + 2)).copy_from(Words(buffer.dims), rank)
+        words[launches.ARRAYS + number] = data
+        return end + 2 + rank, f.word(address_bits | data)
+
+    end, bits = f.fold(0, count, (f.word(6 + ceil_div(length, 8)), f.word(_ALIGN)), read_buffer)
+    key[2] = call.align = bits & -bits
+    call.key, call.key_words, call.words = key.address, end, words.address
+    words[launches.ALPHA], words[launches.BETA] = _ONE, 0
+    # The last word is the scratch's length. Python refuses a call in which it is anything else.
+    call.scratch, call.scratch_bytes = words[launches.ARRAYS + count - 1], key[end - 1]
 
 
-_capsule = jax.ffi.pycapsule(ctypes.c_void_p(gate.open_to(_handle)))
-for _platform in PLATFORMS.values():
-    jax.ffi.register_ffi_target(_TARGET, _capsule, platform=_platform)
+@contextlib.contextmanager
+def _keeping_denormals(f: Function) -> Iterator[None]:
+    """XLA flushes them to zero, a mode that kernels, and any threads they start, would inherit."""
+    if f.target.triple.startswith("x86"):
+
+        def mxcsr(move: str, word: Pointer) -> None:
+            f.declare(f"declare void @llvm.x86.sse.{move}mxcsr(ptr)")
+            f.effect(VOID, f"call void @llvm.x86.sse.{move}mxcsr(ptr {{0.name}})", word.value)
+
+        modes = f.words(2)
+        modes[1] = _DEFAULT_MXCSR
+        mxcsr("st", modes.pointer(0))
+        mxcsr("ld", modes.pointer(1))
+        yield
+        mxcsr("ld", modes.pointer(0))
+    else:
+        f.declare("declare i64 @llvm.aarch64.get.fpcr()")
+        f.declare("declare void @llvm.aarch64.set.fpcr(i64)")
+        mode = f.effect(I64, "call i64 @llvm.aarch64.get.fpcr()")
+        f.effect(VOID, "call void @llvm.aarch64.set.fpcr(i64 0)")
+        yield
+        f.effect(VOID, "call void @llvm.aarch64.set.fpcr(i64 {0.name})", mode)
+
+
+def _in_python(f: Function, call: Any, callback: str) -> None:
+    call.answered = 0
+    f.invoke(callback, call.address)
+
+
+def _attempt(f: Function, call: Any) -> None:
+    """Run the plan, unless it needs more scratch: then say how much."""
+    call.needed_bytes = 0
+    slot = f.invoke("pin", call.key, call.key_words)
+
+    def warm() -> None:
+        table = lookup.entry_in(slot).table
+        needed = Record(table, launches.Table).scratch
+
+        def run() -> None:
+            Words(call.words)[launches.SCRATCH] = call.scratch
+            call.status = f.status("run", table, call.words, call.stream)
+
+        f.choose(needed <= call.scratch_bytes, run, lambda: setattr(call, "needed_bytes", needed))
+        lookup.unpin(f, slot)
+
+    f.choose(_is_set(slot), warm, lambda: _in_python(f, call, "miss"))
+
+
+def _attempt_with_host_memory(f: Function, frame: Any, call: Any) -> None:
+    size = call.needed_bytes
+    memory = f.invoke("PyMem_RawMalloc", size)
+    with f.when(_is_set(memory)):
+        call.scratch, call.scratch_bytes = memory, size
+        _attempt(f, call)
+        f.invoke("PyMem_RawFree", memory)
+
+
+def _attempt_with_device_memory(f: Function, frame: Any, call: Any) -> None:
+    """XLA's allocator works in stream order, so the memory can go back once the kernels queue."""
+    size = call.needed_bytes
+    call.error, memory = _ask(f, frame, abi.Allocate, size=size, alignment=_ALIGN, data=0)
+    with f.when(equal(call.error, 0)):
+        call.scratch, call.scratch_bytes = memory.data, size
+        _attempt(f, call)
+        error, _ = _ask(f, frame, abi.Free, size=size, data=memory.data)
+        with f.when(equal(call.error, 0)):
+            call.error = error
+
+
+def emitter(on_gpu: bool, recorded: bool) -> Callable[[Function, Value], Value]:
+    """What writes a handler. One that is `recorded` in command buffers cannot borrow memory."""
+
+    def handle(f: Function, address: Value) -> Value:
+        frame, call = Record(address, abi.Frame), f.record(Call)
+        _answer_query(f, frame, abi.COMMAND_BUFFER_COMPATIBLE if recorded else 0)
+        call.frame, call.gpu, call.stream = address, -1, 0
+        call.status = call.error = call.answered = 0
+        if on_gpu:
+            _read_device(f, frame, call)
+        _read_arrays(f, frame, call)
+
+        def unexplained(fault: Value) -> Number:
+            return _is_set(fault) & equal(call.error, 0) & _is_set(call.answered)
+
+        with gate.if_open(f), _keeping_denormals(f):
+            call.answered = 1
+            _attempt(f, call)
+            if not recorded:
+                borrow = _attempt_with_device_memory if on_gpu else _attempt_with_host_memory
+                with f.when(unexplained(call.needed_bytes)):
+                    borrow(f, frame, call)
+            with f.when(unexplained(f.word(call.status | call.needed_bytes))):
+                _in_python(f, call, "fault")
+        with f.when(equal(call.answered | call.error, 0)):
+            call.error = _refusal(f, frame, "stopped")
+        return f.word(call.error)
+
+    return handle
+
+
+@functools.cache
+def imports() -> dict[str, int]:
+    named = {"pin": lookup.pin(), "run": launches.entry(), **gate.IMPORTS, **miss.IMPORTS}
+    named |= {name: ctypes.addressof(refusal) for name, refusal in _REFUSALS.items()}
+    allocators = "PyMem_RawMalloc", "PyMem_RawFree"  # which need no GIL
+    return named | {name: address_of(ctypes.pythonapi[name]) for name in allocators}
+
+
+@functools.cache
+def address(on_gpu: bool, recorded: bool) -> int:
+    """The address of an `XLA_FFI_Handler`."""
+    return compiled("xla", emitter(on_gpu, recorded), imports(), (on_gpu, recorded))

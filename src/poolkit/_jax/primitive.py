@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from poolkit._arrays.base import Array
 from poolkit._problem.jobs import Backward, Forward, Job
 
-from . import handler
+from . import lowering
 
 _primitive = Primitive("poolkit")
 _primitive.multiple_results = True
@@ -82,6 +82,6 @@ _primitive.def_abstract_eval(_abstract)
 batching.fancy_primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
-for _platform in handler.PLATFORMS:
-    _lowering = mlir.lower_fun(functools.partial(handler.ffi_call, _platform))
+for _platform in lowering.PLATFORMS:
+    _lowering = functools.partial(lowering.lower, _platform)
     mlir.register_lowering(_primitive, _lowering, platform=_platform)
