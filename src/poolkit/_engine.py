@@ -11,7 +11,7 @@ from ._problem.arguments import check_like
 from ._problem.bounded_cache import BoundedCache
 from ._problem.dtypes import UINT8
 from ._problem.jobs import Backward, Forward, Job, Spec
-from ._problem.layout import Layout, Order, alignment, dense, share_memory
+from ._problem.layout import Layout, Order, alignment, dense, same_places, share_memory
 
 if TYPE_CHECKING:
     from ._plan import Plan
@@ -33,6 +33,48 @@ class Plans(dict[int, tuple["Plan", Callable[[], Array]]]):
         plan = plan_for(self._job, self._strides, self._gpu, align)
         scratch = dense((plan.scratch,), (0,), UINT8)
         return self.setdefault(align, (plan, self._adapter.allocator(scratch, self._gpu)))
+
+
+class OverlapCheck:
+    """Refuses an output that overlaps itself or an input. It is the last of the `layouts`.
+
+    With `in_place` it may be exactly an input. An input whose layout is None is never read.
+    """
+
+    def __init__(
+        self, names: Sequence[str], layouts: Sequence[Layout | None], in_place: bool
+    ) -> None:
+        *inputs, output = layouts
+        assert output is not None
+        if output.overlaps_itself:
+            raise ValueError(
+                f"{names[-1]} has shape {output.shape} and byte strides {output.strides}, "
+                "but must not overlap itself"
+            )
+        self._names, self._in_place = names, in_place
+        self._output, self._output_number = output, len(inputs)
+        first, end = output.extent
+        # How far from each input the output may start and still meet it.
+        self._near = [
+            (number, layout, range(layout.extent[0] - end + 1, layout.extent[1] - first))
+            for number, layout in enumerate(inputs)
+            if layout is not None
+        ]
+
+    def check(self, addresses: Sequence[int]) -> None:
+        at = addresses[self._output_number]
+        for number, layout, near in self._near:
+            if at - addresses[number] in near:
+                self._check_closely(self._names[number], layout, addresses[number], at)
+
+    def _check_closely(self, name: str, layout: Layout, address: int, at: int) -> None:
+        if self._in_place and address == at and same_places(layout, self._output):
+            return
+        if share_memory(layout, address, self._output, at):
+            rule = "be exactly that tensor or not" if self._in_place else "not"
+            raise ValueError(
+                f"{self._names[-1]} shares memory with {name}, but must {rule} overlap it"
+            )
 
 
 class Call:
@@ -57,17 +99,10 @@ class Call:
         self.order = order = self.layouts[0].order if order is None else order
         fresh = [dense(spec.shape, order, spec.dtype) for spec in job.outputs[out is not None :]]
         if out is not None:
-            self.layouts.append(layout := self._checked(job.outputs[0], out, "out"))
-            if layout.overlaps_itself:
-                raise ValueError(
-                    f"out has shape {layout.shape} and byte strides {layout.strides}, "
-                    "but must not overlap itself"
-                )
-            # How far from an input `out` may start and still meet it.
-            first, end = layout.extent
-            extents = [each.extent for each in self.layouts[:-1]]
-            self._near = [range(low - end + 1, high - first) for low, high in extents]
+            self.layouts.append(self._checked(job.outputs[0], out, "out"))
         names = [*(spec.name for spec in job.inputs), "out"]
+        if out is not None:
+            self._overlap = OverlapCheck(names, self.layouts, job.in_place)
         self._locators = [
             *map(adapter.locator, self.layouts, names),
             *[adapter.address] * len(fresh),
@@ -96,10 +131,7 @@ class Call:
             outputs.append(allocate())
         addresses = [*map(operator.call, self._locators, (*inputs, *outputs))]
         if out is not None:
-            at = addresses[len(inputs)]
-            for address, near in zip(addresses, self._near):  # noqa: B905 (it costs 0.1 µs)
-                if at - address in near:
-                    self._refuse_overlap(addresses)
+            self._overlap.check(addresses)
             adapter.written(out)
         if gpu is not None:
             align = alignment(addresses, self.device.align)
@@ -111,15 +143,6 @@ class Call:
         else:
             plan.run(addresses, 0, stream or 0, alpha, beta)
         return outputs
-
-    def _refuse_overlap(self, addresses: list[int]) -> None:
-        specs = self.job.inputs
-        out = self.layouts[len(specs)], addresses[len(specs)]
-        for spec, layout, address in zip(specs, self.layouts, addresses, strict=False):
-            if (layout, address) == out and self.job.in_place:
-                continue
-            if share_memory(layout, address, *out):
-                raise ValueError(f"out shares memory with {spec.name}, but must not overlap it")
 
 
 class Training:

@@ -180,3 +180,25 @@ def test_descriptor_helpers():
     assert tanh.get()[:3] == (cudnn.ActivationMode.TANH, propagate, 0)
     with pytest.raises(ValueError, match="poolmethod is STOCHASTIC"):
         caffe.createPoolingDesc("STOCHASTIC", 2, 2, 0, 0, 1, 1)
+
+
+@pytest.mark.parametrize("prefix", ["", "CuDNN"])
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("ReLU", {}), ("ReLU", {"negative_slope": 0.25}), ("Sigmoid", {}), ("TanH", {})],
+)
+def test_an_activation_in_place_gives_the_same(prefix, name, parameters):
+    x, dy = numpy.random.default_rng(0).standard_normal((2, 3, 7))
+    plain = getattr(caffe, f"{name}Layer")(**parameters)
+    y, dx = plain.forward(x), plain.backward(dy)
+    layer = getattr(caffe, f"{prefix}{name}Layer")(**parameters)
+    assert layer._use_cudnn == bool(prefix)
+    assert layer.forward(x, out=x) is x and layer.backward(dy, out=dy) is dy
+    assert (x == y).all() and (dy == dx).all()
+
+
+def test_a_negative_slope_is_refused_in_place():
+    layer, x = caffe.ReLULayer(negative_slope=-1.0), numpy.array([-2.0, 3.0])
+    with pytest.raises(ValueError, match="must not be negative in place"):
+        layer.forward(x, out=x[:])
+    assert layer.forward(x, out=numpy.empty(2)).tolist() == [2, 3] and x[0] == -2

@@ -241,3 +241,11 @@ def test_each_spelling_of_the_activation_calls(suffix, by_mode):
     numpy.testing.assert_array_equal(
         [y[0], dy[0]], [[0, 2, 0 if by_mode else numpy.nan], [0, 4, 0]]
     )
+
+
+def test_statuses_have_cudnn_9s_names():
+    assert api.getErrorString(api.CUDNN_STATUS_ARCH_MISMATCH).endswith("SUPPORTED_ARCH_MISMATCH")
+    assert api.check_status(0) is None
+    for code, status in (4004, "INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), (3999, "NOT_SUPPORTED"):
+        with expect(status):
+            api.check_status(code)

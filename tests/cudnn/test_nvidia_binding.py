@@ -115,7 +115,7 @@ def test_the_stream_is_set_when_it_changes(library, run):
 
 @pytest.mark.parametrize("name", ["CreateTensorDescriptor", "SetStream", "ActivationForward"])
 @pytest.mark.parametrize(
-    ("code", "status"), [(3007, "ARCH_MISMATCH"), (5002, "EXECUTION_FAILED"), (7, "INTERNAL_ERROR")]
+    ("code", "status"), [(3007, "ARCH_MISMATCH"), (5099, "EXECUTION_FAILED"), (7, "INTERNAL_ERROR")]
 )
 def test_every_status_is_checked(library, run, name, code, status):
     library.failures[name], run.handle.stream = code, 1 << 20

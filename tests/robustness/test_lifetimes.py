@@ -68,7 +68,7 @@ def test_100_000_calls_and_lifetimes_leave_memory_flat(tmp_path, device):
 
     def device_memory():
         reserved = driver.bindings().CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
-        pooled = driver.call("cuMemPoolGetAttribute", cudnn._gpu._pool(0), reserved)
+        pooled = driver.call("cuMemPoolGetAttribute", cudnn._gpu.scratch_pool(0), reserved)
         return int(pooled), -driver.call("cuMemGetInfo")[0]
 
     handle, pool, tensors = make()

@@ -73,6 +73,14 @@ def alignment(addresses: Iterable[int], most: int) -> int:
     return most & -most
 
 
+def same_places(a: Layout, b: Layout) -> bool:
+    """Whether two layouts are equal, but for the strides of dimensions of length 1."""
+    if a == b:
+        return True
+    steps = zip(a.shape, a.strides, b.strides, strict=False)
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and all(n == 1 or s == t for n, s, t in steps)
+
+
 def share_memory(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
     """Whether two arrays on one device may have a byte in common. Neither is read."""
     (a_first, a_end), (b_first, b_end) = a.extent, b.extent

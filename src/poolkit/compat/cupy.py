@@ -17,6 +17,7 @@ from poolkit._arrays import adapter_for
 from poolkit._problem import arguments
 from poolkit.cudnn import DataType, NanPropagation, TensorFormat
 from poolkit.cudnn._arguments import integers, tensor_format
+from poolkit.cudnn.api import check_status
 
 from ._cudnn import handle_at
 
@@ -24,10 +25,13 @@ __all__ = [
     "Descriptor",
     "activation_backward",
     "activation_forward",
+    "check_status",
+    "create_activation_descriptor",
     "create_filter_descriptor",
     "create_pooling_descriptor",
     "create_tensor_descriptor",
     "create_tensor_nd_descriptor",
+    "create_uninitialized_tensor_descriptor",
     "get_data_type",
     "get_handle",
     "pooling_backward",
@@ -136,6 +140,16 @@ def create_tensor_nd_descriptor(arr: Any) -> Descriptor:
     return create_tensor_descriptor(arr) if arr.size else Descriptor(0, None)
 
 
+def create_uninitialized_tensor_descriptor() -> Descriptor:
+    """A tensor descriptor for the caller to set.
+
+    >>> from poolkit.cudnn import api
+    >>> tensor = create_uninitialized_tensor_descriptor()
+    >>> api.setTensor4dDescriptor(tensor.value, api.CUDNN_TENSOR_NCHW, 0, 1, 2, 3, 4)
+    """
+    return _owning(cudnn.TensorDescriptor())
+
+
 def create_filter_descriptor(arr: Any, format: int = TensorFormat.NCHW) -> Descriptor:
     """The filter descriptor of a C-contiguous array of 3 to 8 dimensions.
 
@@ -223,6 +237,21 @@ def pooling_backward(
     gx = _empty_like(x)
     _pooling(ksize, stride, pad, mode).backward(_handle_for(x), y, gy, x, gx)
     return gx
+
+
+def create_activation_descriptor(
+    mode: int, nan_prop_mode: int = NanPropagation.PROPAGATE, coef: float = 0.0
+) -> Descriptor:
+    """An activation descriptor. `coef` is CLIPPED_RELU's ceiling or ELU's alpha.
+
+    >>> from poolkit.cudnn import api
+    >>> elu = create_activation_descriptor(api.CUDNN_ACTIVATION_ELU, coef=0.5)
+    >>> api.getActivationDescriptor(elu.value)[2]
+    0.5
+    """
+    activation = cudnn.ActivationDescriptor()
+    activation.set(mode, nan_prop_mode, coef)
+    return _owning(activation)
 
 
 def activation_forward(x: Any, mode: int, coef: float = 0.0) -> Any:

@@ -25,6 +25,12 @@ class Request(NamedTuple):
     layouts: dict[str, Layout]
     adapter: Adapter | None
 
+    @property
+    def operands(self) -> list[int]:
+        """Where the job's inputs and outputs are among the tensors."""
+        names = list(self.layouts)
+        return [names.index(spec.name) for spec in (*self.job.inputs, *self.job.outputs)]
+
 
 class Engine:
     """Runs requests on one device. `calls` keeps those that have been checked and prepared."""

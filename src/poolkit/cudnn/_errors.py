@@ -21,6 +21,12 @@ class CudnnError(RuntimeError):
         return f"{name}: {reason}" if reason else name
 
 
+def nearest_status(code: int) -> Status:
+    """A failure's status. A code that `Status` does not name is reported as its category."""
+    known = [n for n in (code, code // 1000 * 1000) if n and n in list(Status)]
+    return Status(known[0]) if known else Status.INTERNAL_ERROR
+
+
 def bad_param(reason: object) -> CudnnError:
     return CudnnError(Status.BAD_PARAM, str(reason))
 

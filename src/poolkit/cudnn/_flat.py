@@ -115,7 +115,7 @@ def _handle_for(value: Any, *tensors: BoundTensor | None) -> Handle:
     """The handle for one call. On addresses alone it follows CuPy, as CuPy's bindings did."""
     handle = look_up(value, "handle", Handle)
     if all(tensor is None or isinstance(tensor.memory, int) for tensor in tensors):
-        return BorrowedHandle(handle, stream_for_addresses(handle))
+        return BorrowedHandle(handle._get(), stream_for_addresses(handle))
     return handle
 
 

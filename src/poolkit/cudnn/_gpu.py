@@ -69,7 +69,8 @@ def check_side(address: int, gpu: int | None, name: str) -> None:
 
 
 @functools.cache
-def _pool(gpu: int) -> Any:
+def scratch_pool(gpu: int) -> Any:
+    """The GPU's stream-ordered memory pool."""
     bindings = driver.bindings()
     properties = bindings.CUmemPoolProps()
     properties.allocType = bindings.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -87,9 +88,10 @@ def scratch(gpu: int, size: int, stream: int) -> Iterator[int]:
     queue = driver.bindings().CUstream(stream)
     with driver.current(gpu):
         try:
-            memory = driver.call("cuMemAllocFromPoolAsync", size, _pool(gpu), queue)
+            memory = driver.call("cuMemAllocFromPoolAsync", size, scratch_pool(gpu), queue)
         except driver.DriverError as error:
-            raise CudnnError(Status.ALLOC_FAILED, f"no {size} bytes of scratch: {error}") from None
+            status = Status.INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED
+            raise CudnnError(status, f"no {size} bytes of scratch: {error}") from None
         try:
             yield int(memory)
         finally:

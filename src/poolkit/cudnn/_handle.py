@@ -102,10 +102,10 @@ class Handle(Resource[Engine]):
 
 
 class BorrowedHandle(Handle):
-    """Another handle's engine on a given stream, for one call.
+    """An engine on a given stream, for one call.
 
-    Threads may share the other handle, so its own stream must not change.
+    Threads may share the handle that owns the engine, so its own stream must not change.
     """
 
-    def __init__(self, handle: Handle, stream: int) -> None:
-        self._state, self._value, self._stream = handle._get(), handle.value, stream
+    def __init__(self, engine: Engine, stream: int) -> None:
+        self._state, self._stream = engine, stream

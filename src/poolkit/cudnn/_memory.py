@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 
 from poolkit._arrays import Adapter, adapter_for
-from poolkit._problem.layout import Layout
+from poolkit._problem.layout import Layout, same_places
 
 from . import _arguments as arguments
 from ._errors import CudnnError, bad_param
@@ -30,22 +30,19 @@ class _Addresses(Adapter):
 
 ADDRESSES = _Addresses()
 
-_adapters: dict[type, Adapter] = {int: ADDRESSES}
-
 
 def _no_tensor(value: Any, name: str) -> CudnnError:
     return bad_param(f"{name} is {value!r}, but must be an array, or descriptor.bind(memory)")
 
 
 def adapter_of(memory: Any, name: str) -> Adapter:
-    adapter = _adapters.get(type(memory))
-    if adapter is None:
-        if memory is None or isinstance(memory, Resource):
-            raise _no_tensor(memory, name)
-        adapter = adapter_for(memory)
-        if adapter.kind not in _KINDS:
-            raise bad_param(f"{name} is a {adapter.kind}, but must be a {' or '.join(_KINDS)}")
-        _adapters[type(memory)] = adapter
+    if type(memory) is int:
+        return ADDRESSES
+    if memory is None or isinstance(memory, Resource):
+        raise _no_tensor(memory, name)
+    adapter = adapter_for(memory)
+    if adapter.kind not in _KINDS:
+        raise bad_param(f"{name} is a {adapter.kind}, but must be a {' or '.join(_KINDS)}")
     return adapter
 
 
@@ -82,14 +79,6 @@ def as_memory(memory: Any) -> Any:
     if "O" in "".join(memoryview(memory).format.split(":")[::2]):
         raise bad_param("memory is a buffer of Python objects, but must hold numbers or bytes")
     return raw
-
-
-def same_places(a: Layout, b: Layout) -> bool:
-    """Whether two layouts are equal, but for the strides of dimensions of length 1."""
-    if a == b:
-        return True
-    steps = zip(a.shape, a.strides, b.strides, strict=False)
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and all(n == 1 or s == t for n, s, t in steps)
 
 
 def check_holds(array: Layout, described: Layout, name: str) -> None:

@@ -16,7 +16,7 @@ from poolkit._problem.layout import Layout
 from . import _arguments as arguments
 from ._engine import Engine, Launch, Request
 from ._enums import ActivationMode, Status, TensorFormat
-from ._errors import CudnnError, bad_param, not_supported
+from ._errors import CudnnError, bad_param, nearest_status, not_supported
 from ._tensors import common_format, element_strides, packed_strides
 
 INSTALL = "install poolkit's 'cudnn' extra, and nvidia-cudnn-cu13 (or -cu12, for CUDA 12)"
@@ -57,10 +57,7 @@ def _call(name: str, *values: Any) -> None:
         message = ctypes.create_string_buffer(_MESSAGE_BYTES)
         _function("GetLastErrorString", 2)(message, _MESSAGE_BYTES)
         detail = message.value.decode(errors="replace").strip()
-        # A code that `Status` does not name is reported as its category.
-        known = [n for n in (code, code // 1000 * 1000) if n and n in list(Status)]
-        status = known[0] if known else Status.INTERNAL_ERROR
-        raise CudnnError(status, f"cudnn{name} returned {code}. {detail}".strip())
+        raise CudnnError(nearest_status(code), f"cudnn{name} returned {code}. {detail}".strip())
 
 
 def _ints(values: Sequence[int], name: str) -> Any:

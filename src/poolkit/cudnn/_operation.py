@@ -9,15 +9,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from poolkit._arrays import Adapter
+from poolkit._engine import OverlapCheck
 from poolkit._problem.jobs import Blend, Job
-from poolkit._problem.layout import Layout, share_memory
+from poolkit._problem.layout import Layout
 
 from . import _arguments as arguments
 from ._engine import Engine, Request
 from ._errors import bad_param
 from ._gpu import check_side, device_label
 from ._handle import Handle
-from ._memory import ADDRESSES, adapter_of, array_layout, check_holds, same_places
+from ._memory import ADDRESSES, adapter_of, array_layout, check_holds
 from ._resource import Resource
 from ._tensors import BoundTensor, TensorDescriptor
 
@@ -94,54 +95,30 @@ class _Call:
         self._locators = [locator for _, locator in checked.values()]
         check_alike(layouts, "dtype")
         job = operation._job(fields, layouts, blend)
-        *self._inputs, self._output = layouts.values()
-        if self._output.overlaps_itself:
-            raise bad_param(
-                f"{self._names[-1]} has shape {self._output.shape} and byte strides "
-                f"{self._output.strides}, but an output must not overlap itself"
-            )
-        self._in_place = job.in_place
-        # An input can meet the output only if its address less the output's is between these.
-        first, end = self._output.extent
-        self._near = [
-            (number, first - layout.extent[1], end - layout.extent[0])
-            for number, layout in enumerate(self._inputs)
-            # An average's backward pass reads dy alone, and callers pass dx itself for x.
-            if len(job.inputs) > 1 or self._names[number] == job.inputs[0].name
-        ]
+        # An average's backward pass reads dy alone, and callers pass dx itself for x.
+        used = self._names if len(job.inputs) > 1 else (job.inputs[0].name, self._names[-1])
+        kept_apart = [layout if name in used else None for name, layout in layouts.items()]
+        self._overlap = arguments.with_status(OverlapCheck)(self._names, kept_apart, job.in_place)
         adapters = [adapter for _, adapter, _ in tensors.values()]
         self._bare = [number for number, adapter in enumerate(adapters) if adapter is ADDRESSES]
         self._adapter = next((adapter for adapter in adapters if adapter is not ADDRESSES), None)
         self._launch = engine.prepare(Request(fields, job, layouts, self._adapter))
 
     def run(self, memories: list[Any], stream: int | None, alpha: float, beta: float) -> None:
+        gpu = self._gpu
         try:
             addresses = [*map(operator.call, self._locators, memories)]
+            for number in self._bare:
+                name, address = self._names[number], addresses[number]
+                if address < arguments.NULL_PAGE:
+                    raise bad_param(f"{name} is bound to address {address}, but must not be null")
+                check_side(address, gpu, name)
+            self._overlap.check(addresses)
         except ValueError as error:
             raise bad_param(error) from None
-        gpu, target = self._gpu, addresses[-1]
-        for number in self._bare:
-            name, address = self._names[number], addresses[number]
-            if address < arguments.NULL_PAGE:
-                raise bad_param(f"{name} is bound to address {address}, but must not be null")
-            check_side(address, gpu, name)
-        for number, low, high in self._near:
-            if low < addresses[number] - target < high:
-                self._check_overlap(number, addresses[number], target)
         if stream is None:
             stream = 0 if gpu is None or self._adapter is None else self._adapter.stream(gpu)
         self._launch(addresses, stream, alpha, beta)
-
-    def _check_overlap(self, number: int, address: int, target: int) -> None:
-        layout, output = self._inputs[number], self._output
-        if self._in_place and address == target and same_places(layout, output):
-            return
-        if share_memory(layout, address, output, target):
-            rule = (
-                "be exactly that tensor or not overlap it" if self._in_place else "not overlap it"
-            )
-            names = self._names
-            raise bad_param(f"{names[-1]} shares memory with {names[number]}, but must {rule}")
 
 
 def _checked(tensor: _Tensor, name: str, gpu: int | None) -> tuple[Layout, Callable[[Any], int]]:

@@ -19,10 +19,10 @@ class _Launcher:
     def __init__(self, request: Request, gpu: int | None) -> None:
         job, self._gpu, self._align = request.job, gpu, device_at(gpu).align
         self._adapter = NUMPY if gpu is None else request.adapter
-        names = [spec.name for spec in (*job.inputs, *job.outputs)]
-        self._pick = operator.itemgetter(*map(list(request.layouts).index, names))
+        self._pick = operator.itemgetter(*request.operands)
+        layouts = self._pick(list(request.layouts.values()))
         # Bare addresses on a GPU have no framework to allocate for them, and NumPy is never asked.
-        self._plans = Plans(job, [request.layouts[n] for n in names], self._adapter or NUMPY, gpu)
+        self._plans = Plans(job, layouts, self._adapter or NUMPY, gpu)
 
     def launch(self, given: list[int], stream: int, alpha: float, beta: float) -> None:
         addresses, adapter, gpu = self._pick(given), self._adapter, self._gpu

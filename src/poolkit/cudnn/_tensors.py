@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from poolkit._problem.axis import MAX_VOLUME
-from poolkit._problem.layout import Layout, dense_strides
+from poolkit._problem.layout import Layout, dense_strides, same_places
 
 from . import _arguments as arguments
 from ._enums import DataType, TensorFormat
 from ._errors import bad_param, not_supported
-from ._memory import array_layout, as_memory, same_places
+from ._memory import array_layout, as_memory
 from ._resource import Resource
 
 DIM_MAX = 8

@@ -28,8 +28,8 @@ from poolkit._gpu.runtime import driver
 
 from . import _arguments, _flat
 from ._activation import ActivationDescriptor
-from ._enums import PREFIXES, NanPropagation, Status, TensorFormat
-from ._errors import CudnnError, bad_param
+from ._enums import PREFIXES, NanPropagation, Status, TensorFormat, constants
+from ._errors import CudnnError, bad_param, nearest_status
 from ._handle import Handle
 from ._pooling import MAX_AXES, PoolingDescriptor
 from ._resource import FIRST_VALUE, look_up
@@ -40,12 +40,8 @@ CuDNNError = CudnnError
 CUDNN_VERSION = 91900
 CUDNN_DIM_MAX = DIM_MAX
 
-globals().update(
-    (prefix + name, int(member))
-    for kind, prefix in PREFIXES.items()
-    for name, member in kind.__members__.items()
-    if kind is not NanPropagation or name.endswith("_NAN")
-)
+for _kind in PREFIXES:
+    globals().update(constants(_kind))
 
 if TYPE_CHECKING:
 
@@ -91,6 +87,19 @@ def getVersion() -> int:
 def getErrorString(status: int) -> str:
     """A status's C name."""
     return str(CudnnError(status)) if status in list(Status) else "CUDNN_UNKNOWN_STATUS"
+
+
+def check_status(status: int) -> None:
+    """Raise a `CuDNNError` unless the status is success.
+
+    >>> check_status(CUDNN_STATUS_BAD_PARAM)
+    Traceback (most recent call last):
+    poolkit.cudnn.CudnnError: CUDNN_STATUS_BAD_PARAM
+    """
+    code = _arguments.integer(status, "status", 0)
+    if code:
+        nearest = nearest_status(code)
+        raise CudnnError(nearest, "" if nearest == code else f"the status is {code}")
 
 
 def create(device: Any = None, engine: str = "poolkit") -> int:
@@ -444,5 +453,5 @@ def activationBackward(handle: int, mode: Any, *rest: Any, **named: Any) -> None
 
 activationForward_v3, activationBackward_v3 = activationForward, activationBackward
 
-_STARTS = "CUDNN_", "CuDNN", "create", "destroy", "set", "get", "pooling", "activation"
+_STARTS = "CUDNN_", "CuDNN", "check_", "create", "destroy", "set", "get", "pooling", "activation"
 __all__ = sorted(name for name in globals() if name.startswith(_STARTS))

@@ -7,9 +7,22 @@ from ._descriptors import (
     createTensor4dDesc,
     setTensor4dDesc,
 )
-from ._layers import PoolingLayer, ReLULayer, SigmoidLayer, TanHLayer
+from ._layers import (
+    CuDNNPoolingLayer,
+    CuDNNReLULayer,
+    CuDNNSigmoidLayer,
+    CuDNNTanHLayer,
+    PoolingLayer,
+    ReLULayer,
+    SigmoidLayer,
+    TanHLayer,
+)
 
 __all__ = [
+    "CuDNNPoolingLayer",
+    "CuDNNReLULayer",
+    "CuDNNSigmoidLayer",
+    "CuDNNTanHLayer",
     "PoolingLayer",
     "ReLULayer",
     "SigmoidLayer",

@@ -1,9 +1,10 @@
 """Caffe's layers. Each keeps from its latest forward pass what its backward pass needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from poolkit import _options
+from poolkit._arrays import adapter_for
 from poolkit._arrays.base import Array
 from poolkit._problem import arguments
 from poolkit._problem.activations import Activation
@@ -25,7 +26,7 @@ _REDUCTIONS = {
 class _Layer:
     def __init__(self, engine: str | int) -> None:
         self._use_cudnn = enumerated(engine, "engine", ("DEFAULT", "CAFFE", "CUDNN")) == "CUDNN"
-        self._gradient: Gradient | None = None
+        self._gradient: Callable[..., Array] | None = None
 
     def reshape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The output's shape for an input of this shape. `forward` does not need this call."""
@@ -33,9 +34,12 @@ class _Layer:
 
     def backward(self, dy: Array) -> Array:
         """dx for the latest `forward`, whose input and output must not have changed since."""
+        return self._latest_gradient()(dy)
+
+    def _latest_gradient(self) -> Callable[..., Array]:
         if self._gradient is None:
             raise RuntimeError(f"{type(self).__name__}.backward needs a forward pass first")
-        return self._gradient(dy)
+        return self._gradient
 
 
 class PoolingLayer(_Layer):
@@ -131,17 +135,28 @@ class _NeuronLayer(_Layer):
     def __init__(self, *, engine: str | int = "DEFAULT") -> None:
         super().__init__(engine)
 
-    def forward(self, x: Array) -> Array:
-        """y, for an x of any shape."""
+    def forward(self, x: Array, *, out: Array | None = None) -> Array:
+        """y, for an x of any shape. With `out=x` the layer runs in place."""
         bottom, activation, use_cudnn = Input.floats(x, "x"), self._activation, self._use_cudnn
-        y = _activations.forward(activation, bottom, use_cudnn)
+        if out is not None and activation.coef < 0:
+            top, adapter = bottom.companion(out, "out", bottom.layout.shape), adapter_for(x)
+            if adapter.address(top.array) == adapter.address(bottom.array):
+                raise ValueError(
+                    f"negative_slope is {activation.coef}, but must not be negative in place, "
+                    "since the gradient needs the sign of x"
+                )
+        y = _activations.forward(activation, bottom, use_cudnn, out)
 
-        def gradient(dy: Array) -> Array:
+        def gradient(dy: Array, dx: Array | None) -> Array:
             dy = bottom.companion(dy, "dy", bottom.layout.shape).array
-            return _activations.backward(activation, bottom, y, dy, use_cudnn)
+            return _activations.backward(activation, bottom, y, dy, use_cudnn, dx)
 
         self._gradient = gradient
         return y
+
+    def backward(self, dy: Array, *, out: Array | None = None) -> Array:
+        """dx for the latest `forward`. With `out=dy` the layer runs in place."""
+        return self._latest_gradient()(dy, out)
 
 
 class ReLULayer(_NeuronLayer):
@@ -179,3 +194,47 @@ class TanHLayer(_NeuronLayer):
     """
 
     _activation = Activation("tanh")
+
+
+class _OnCudnn:
+    """Makes a layer's engine CUDNN whatever its parameter says, as Caffe's subclasses do."""
+
+    def __init__(self, **parameters: Any) -> None:
+        super().__init__(**parameters)
+        self._use_cudnn = True
+
+
+class CuDNNPoolingLayer(_OnCudnn, PoolingLayer):
+    """`PoolingLayer` with `engine="CUDNN"`.
+
+    >>> import numpy
+    >>> CuDNNPoolingLayer(pool="AVE", kernel_size=2).forward(numpy.arange(4.0).reshape(1, 1, 2, 2))
+    array([[[[1.5]]]])
+    """
+
+
+class CuDNNReLULayer(_OnCudnn, ReLULayer):
+    """`ReLULayer` with `engine="CUDNN"`.
+
+    >>> import numpy
+    >>> CuDNNReLULayer().forward(numpy.array([[-4.0, 3.0]]))
+    array([[0., 3.]])
+    """
+
+
+class CuDNNSigmoidLayer(_OnCudnn, SigmoidLayer):
+    """`SigmoidLayer` with `engine="CUDNN"`.
+
+    >>> import numpy
+    >>> CuDNNSigmoidLayer().forward(numpy.zeros((1, 1)))
+    array([[0.5]])
+    """
+
+
+class CuDNNTanHLayer(_OnCudnn, TanHLayer):
+    """`TanHLayer` with `engine="CUDNN"`.
+
+    >>> import numpy
+    >>> CuDNNTanHLayer().forward(numpy.zeros((1, 1)))
+    array([[0.]])
+    """

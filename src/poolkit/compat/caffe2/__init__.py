@@ -3,13 +3,14 @@
 The modules stand in for those of `caffe2.python`. Blobs are NumPy, CuPy or PyTorch arrays.
 """
 
-from . import brew, core, model_helper, workspace
-from ._helpers import average_pool, max_pool, max_pool_with_index
+from . import brew, core, helpers, model_helper, workspace
+from .helpers.pooling import average_pool, max_pool, max_pool_with_index
 
 __all__ = [
     "average_pool",
     "brew",
     "core",
+    "helpers",
     "max_pool",
     "max_pool_with_index",
     "model_helper",

@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
-from . import _helpers
 from .core import BlobReference
+from .helpers import pooling
 
 __all__ = ["arg_scope", "average_pool", "max_pool", "max_pool_with_index"]
 
@@ -25,15 +25,15 @@ _scopes: ContextVar[Mapping[str, dict[str, Any]]] = ContextVar(
 def _scoped(helper: _Helper) -> _Helper:
     @functools.wraps(helper)
     def scoped(model: Any, *args: Any, **kwargs: Any) -> BlobReference:
-        defaults = _helpers.checked(model).arg_scope | _scopes.get().get(helper.__name__, {})
+        defaults = pooling.checked(model).arg_scope | _scopes.get().get(helper.__name__, {})
         return helper(model, *args, **defaults | kwargs)
 
     return scoped
 
 
-max_pool = _scoped(_helpers.max_pool)
-average_pool = _scoped(_helpers.average_pool)
-max_pool_with_index = _scoped(_helpers.max_pool_with_index)
+max_pool = _scoped(pooling.max_pool)
+average_pool = _scoped(pooling.average_pool)
+max_pool_with_index = _scoped(pooling.max_pool_with_index)
 
 
 @contextlib.contextmanager

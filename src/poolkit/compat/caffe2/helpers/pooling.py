@@ -1,12 +1,14 @@
-"""The pooling helpers as they are without `brew`, which adds its scopes to them."""
+"""Functions that add a pooling operator to a model's net."""
 
 from typing import Any
 
 from poolkit._problem import arguments
 
-from ._definitions import blob_name
-from .core import BlobReference
-from .model_helper import ModelHelper
+from .._definitions import blob_name
+from ..core import BlobReference
+from ..model_helper import ModelHelper
+
+__all__ = ["average_pool", "max_pool", "max_pool_with_index"]
 
 
 def checked(model: Any) -> ModelHelper:
