@@ -1,5 +1,6 @@
 """The benchmark and the command line. Nothing here depends on how long anything takes."""
 
+import functools
 import json
 import os
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 import poolkit
 from poolkit import _reference
 from poolkit.__main__ import main
-from poolkit._bench import contenders, field, rigs, suites, table
+from poolkit._bench import chains, contenders, field, rigs, suites, table
 from poolkit._bench.check import Corner
 from poolkit._bench.race import PASSES, Race
 from poolkit._bench.report import load
@@ -249,13 +250,31 @@ def test_the_overheads_are_all_measured(bench, request):
     poolkit.set_num_threads(2)
     status, report = bench("overheads", "--layouts", "last", layers=[STEM])
     values = {overhead["name"]: overhead["values"] for overhead in report["overheads"]}
-    assert (status, len(values)) == (0, 11)
+    assert (status, len(values)) == (0, 16)
     assert set(values["training step, layer last float32 at batch 32, wall clock"]) == {
         "poolkit",
         "torch",
     }
     assert len(values["gain from 2 threads"]) == 3
     assert values["first call from an empty cache, less a warm one"]["median"] > 0
+
+
+def test_chains_are_timed_beside_each_frameworks_own(bench, monkeypatch):
+    monkeypatch.setattr(chains, "_LAYERS", 2)
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    status, report = bench("overheads", "--parts", "chain", "--compile")
+    rows = {each["name"].split(", ")[1]: [*each["values"]] for each in report["overheads"]}
+    assert status == 0
+    assert rows == {
+        "NumPy": ["plain", "out=", "vjp"],
+        "PyTorch eager forward": ["poolkit", "torch"],
+        "PyTorch eager training": ["poolkit", "torch"],
+        "PyTorch compiled forward": ["poolkit", "torch"],
+        "PyTorch compiled training": ["poolkit", "torch"],
+        "JAX under jit forward": ["poolkit", "lax"],
+        "JAX under jit training": ["poolkit", "lax"],
+    }
 
 
 def test_a_stored_report_of_version_1_prints_and_draws(tmp_path, capsys):

@@ -190,6 +190,7 @@ with open(sys.argv[1], "rb") as file:
 
 @pytest.mark.parametrize("order", [("jax", "poolkit"), ("poolkit", "jax")], ids="-".join)
 def test_an_export_runs_in_a_process_that_only_imports_poolkit(order, tmp_path):
+    pytest.importorskip("flatbuffers")
     exported = jax.export.export(jax.jit(poolkit.Pool("avg", 2)), platforms=["cpu"])
     path = tmp_path / "program"
     path.write_bytes(exported(numpy.zeros(4, "float32")).serialize())

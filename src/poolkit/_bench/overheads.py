@@ -1,7 +1,6 @@
 """The costs that large rows hide: calls, compiling, generic kernels and threads."""
 
 import functools
-import math
 import multiprocessing
 import os
 import statistics
@@ -10,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -21,7 +20,7 @@ from poolkit._native.launches import NEVER
 from poolkit._plan import plan
 from poolkit._problem.jobs import Backward, Forward, Job
 
-from . import contenders
+from . import chains, contenders
 from .field import CONTENDERS
 from .report import Overhead
 from .rigs import Call, Rig, rig_for
@@ -45,21 +44,6 @@ def _entries(rig: Rig, row: Row, names: Sequence[str]) -> dict[str, contenders.E
     return entries
 
 
-def _by_wall_clock(rig: Rig, calls: Mapping[str, Call], count: int, wait: bool) -> dict[str, float]:
-    """The least mean of `count` calls in a row. Without `wait`, only the host's part counts."""
-    best = dict.fromkeys(calls, math.inf)
-    for _ in range(rig.rounds + 1):
-        for name, call in calls.items():
-            rig.wait()
-            start = time.perf_counter()
-            for _ in range(count):
-                call()
-            if wait:
-                rig.wait()
-            best[name] = min(best[name], (time.perf_counter() - start) / count)
-    return best
-
-
 def _with_batch(row: Row, batch: int) -> Row:
     return replace(row, shape=(batch, *row.shape[1:]))
 
@@ -69,13 +53,13 @@ def _warm_calls(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator
     if rig.device == "cpu":
         x = rig.input(replace(tiny, layout="image"))
         calls = {"max_pool": lambda: poolkit.max_pool(x, (2, 2)), "Pool": lambda: tiny.pool(x)}
-        yield _seconds("warm call, 8x8 array", _by_wall_clock(rig, calls, 2000, wait=False))
+        yield _seconds("warm call, 8x8 array", rig.by_wall_clock(calls, 2000))
     if rig.torch:
         row = tiny if rig.device == "cpu" else _with_batch(rows[0], 1)
         entries = _entries(rig, row, names)
         forwards = {name: entry.forward for name, entry in entries.items()}
         # Few enough that a GPU's queue never fills.
-        seconds = _by_wall_clock(rig, forwards, 300, wait=False)
+        seconds = rig.by_wall_clock(forwards, 300)
         yield _seconds(f"warm call, {row.name} tensor at batch 1, host time", seconds)
 
 
@@ -88,7 +72,7 @@ def _steps(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Over
             for name, entry in _entries(rig, row, names).items()
             if entry.training
         }
-        seconds = _by_wall_clock(rig, steps, count, wait=True)
+        seconds = rig.by_wall_clock(steps, count, wait=True)
         yield _seconds(f"training step, {row} at batch {batch}, wall clock", seconds)
 
 
@@ -198,6 +182,7 @@ def _on_threads(rig: Rig, count: int, forward: Call, size: int) -> dict[str, flo
 
 PARTS: dict[str, Callable[[Rig, Sequence[Row], Sequence[str]], Iterator[Overhead]]] = {
     "calls": _warm_calls,
+    "chain": chains.measure,
     "steps": _steps,
     "import": _imports,
     "first": _first_calls,

@@ -109,6 +109,22 @@ class Rig:
         """`time`, and the seconds in which a copy reads and writes `size` bytes in all."""
         raise NotImplementedError
 
+    def by_wall_clock(
+        self, calls: Mapping[str, Call], count: int, wait: bool = False
+    ) -> dict[str, float]:
+        """The least mean of `count` calls in a row. Without `wait`, that is the host's part."""
+        best = dict.fromkeys(calls, math.inf)
+        for _ in range(self.rounds + 1):
+            for name, call in calls.items():
+                self.wait()
+                start = time.perf_counter()
+                for _ in range(count):
+                    call()
+                if wait:
+                    self.wait()
+                best[name] = min(best[name], (time.perf_counter() - start) / count)
+        return best
+
     def set_threads(self, count: int) -> None:
         poolkit.set_num_threads(count)
         if self.torch:
