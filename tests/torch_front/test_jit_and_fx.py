@@ -138,7 +138,7 @@ def test_fx_proxies_beside_a_real_input():
 
 
 def test_an_fx_graph_follows_autocast():
-    traced = symbolic_trace(poolkit.torch.nn.AvgPool3d(2))
+    traced = symbolic_trace(lambda x: P.avg_pool3d(x, 2))
     x = torch.rand(1, 2, 2, 2).bfloat16()
     with torch.autocast("cpu"):
         assert_close(traced(x), F.avg_pool3d(x, 2))

@@ -42,8 +42,9 @@ def test_a_module_is_its_namesake(name):
     if "Unpool" in name:
         inputs += [torch.arange(4**rank).view([4] * rank).expand_as(inputs[0]), [8] * rank]
     assert_close(ours(*inputs), theirs(*inputs))
-    assert repr(ours) == repr(theirs)
+    assert repr(ours) == f"poolkit.{theirs!r}"
     assert type(convert(theirs)) is type(ours)
+    assert type(poolkit.torch.revert(theirs)) is getattr(nn, name)
 
 
 class Special(nn.MaxPool2d):

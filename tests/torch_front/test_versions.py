@@ -56,7 +56,7 @@ def test_private_names_are_in_one_file():
 
 
 def test_this_pytorch_has_every_name():
-    assert len(NAMES) == 17
+    assert len(NAMES) == 22
     assert not _internals._missing
 
 

@@ -68,6 +68,11 @@ class Program:
         }
         self._add(self._stencil(rule, shape, shape, axes, buffers))
 
+    def map_outputs(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
+        """Add a pass over the problem's outputs alone, whose rule knows each one's window."""
+        axes = {dim: (None, pooled) for dim, pooled in _pooled(problem, rule).items()}
+        self._add(self._stencil(rule, problem.out_shape, problem.out_shape, axes, buffers))
+
     def forward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's inputs to its outputs."""
         axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}

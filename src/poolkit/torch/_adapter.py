@@ -12,7 +12,7 @@ from poolkit._problem.unpool import Unpool
 
 from . import _jit
 from ._autograd import derivative_arguments, saved_by
-from ._eager import Bound, bound_layers, is_plain
+from ._eager import BoundLayer, bound_layers, is_plain
 from ._layer import layer_of
 from ._memory import TorchAdapter, refuse_unusable, signature
 from ._operators import POOL, TRAIN, UNPOOL, VJP
@@ -54,7 +54,9 @@ class DifferentiableAdapter(TorchAdapter):
     def pool(self, pool: Pool, x: Tensor, out: Tensor | None) -> Any:
         if out is None and is_plain(x):
             key = pool, signature(x)
-            bound = bound_layers.get(key) or bound_layers.keep(key, Bound(layer_of(pool, x), x))
+            bound = bound_layers.get(key) or bound_layers.keep(
+                key, BoundLayer(layer_of(pool, x), x)
+            )
             return bound.run(x)
         refuse_unusable(x, "x")
         outputs = _jit.call(POOL, x, *layer_of(pool, x))

@@ -16,18 +16,19 @@ from torch.autograd import forward_ad
 
 from poolkit._problem.jobs import residuals
 
-from . import _nonlinear
+from . import _compiled, _libtorch, _nonlinear
 from ._internals import (
     SingleLevelFunction,
     any_requires_grad,
     apply_at_this_level,
     below_autograd,
+    is_being_compiled,
     may_be_in_transform,
     may_have_tangent,
     set_forward_mode,
 )
 from ._layer import Layer, order_of
-from ._operators import JVP, LIBRARY, POOL, TRAIN, UNPOOL, UNPOOL_VJP, VJP, split
+from ._operators import JVP, LIBRARY, OPERATORS, POOL, TRAIN, UNPOOL, UNPOOL_VJP, VJP, split
 
 
 def derivative_arguments(x: Tensor, layer: Layer) -> tuple[Any, ...]:
@@ -51,7 +52,9 @@ def _may_record(*values: Any) -> bool:
 
 def _call_below_autograd(op: Any, *values: Any) -> Any:
     with below_autograd():
-        return op(*values)
+        return (
+            _compiled.call(OPERATORS[op], values) if is_being_compiled(values[0]) else op(*values)
+        )
 
 
 def _tangent_of_y(tangent: Tensor, values: Sequence[Any], saved: Sequence[Tensor]) -> Tensor:
@@ -228,3 +231,11 @@ def _pool(x: Tensor, *fields: Any) -> Any:
 
 
 LIBRARY.impl(POOL, _pool, "Autograd")  # type: ignore[no-untyped-call]
+
+# An exported graph calls `POOL`. Where no derivative is wanted, this takes it past `_pool`.
+if _libtorch.sees_watchers():
+    for _key in "AutogradCPU", "AutogradCUDA":
+        _kernel = OPERATORS[POOL].kernel.above_backend("Autograd", _pool)
+        _libtorch.Registration("poolkit", _key).add("pool", _kernel)
+        # Tracers come this way. A native kernel would fix the symbols among the arguments.
+        POOL.py_impl(getattr(torch.DispatchKey, _key))(_pool)  # type: ignore[attr-defined]

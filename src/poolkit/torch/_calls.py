@@ -15,14 +15,16 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from . import _arguments, _jit
-from ._eager import Bound, bound_layers, is_plain
+from ._eager import BoundLayer, bound_layers, is_plain
+from ._internals import is_profiling
 from ._memory import signature
 from ._operators import POOL, UNPOOL
 
 
 def pool(name: str, input: Any, *values: Any) -> Any:
     """Run `torch.nn.functional`'s function of that name, given all its arguments in order."""
-    if is_plain(input):
+    # Only what passes through the dispatcher shows in a profile.
+    if is_plain(input) and not is_profiling():
         try:
             key = name, pickle.dumps(values), signature(input)
         except (pickle.PicklingError, TypeError, AttributeError):
@@ -31,7 +33,9 @@ def pool(name: str, input: Any, *values: Any) -> Any:
         if bound is None:
             if _proxies(*values):
                 return _through_operator(name, input, values)
-            bound = bound_layers.keep(key, Bound(_arguments.layer_for(name, input, values), input))
+            bound = bound_layers.keep(
+                key, BoundLayer(_arguments.layer_for(name, input, values), input)
+            )
         return bound.run(input)
     return _through_operator(name, input, values)
 

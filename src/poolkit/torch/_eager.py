@@ -8,9 +8,8 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
-from poolkit._engine import Call
+from poolkit._engine import Call, Training
 from poolkit._problem.bounded_cache import BoundedCache
-from poolkit._problem.jobs import Backward
 
 from ._autograd import derivative_arguments
 from ._internals import (
@@ -23,7 +22,6 @@ from ._internals import (
     may_have_tangent,
 )
 from ._layer import Layer, order_of
-from ._memory import signature
 from ._operators import VJP
 
 _ORDINARY = Tensor, torch.nn.Parameter
@@ -47,19 +45,15 @@ def is_plain(x: Any) -> bool:
     )
 
 
-class Bound:
+class BoundLayer:
     """A layer bound to the layout of a plain tensor; it runs on any other like it."""
 
     def __init__(self, layer: Layer, x: Tensor) -> None:
         self.layer, self._order = layer, order_of(x, layer.dim_order)
         self.values = derivative_arguments(x, layer)
-        self.job = layer.forward(x, train=True)
-        self.train = Call(self.job, [x], order=self._order)
-        job = layer.forward(x)
-        self._infer = Call(job, [x], order=self._order)
-        self._gradient = Backward(job.problem)
+        self.training = Training(Call(layer.forward(x, train=True), [x], order=self._order))
+        self._infer = Call(layer.forward(x), [x], order=self._order)
         self._differentiable = layer.is_differentiable(x)
-        self._backwards: BoundedCache[Hashable, Call] = BoundedCache(16)
 
     def run(self, x: Tensor) -> Any:
         if x.requires_grad and is_grad_enabled() and self._differentiable:
@@ -67,22 +61,15 @@ class Bound:
         outputs = self._infer((x,))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def backward(self, *tensors: Tensor) -> Any:
-        key = tuple(map(signature, tensors))
-        call = self._backwards.get(key)
-        if call is None:
-            call = self._backwards.keep(key, Call(self._gradient, tensors, order=self._order))
-        return call(tensors)[0]
-
 
 class Pool(SingleLevelFunction):
     """The node in autograd's graph of a call that went round the dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bound: Bound) -> Any:
-        outputs = bound.train((x,))
+    def forward(ctx: Any, x: Tensor, bound: BoundLayer) -> Any:
+        outputs = bound.training.forward((x,))
         ctx.bound = bound
-        ctx.save_for_backward(*bound.job.residuals(x, outputs))
+        ctx.save_for_backward(*bound.training.job.residuals(x, outputs))
         ctx.set_materialize_grads(False)
         return (outputs[0], outputs[1]) if bound.layer.return_indices else outputs[0]
 
@@ -91,11 +78,11 @@ class Pool(SingleLevelFunction):
         if dy is None:
             return None, None
         if is_plain(dy) and not is_grad_enabled():
-            return ctx.bound.backward(dy, *ctx.saved_tensors), None
+            return ctx.bound.training.backward((dy, *ctx.saved_tensors)), None
         return VJP(dy, *ctx.bound.values, *ctx.saved_tensors), None
 
 
 _record: Callable[..., Any] = Pool.apply
 
-bound_layers: BoundedCache[Hashable, Bound] = BoundedCache(1024)
+bound_layers: BoundedCache[Hashable, BoundLayer] = BoundedCache(1024)
 """The bound layers, keyed by whatever spells the layer and by the tensor's signature."""

@@ -4,7 +4,11 @@ A release may drop any of them. That costs speed or one feature, and a warning s
 """
 
 import contextlib
+import ctypes
+import functools
+import operator
 import pkgutil
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from poolkit._native.function import address_of
 
 _SLOWER = "poolkit's calls are slower"
 _NEVER_PLAIN = f"{_SLOWER}, and max_unpool_vjp refuses tensors"
@@ -29,9 +35,18 @@ def _find(name: str, stand_in: Any, cost: str = _SLOWER) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
-        _missing[cost] = f"PyTorch {torch.__version__} has no {name}, so {cost}"
-        warnings.warn(_missing[cost], RuntimeWarning, stacklevel=1)
+        _lacks(name, cost)
         return stand_in
+
+
+def why(cost: str) -> str:
+    """The message of the warning that a missing name gave."""
+    return _missing[cost]
+
+
+def _lacks(name: str, cost: str) -> None:
+    _missing[cost] = f"PyTorch {torch.__version__} has no {name}, so {cost}"
+    warnings.warn(_missing[cost], RuntimeWarning, stacklevel=1)
 
 
 # Memory and streams. Inductor's allocators skip the dispatcher.
@@ -89,6 +104,9 @@ def _any_has_tangent(*values: Any) -> bool:
 has_storage = _find("torch._C._has_storage", _has_address)
 is_zero_tensor = _find("torch.Tensor._is_zerotensor", _lies_at_null)
 any_requires_grad = _find("torch._C._any_requires_grad", _any_requires_grad)
+is_profiling = _find(
+    "torch.autograd._profiler_enabled", bool, "the profiler may not show poolkit's layers"
+)
 is_jit_tracing = _find("torch._C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 dispatch_mode_count = _find("torch._C._len_torch_dispatch_stack", lambda: 1, _NEVER_PLAIN)
 
@@ -108,7 +126,7 @@ def _refuse_operators() -> Any:
 
 
 # Unlike the public call, this does not import Dynamo until the function is called.
-disable_dynamo = _find("torch._compile._disable_dynamo", torch.compiler.disable)
+hidden_from_dynamo = _find("torch._compile._disable_dynamo", torch.compiler.disable)
 below_autograd = _find("torch._C._AutoDispatchBelowAutograd", _refuse_operators, _NO_OPERATORS)
 
 set_forward_mode = _find(
@@ -146,3 +164,109 @@ def apply_at_this_level(function: type[SingleLevelFunction], *values: Any) -> An
         raise NotImplementedError(_missing[_NO_TRANSFORMS])
     with _allow_single_level():
         return function.apply(*values)  # type: ignore[no-untyped-call]
+
+
+# What native kernels need beyond LibTorch's stable interface.
+
+NO_NATIVE_KERNELS = "poolkit's operators run in Python, and poolkit.torch.enable cannot work"
+
+_TENSOR_WORDS = 22  # a `TensorImpl` has at least so many
+
+RAISING_OPERATOR, RAISING_KEY = "_assert_async", "PrivateUse3"
+"""An operator of one tensor, and a dispatch key at which nobody has a kernel for it."""
+
+# Each C++ function's library, its symbols under GCC or Clang and under MSVC, and its loss's cost.
+_CPP_FUNCTIONS = {
+    "raise_through": (
+        "torch_cpu",
+        "_ZN2at4_ops13_assert_async10redispatchEN3c1014DispatchKeySetERKNS_6TensorE",
+        "?redispatch@_assert_async@_ops@at@@SAXVDispatchKeySet@c10@@AEBVTensor@3@@Z",
+        NO_NATIVE_KERNELS,
+    ),
+    "dispatch_mode_count": (
+        "c10",
+        "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv",
+        "?stack_len@TorchDispatchModeTLS@impl@c10@@SA_JXZ",
+        _SLOWER,
+    ),
+    "requires_grad": (
+        "c10",
+        "_ZNK3c1010TensorImpl13requires_gradEv",
+        "?requires_grad@TensorImpl@c10@@QEBA_NXZ",
+        _SLOWER,
+    ),
+    "tangent": (
+        "c10",
+        "_ZNK3c1010TensorImpl8_fw_gradEmRKN2at10TensorBaseE",
+        "?_fw_grad@TensorImpl@c10@@QEBAAEBVTensor@at@@_KAEBVTensorBase@4@@Z",
+        _SLOWER,
+    ),
+}
+
+
+def cpp_functions(library: Callable[[str], ctypes.CDLL]) -> dict[str, int]:
+    """The address of each, or 0 with a warning."""
+    found = {}
+    for name, (home, itanium, microsoft, cost) in _CPP_FUNCTIONS.items():
+        symbol = microsoft if sys.platform == "win32" else itanium
+        found[name] = address_of(getattr(library(home), symbol, 0))
+        if not found[name]:
+            _lacks(symbol, cost)
+    return found
+
+
+keys_of_tensor = _find("torch._C._dispatch_keys", None)
+keys_below = _find("torch._C._dispatch_keyset_full_after", None)
+_implementation_of = _find("torch.Tensor._cdata", None)
+_functional_tensor = _find("torch._subclasses.functional_tensor.FunctionalTensor", ())
+
+
+def keys_of(*names: str) -> int:
+    """Some dispatch keys as the word that C++ has for them."""
+    words = [key_set(name).raw_repr() for name in names]
+    return int(functools.reduce(operator.or_, words))
+
+
+def key_set(name: str) -> Any:
+    return torch.DispatchKeySet(getattr(torch.DispatchKey, name))  # type: ignore[attr-defined]
+
+
+def unusual_keys() -> int:
+    """The dispatch keys that an ordinary tensor on a CPU or a CUDA GPU lacks."""
+    usual = [
+        f"{kind}{device}" for kind in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")
+    ]
+    return ~keys_of("ADInplaceOrView", *usual)
+
+
+@functools.cache
+def keys_offset() -> int:
+    """Where a `TensorImpl` holds its dispatch keys, found by looking at two, or 0 if unknown."""
+    if None in (keys_of_tensor, keys_below, _implementation_of) or dispatch_mode_count():
+        return 0
+    places = set(range(1, _TENSOR_WORDS))
+    for device in "cpu", "meta":
+        tensor = torch.empty(0, device=device)
+        words = (ctypes.c_uint64 * _TENSOR_WORDS).from_address(tensor._cdata)
+        places &= {place for place in places if words[place] == keys_of_tensor(tensor).raw_repr()}
+    return 8 * places.pop() if len(places) == 1 else 0
+
+
+def keys_below_backend_select(tensor: Tensor) -> Any:
+    return keys_of_tensor(tensor) & keys_below(torch.DispatchKey.BackendSelect)  # type: ignore[attr-defined]
+
+
+def schema_of(op: Any) -> tuple[list[tuple[str, str]], int]:
+    """The type and name of each parameter of one of PyTorch's operators, and its results' count."""
+    spellings = {"List[int]": "int[]", "Optional[int]": "int?"}
+    types = [(str(each.type), each.name) for each in op._schema.arguments]
+    return [(spellings.get(kind, kind), name) for kind, name in types], len(op._schema.returns)
+
+
+def is_being_compiled(tensor: Tensor) -> bool:
+    """Whether the call is going into a graph for a compiler, whose derivatives have been taken."""
+    if not isinstance(tensor, _functional_tensor):
+        return False
+    inductor = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
+    ahead_of_time = getattr(inductor, "aot_compilation", False) is True
+    return ahead_of_time or not torch.compiler.is_exporting()

@@ -4,8 +4,8 @@
 arguments with defaults. The others appear once autograd has run, and may change with any release.
 """
 
-import pickle
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,58 +13,68 @@ from torch import Tensor
 
 from poolkit._engine import Call
 from poolkit._problem import arguments
-from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.jobs import Backward, Forward, Job
 from poolkit._problem.problem import MAX_POOLED_AXES, Problem
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 
-from . import _jit
-from ._internals import disable_dynamo
+from . import _jit, _libtorch
+from ._internals import hidden_from_dynamo
+from ._kernels import Bound, Kernel
 from ._layer import SCHEMA, Layer, is_concrete, order_of
-from ._memory import signature
 
 LIBRARY = torch.library.Library("poolkit", "DEF")  # type: ignore[no-untyped-call]
 
+OPERATORS: dict[Any, "Operator"] = {}
 
-class _Operator:
+
+def define(
+    schema: str, bind: Callable[..., Bound], allocate: Callable[..., list[Tensor]]
+) -> tuple[Any, Kernel]:
+    """A new operator with native kernels. `allocate` gives its outputs with nothing in them."""
+    name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
+    gives_list = schema.endswith("[]")
+    kernel = Kernel(name, _jit.parameters(schema), 0 if gives_list else 1, bind)
+    for backend in "CPU", "CUDA":
+        if _libtorch.functions():
+            _libtorch.Registration("poolkit", backend).add(name, kernel.at_backend())
+        else:
+            in_python = hidden_from_dynamo(lambda *values: kernel.in_python(*values))
+            LIBRARY.impl(name, in_python, backend)  # type: ignore[no-untyped-call]
+    op = getattr(torch.ops.poolkit, name).default
+    fake = allocate if gives_list else lambda *values: allocate(*values)[0]
+    torch.library.register_fake(op, fake, lib=LIBRARY)
+    return op, kernel
+
+
+class Operator:
     """An operator that runs the job that `job_of` makes of its arguments.
 
     Tensors come first and last among those, and `axes` and `dim_order` after the first ones.
-    `check` sees the job and the arguments before each real run.
+    `check_for` gives, for a job and the arguments, any check that each real run must pass first.
     """
 
     def __init__(
-        self, schema: str, job_of: Callable[..., Job], check: Callable[..., None] | None = None
+        self,
+        schema: str,
+        job_of: Callable[..., Job],
+        check_for: Callable[..., Callable[..., None] | None] | None = None,
     ) -> None:
-        name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
-        self.op = getattr(torch.ops.poolkit, name).default
-        self._job_of, self._check = job_of, check
-        _jit.schemas[self.op] = schema
-        self._names = names = [name for _, name in _jit.parameters(schema)]
-        self._first = names.index("axes")
-        self._last = names.index("saved0") if "saved0" in names else len(names)
-        self._gives_list = schema.endswith("[]")
-        self._calls: BoundedCache[Hashable, Call] = BoundedCache(1024)
-        kernel = disable_dynamo(lambda *values: self._run(*values))
-        for backend in "CPU", "CUDA":
-            LIBRARY.impl(name, kernel, backend)  # type: ignore[no-untyped-call]
-        torch.library.register_fake(self.op, self._allocate, lib=LIBRARY)
+        self._job_of, self._check_for = job_of, check_for
+        self.name, self.parameters = schema[: schema.index("(")], _jit.parameters(schema)
+        self.gives_list = schema.endswith("[]")
+        self._names = [name for _, name in self.parameters]
+        self._first = self._names.index("axes")
+        self.op, self.kernel = define(schema, self.bind, self.allocate)
+        _jit.schemas[self.op], OPERATORS[self.op] = schema, self
         torch.library.register_vmap(self.op, self._batch, lib=LIBRARY)
 
-    def _run(self, *values: Any) -> Any:
-        first, last = self._first, self._last
-        tensors = values[:first] + values[last:]
-        key = pickle.dumps(values[first:last]), *map(signature, tensors)
-        call = self._calls.get(key)
-        if call is None:
-            order = order_of(values[0], values[first + 1])
-            call = self._calls.keep(key, Call(self._job_of(*values), tensors, order=order))
-        if self._check:
-            self._check(call.job, *values)
-        outputs = call(tensors)
-        return outputs if self._gives_list else outputs[0]
+    def bind(self, *values: Any) -> Bound:
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        job, order = self._job_of(*values), order_of(values[0], values[self._first + 1])
+        check = self._check_for(job, *values) if self._check_for else None
+        return Bound(Call(job, tensors, order=order), range(len(tensors)), check)
 
-    def _allocate(self, *values: Any) -> Any:
+    def allocate(self, *values: Any) -> list[Tensor]:
         x, order = values[0], order_of(values[0], values[self._first + 1])
         # One meta tensor among real ones brings a call here, to give memory that nothing wrote.
         for name, value in zip(self._names, values, strict=False):
@@ -72,11 +82,10 @@ class _Operator:
                 raise ValueError(
                     f"{name} is on {value.device}, but must be on {x.device} as {self._names[0]} is"
                 )
-        outputs = [
+        return [
             torch.empty_permuted(shape, order, dtype=getattr(torch, dtype.name), device=x.device)
             for _, shape, dtype in self._job_of(*values).outputs
         ]
-        return outputs if self._gives_list else outputs[0]
 
     def _batch(self, info: Any, in_dims: Sequence[Any], *values: Any) -> tuple[Any, Any]:
         """The batch is one more unpooled dimension, in front."""
@@ -94,7 +103,7 @@ class _Operator:
         if order is not None:
             moved[self._first + 1] = [0, *[dim + 1 for dim in order]]
         outputs = self.op(*moved)
-        return outputs, [0] * len(outputs) if self._gives_list else 0
+        return outputs, [0] * len(outputs) if self.gives_list else 0
 
 
 def split(values: Sequence[Any]) -> tuple[Layer, Sequence[int], torch.dtype, Sequence[Tensor]]:
@@ -126,12 +135,16 @@ def _unpool(y: Tensor, indices: Tensor, axes: Any, _: Any, output_size: Any, *__
     return job
 
 
-def _check_indices(job: Unpool, y: Tensor, indices: Tensor, *values: Any) -> None:
+def _index_check(job: Unpool, y: Tensor, _: Tensor, *values: Any) -> Callable[..., None] | None:
     wanted, torch_rules = values[-2:]
-    if wanted is None:
-        wanted = y.is_cpu
+    if y.numel() and (y.is_cpu if wanted is None else wanted):
+        return functools.partial(check_indices, job, torch_rules)
+    return None
+
+
+def check_indices(job: Unpool, torch_rules: bool, y: Tensor, indices: Tensor, *_: Any) -> None:
     # A graph that is being captured cannot wait for the device.
-    if not wanted or _is_capturing(y) or not y.numel():
+    if _is_capturing(y):
         return
     if not torch_rules:
         job.check_indices(indices)
@@ -156,37 +169,37 @@ def _unpool_backward(dx: Tensor, indices: Tensor, axes: Any, order: Any, every_s
 
 
 # One argument each rather than a list, which the vmap behind `is_grads_batched` cannot take.
-_SAVED = ", ".join(f"Tensor? saved{number}=None" for number in range(MAX_POOLED_AXES))
-_LINEAR = f"(Tensor x, {SCHEMA}, SymInt[] input_size, ScalarType input_dtype, {_SAVED}) -> Tensor"
+SAVED = ", ".join(f"Tensor? saved{number}=None" for number in range(MAX_POOLED_AXES))
+_LINEAR = f"(Tensor x, {SCHEMA}, SymInt[] input_size, ScalarType input_dtype, {SAVED}) -> Tensor"
 
-POOL = _Operator(
+POOL = Operator(
     f"pool(Tensor x, {SCHEMA}) -> Tensor[]", lambda x, *layer: Layer(*layer).forward(x)
 ).op
 """This operator gives y, then the indices if they are asked for."""
 
-TRAIN = _Operator(
+TRAIN = Operator(
     f"_train(Tensor x, {SCHEMA}) -> Tensor[]", lambda x, *layer: Layer(*layer).forward(x, True)
 ).op
 """This operator gives what `POOL` does, then any winners."""
 
-JVP = _Operator(f"_push{_LINEAR}", _jvp).op
+JVP = Operator(f"_push{_LINEAR}", _jvp).op
 """The Jacobian-vector product maps a tangent of x to that of y, where it need not read x."""
 
-VJP = _Operator(f"_pull{_LINEAR}", lambda dy, *values: Backward(_problem(dy, values))).op
+VJP = Operator(f"_pull{_LINEAR}", lambda dy, *values: Backward(_problem(dy, values))).op
 """The vector-Jacobian product maps dy to dx.
 
 `input_size` has the pooled sizes, and the saved tensors are the winners or x.
 """
 
-UNPOOL = _Operator(
+UNPOOL = Operator(
     "unpool(Tensor y, Tensor indices, int[] axes, int[]? dim_order, SymInt[] output_size, "
     "bool? check_indices, bool torch_rules) -> Tensor",
     _unpool,
-    _check_indices,
+    _index_check,
 ).op
 """Under `torch_rules` -1 is out of range, and every source of a place has its gradient."""
 
-UNPOOL_VJP = _Operator(
+UNPOOL_VJP = Operator(
     "_unpool_pull(Tensor dx, Tensor indices, int[] axes, int[]? dim_order, bool every_source) "
     "-> Tensor",
     _unpool_backward,

@@ -24,11 +24,26 @@ def convert(model: Model) -> Model:
     >>> type(model[0])
     <class 'poolkit.torch.nn.MaxPool2d'>
     """
+    return _swap(model, _MODULES)
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`: swap poolkit's pooling modules for PyTorch's, in place, and return the model.
+
+    >>> import torch, poolkit
+    >>> model = poolkit.torch.revert(torch.nn.Sequential(poolkit.torch.nn.MaxPool2d(2)))
+    >>> type(model[0]) is torch.nn.MaxPool2d
+    True
+    """
+    return _swap(model, {ours: theirs for theirs, ours in _MODULES.items()})
+
+
+def _swap(model: Model, classes: dict[Any, Any]) -> Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     for module in model.modules():
-        if type(module) in _MODULES:
-            module.__class__ = _MODULES[type(module)]
+        if type(module) in classes:
+            module.__class__ = classes[type(module)]
     return model
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import functional
+from ._stand_in import stands_in
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 
+@stands_in
 class MaxPool1d(nn.MaxPool1d):
     """This is `torch.nn.MaxPool1d` on poolkit's kernels.
 
@@ -49,6 +51,7 @@ class MaxPool1d(nn.MaxPool1d):
         )
 
 
+@stands_in
 class MaxPool2d(nn.MaxPool2d):
     """This is `torch.nn.MaxPool2d` on poolkit's kernels.
 
@@ -70,6 +73,7 @@ class MaxPool2d(nn.MaxPool2d):
         )
 
 
+@stands_in
 class MaxPool3d(nn.MaxPool3d):
     """This is `torch.nn.MaxPool3d` on poolkit's kernels.
 
@@ -91,6 +95,7 @@ class MaxPool3d(nn.MaxPool3d):
         )
 
 
+@stands_in
 class AvgPool1d(nn.AvgPool1d):
     """This is `torch.nn.AvgPool1d` on poolkit's kernels.
 
@@ -111,6 +116,7 @@ class AvgPool1d(nn.AvgPool1d):
         )
 
 
+@stands_in
 class AvgPool2d(nn.AvgPool2d):
     """This is `torch.nn.AvgPool2d` on poolkit's kernels.
 
@@ -132,6 +138,7 @@ class AvgPool2d(nn.AvgPool2d):
         )
 
 
+@stands_in
 class AvgPool3d(nn.AvgPool3d):
     """This is `torch.nn.AvgPool3d` on poolkit's kernels.
 
@@ -153,6 +160,7 @@ class AvgPool3d(nn.AvgPool3d):
         )
 
 
+@stands_in
 class AdaptiveMaxPool1d(nn.AdaptiveMaxPool1d):
     """This is `torch.nn.AdaptiveMaxPool1d` on poolkit's kernels.
 
@@ -166,6 +174,7 @@ class AdaptiveMaxPool1d(nn.AdaptiveMaxPool1d):
         return functional.adaptive_max_pool1d(input, self.output_size, self.return_indices)
 
 
+@stands_in
 class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
     """This is `torch.nn.AdaptiveMaxPool2d` on poolkit's kernels.
 
@@ -179,6 +188,7 @@ class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
         return functional.adaptive_max_pool2d(input, self.output_size, self.return_indices)
 
 
+@stands_in
 class AdaptiveMaxPool3d(nn.AdaptiveMaxPool3d):
     """This is `torch.nn.AdaptiveMaxPool3d` on poolkit's kernels.
 
@@ -192,6 +202,7 @@ class AdaptiveMaxPool3d(nn.AdaptiveMaxPool3d):
         return functional.adaptive_max_pool3d(input, self.output_size, self.return_indices)
 
 
+@stands_in
 class AdaptiveAvgPool1d(nn.AdaptiveAvgPool1d):
     """This is `torch.nn.AdaptiveAvgPool1d` on poolkit's kernels.
 
@@ -205,6 +216,7 @@ class AdaptiveAvgPool1d(nn.AdaptiveAvgPool1d):
         return functional.adaptive_avg_pool1d(input, self.output_size)
 
 
+@stands_in
 class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
     """This is `torch.nn.AdaptiveAvgPool2d` on poolkit's kernels.
 
@@ -218,6 +230,7 @@ class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
         return functional.adaptive_avg_pool2d(input, self.output_size)
 
 
+@stands_in
 class AdaptiveAvgPool3d(nn.AdaptiveAvgPool3d):
     """This is `torch.nn.AdaptiveAvgPool3d` on poolkit's kernels.
 
@@ -231,6 +244,7 @@ class AdaptiveAvgPool3d(nn.AdaptiveAvgPool3d):
         return functional.adaptive_avg_pool3d(input, self.output_size)
 
 
+@stands_in
 class LPPool1d(nn.LPPool1d):
     """This is `torch.nn.LPPool1d` on poolkit's kernels.
 
@@ -246,6 +260,7 @@ class LPPool1d(nn.LPPool1d):
         )
 
 
+@stands_in
 class LPPool2d(nn.LPPool2d):
     """This is `torch.nn.LPPool2d` on poolkit's kernels.
 
@@ -261,6 +276,7 @@ class LPPool2d(nn.LPPool2d):
         )
 
 
+@stands_in
 class LPPool3d(nn.LPPool3d):
     """This is `torch.nn.LPPool3d` on poolkit's kernels.
 
@@ -276,6 +292,7 @@ class LPPool3d(nn.LPPool3d):
         )
 
 
+@stands_in
 class MaxUnpool1d(nn.MaxUnpool1d):
     """This is `torch.nn.MaxUnpool1d` on poolkit's kernels.
 
@@ -291,6 +308,7 @@ class MaxUnpool1d(nn.MaxUnpool1d):
         )
 
 
+@stands_in
 class MaxUnpool2d(nn.MaxUnpool2d):
     """This is `torch.nn.MaxUnpool2d` on poolkit's kernels.
 
@@ -306,6 +324,7 @@ class MaxUnpool2d(nn.MaxUnpool2d):
         )
 
 
+@stands_in
 class MaxUnpool3d(nn.MaxUnpool3d):
     """This is `torch.nn.MaxUnpool3d` on poolkit's kernels.
 

@@ -6,14 +6,14 @@ import sys
 
 LARGE = 2 << 20
 
-_MADV_HUGEPAGE = 14  # several builds of Python lack the name
+MADV_HUGEPAGE = 14  # several builds of Python lack the name
 
 
 def prefer_large(address: int, size: int) -> None:
     """Ask for large pages, as NumPy does for its arrays. A refusal does not matter."""
     if sys.platform == "linux":
         start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
-        _madvise(start, address + size - start, _MADV_HUGEPAGE)
+        _madvise(start, address + size - start, MADV_HUGEPAGE)
 
 
 if sys.platform == "linux":

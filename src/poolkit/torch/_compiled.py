@@ -1,0 +1,80 @@
+"""The one operator that stands for all the others in a graph that `torch.compile` has made.
+
+Such a graph has been differentiated already, so this operator has no derivatives, which are in
+Python. And PyTorch takes longer to read an operator's seventeen arguments than to launch a kernel,
+so here all but the tensors and the sizes are one string.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._kernels import Bound
+from ._operators import LIBRARY, OPERATORS, SAVED, Operator, define
+
+# An AOTInductor package stores these calls. The version comes first among the sizes, which also
+# keeps that list from being empty: AOTInductor would pass None for it.
+_VERSION = 1
+
+
+def call(operator: Operator, values: Sequence[Any]) -> Any:
+    """What the operator gives for those arguments."""
+    tensors: list[Tensor | None] = []
+    sizes: list[Any] = [_VERSION]
+    constants: list[Any] = [operator.name]
+    for (kind, _), value in zip(operator.parameters, values, strict=False):
+        if kind.startswith("Tensor"):
+            tensors.append(value)
+        elif kind == "SymInt[]":
+            sizes += value
+            constants.append(len(value))
+        else:
+            constants.append(str(value).removeprefix("torch.") if _is_dtype(kind, value) else value)
+    # Inductor can write a string between double quotes into C++, and escapes nothing in it.
+    text = json.dumps(constants, separators=(",", ":")).replace('"', "'")
+    outputs = _COMPILED(tensors[0], text, sizes, *tensors[1:])
+    return outputs if operator.gives_list else outputs[0]
+
+
+def _is_dtype(kind: str, value: Any) -> bool:
+    return kind.startswith("ScalarType") and value is not None
+
+
+def _unpacked(x: Tensor, text: str, sizes: list[Any], *others: Any) -> tuple[Operator, list[Any]]:
+    version, *sizes = sizes
+    if version != _VERSION:
+        raise ValueError(f"this graph has version {version}, but this poolkit reads {_VERSION}")
+    name, *constants = json.loads(text.replace("'", '"'))
+    (operator,) = [each for each in OPERATORS.values() if each.name == name]
+    tensors, values = [x, *others], []
+    for kind, _ in operator.parameters:
+        if kind.startswith("Tensor"):
+            if tensors:
+                values.append(tensors.pop(0))
+            continue
+        value = constants.pop(0)
+        if kind == "SymInt[]":
+            value, sizes = sizes[:value], sizes[value:]
+        values.append(getattr(torch, value) if _is_dtype(kind, value) else value)
+    return operator, values
+
+
+def _bind(*packed: Any) -> Bound:
+    operator, values = _unpacked(*packed)
+    bound = operator.bind(*values)
+    if check := bound.check:
+        return bound._replace(check=lambda *packed: check(*_unpacked(*packed)[1]))
+    return bound
+
+
+def _allocate(*packed: Any) -> list[Tensor]:
+    operator, values = _unpacked(*packed)
+    return operator.allocate(*values)
+
+
+_SCHEMA = f"_compiled(Tensor x, str constants, SymInt[] sizes, {SAVED}) -> Tensor[]"
+_COMPILED, _ = define(_SCHEMA, _bind, _allocate)
+LIBRARY.impl(_COMPILED, torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
