@@ -268,8 +268,8 @@ def test_chains_are_timed_beside_each_frameworks_own(bench, monkeypatch):
     assert status == 0
     assert rows == {
         "NumPy": ["plain", "out=", "vjp"],
-        "PyTorch eager forward": ["poolkit", "torch"],
-        "PyTorch eager training": ["poolkit", "torch"],
+        "PyTorch eager forward": ["poolkit", "torch", "poolkit enabled"],
+        "PyTorch eager training": ["poolkit", "torch", "poolkit enabled"],
         "PyTorch compiled forward": ["poolkit", "torch"],
         "PyTorch compiled training": ["poolkit", "torch"],
         "JAX under jit forward": ["poolkit", "lax"],

@@ -79,10 +79,16 @@ def _pytorch(rig: Rig, names: Sequence[str]) -> Iterator[Overhead]:
         steps = {name: functools.partial(train, chain) for name, chain in chains.items()}
         yield _a_layer(rig, f"PyTorch {mode} training", steps)
 
-    chains = {"poolkit": layers(importlib.import_module("poolkit.torch.functional"))}
+    front = importlib.import_module("poolkit.torch")
+    chains = {"poolkit": layers(front.functional)}
     if "torch" in names:
         chains["torch"] = layers(torch.nn.functional)
-    yield from passes("eager", chains)
+    eager = list(passes("eager", chains))
+    with front.enabled():
+        enabled = list(passes("eager", {"poolkit enabled": layers(torch.nn.functional)}))
+    for overhead, more in zip(eager, enabled, strict=True):
+        overhead["values"] |= more["values"]
+    yield from eager
     if "torch.compile" in names:
         compile = functools.partial(torch.compile, fullgraph=True, dynamic=False)
         yield from passes("compiled", {name: compile(chain) for name, chain in chains.items()})
