@@ -1,7 +1,6 @@
 """The scripts in examples/, shrunk. resnet.py is left out, since it downloads a model."""
 
 import importlib.util
-import sys
 from pathlib import Path
 
 import pytest
@@ -29,12 +28,3 @@ def test_dask_zarr(tmp_path, capsys):
 def test_jax_speed(capsys):
     load("jax_speed", LAYERS={"Small": ("max", (4, 4, 1), 2, 2, 0)}).main()
     assert "| Small, max 2/2 |" in capsys.readouterr().out
-
-
-def test_training_step(tmp_path, monkeypatch, capsys):
-    script = load("training_step")
-    script.MODELS["sppf"] = lambda: (script.SPPF(4), (4, 6, 6))
-    options = "sppf --device cpu --dtype float32 --modes eager --batch 2 --rounds 1 --steps 1"
-    monkeypatch.setattr(sys, "argv", ["", *options.split(), "--lock", str(tmp_path / "lock")])
-    script.main()
-    assert "| sppf | eager |" in capsys.readouterr().out

@@ -4,17 +4,19 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from poolkit._problem import arguments
 from poolkit._problem.dtypes import DTYPES
 
 from . import chart, field, machine, overheads, report, suites, table
 from .race import PASSES, Race
-from .rigs import rig_for
+from .rigs import need, rig_for
 from .rows import LAYOUTS, Row, layer_rows, parse_layer
 
-SUITES = ("workloads", "images", "random", "kernelbench", "overheads")
+SUITES = ("workloads", "images", "random", "kernelbench", "enabled", "models", "overheads")
 
 _ROWS_WORTH_PROCESSES = 20
 _MOST_JOBS = 12
@@ -59,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--count", type=_count, default=20, help="layers in the random suite")
     parts = list(overheads.PARTS)
     add("--parts", type=_words(parts), help=f"of the overheads suite: {', '.join(parts)}")
+    add("--ways", type=_words(None), help="of the models suite: enable (the default), convert")
     add = parser.add_argument_group("how").add_argument
     add(
         "--peers",
@@ -82,8 +85,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """The exit status: 1 if poolkit failed on a row or gave a wrong result, 130 after Ctrl-C."""
     if options.chart:
-        if options.suite == "overheads":
-            raise ValueError("--chart is given, but the overheads suite has no chart")
+        if options.suite in ("overheads", "models"):
+            raise ValueError(f"--chart is given, but the {options.suite} suite has no chart")
         chart.new_figure(options.chart, "--chart")
     results, whole = (report.load(options.load), True) if options.load else _measure(options)
     if options.json:
@@ -112,13 +115,19 @@ def _rows(suite: str, options: argparse.Namespace) -> list[Row]:
             dtypes += ["bfloat16"] * (device == "cuda")
         layers = [{**layer, "batch": options.batch or layer["batch"]} for layer in layers]
         rows = list(layer_rows(layers, options.layouts or layouts, options.dtypes or dtypes))
-    kept = [row for row in rows if any(w in row.name.lower() for w in options.filter or [""])]
-    if not kept:
-        names = ", ".join(dict.fromkeys(row.name for row in rows))
-        raise ValueError(f"--filter is {','.join(options.filter)}, but the rows are {names}")
+    names = _filtered([row.name for row in rows], options.filter)
+    kept = [replace(row, enabled=suite == "enabled") for row in rows if row.name in names]
     for row in kept:
         if not row.problem.dtype.is_float and options.passes == ["training"]:
             raise ValueError(f"--passes is training, but {row} has no gradients")
+    return kept
+
+
+def _filtered(names: Sequence[str], words: Sequence[str] | None) -> list[str]:
+    kept = [name for name in names if any(word in name.lower() for word in words or [""])]
+    if not kept:
+        listed = ", ".join(dict.fromkeys(names))
+        raise ValueError(f"--filter is {','.join(words or [])}, but the rows are {listed}")
     return kept
 
 
@@ -133,7 +142,16 @@ def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
     if options.layer and options.suite not in ("workloads", "overheads"):
         raise ValueError(f"--layer takes the place of a suite, but {options.suite} is named too")
     suite = "layer" if options.layer and options.suite == "workloads" else options.suite
-    device, rows = options.device, _rows(suite, options)
+    device = options.device
+    if suite in ("enabled", "models"):
+        need("torch", "torch", f"the {suite} suite")
+        if options.numpy:
+            raise ValueError(f"--numpy is given, but the {suite} suite is of PyTorch")
+    if suite == "models":
+        rig_for(device, options.rounds, tensors=True)  # which refuses a missing GPU
+        results = report.new(suite, device, machine.describe(gpus=device == "cuda"), [])
+        return results, _show_progress(_fill_models(results, options), options)
+    rows = _rows(suite, options)
     tensors = device == "cuda" or not (options.numpy or find_spec("torch") is None)
     asked = options.peers + ["torch.compile"] * options.compile
     names = ["poolkit", *["poolkit.cudnn"] * options.descriptors]
@@ -144,14 +162,33 @@ def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
     results = report.new(suite, device, machine.describe(gpus=device == "cuda"), names)
     passes = options.passes or (["forward"] if suite == "kernelbench" else PASSES)
     fill = _fill_overheads if suite == "overheads" else _fill_rows
+    return results, _show_progress(fill(results, Race(rig, names, passes), rows, options), options)
+
+
+def _show_progress(lines: Iterator[str], options: argparse.Namespace) -> bool:
+    """Run what yields the lines, and say whether it came to its end."""
     try:
-        for progress in fill(results, Race(rig, names, passes), rows, options):
+        for line in lines:
             if not options.quiet:
-                print(progress, file=sys.stderr, flush=True)
+                print(line, file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         print("interrupted: these are the results so far", file=sys.stderr)
-        return results, False
-    return results, True
+        return False
+    return True
+
+
+def _fill_models(results: report.Report, options: argparse.Namespace) -> Iterator[str]:
+    from . import models, networks  # which import PyTorch
+
+    names = _filtered(list(networks.NETWORKS), options.filter)
+    known = tuple(way for way in models.WAYS if way != report.BASELINE)
+    ways = [arguments.choice(way, "--ways", known) for way in options.ways or ["enable"]]
+    how = options.batch, options.rounds, options.compile, options.threads
+    settings = models.Settings(options.device, ways, options.passes or PASSES, *how)
+    results["contenders"], results["models"] = [report.BASELINE, *ways], []
+    for number, done in enumerate(models.run(names, settings, options.jobs or 1), 1):
+        results["models"] += done
+        yield f"[{number}/{len(names)}] {done[0]['name']}"
 
 
 def _fill_rows(

@@ -91,6 +91,8 @@ def _with_autograd(function: Callable[[Array], Array], x: Array) -> Entry:
 
 def ours(row: Row, x: Array) -> Entry:
     """Through `poolkit.torch.functional` where PyTorch could say the same, or else `Pool`."""
+    if row.enabled:
+        return _pytorchs_own(row, x, poolkit.torch.enable)
     if not isinstance(x, numpy.ndarray) and x.is_floating_point():
         functional = importlib.import_module("poolkit.torch.functional")
         try:
@@ -100,9 +102,24 @@ def ours(row: Row, x: Array) -> Entry:
     return Entry(functools.partial(row.pool, x), lambda dy: row.pool.vjp(x)[1](dy))
 
 
+def _pytorchs_own(row: Row, x: Array, switch: Callable[[], None]) -> Entry:
+    """Contenders take turns, so each call first sees that the right kernels are in place."""
+    import torch
+
+    function = torch_function(torch.nn.functional, row)
+
+    def switched(x: Array) -> Array:
+        switch()
+        return function(x)
+
+    return _with_autograd(switched, x)
+
+
 def eager(row: Row, x: Array) -> Entry:
     import torch
 
+    if row.enabled:
+        return _pytorchs_own(row, x, poolkit.torch.disable)
     return _with_autograd(torch_function(torch.nn.functional, row), x)
 
 

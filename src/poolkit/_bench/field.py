@@ -26,7 +26,9 @@ _LAYERS, _IMAGES = ("workloads", "random", "kernelbench", "layer"), ("images",)
 CONTENDERS = {
     "poolkit": Contender(contenders.ours),
     "poolkit.cudnn": Contender(functools.partial(contenders.descriptors, "poolkit")),
-    "torch": Contender(contenders.eager, ("torch",), suites=(*_LAYERS, *_IMAGES, "overheads")),
+    "torch": Contender(
+        contenders.eager, ("torch",), suites=(*_LAYERS, *_IMAGES, "enabled", "overheads")
+    ),
     "torch.compile": Contender(contenders.compiled, ("torch",)),
     "cudnn": Contender(functools.partial(contenders.descriptors, "cudnn"), (), _GPU, _LAYERS),
     "onnxruntime": Contender(contenders.onnx_runtime, ("onnxruntime", "onnx"), _CPU, _LAYERS),

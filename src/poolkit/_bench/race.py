@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy
 
+import poolkit
 from poolkit._arrays.base import Array
 from poolkit._plan.plan import forget_shapes
 
@@ -41,6 +42,10 @@ class Race:
     passes: Sequence[str]
 
     def run(self, row: Row) -> Iterator[Result]:
+        with poolkit.torch.enabled() if row.enabled else contextlib.nullcontext():
+            yield from self._run(row)
+
+    def _run(self, row: Row) -> Iterator[Result]:
         x, gradients = self._arrays(row)
         corner = Corner(row.problem, x, gradients.get("training"))
         enter = functools.cache(lambda name: CONTENDERS[name].enter(row, x))

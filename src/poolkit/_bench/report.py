@@ -4,7 +4,7 @@ import json
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from .field import is_ours
 
@@ -30,6 +30,20 @@ Result = TypedDict(
     },
 )
 
+BASELINE = "PyTorch"
+
+ModelResult = TypedDict(
+    "ModelResult",
+    {
+        "name": str,
+        "pass": str,
+        "batch": int,
+        "seconds": dict[str, float],
+        "busy": dict[str, float],
+        "peak": dict[str, int],
+    },
+)
+
 
 class Overhead(TypedDict):
     name: str
@@ -46,6 +60,7 @@ class Report(TypedDict):
     contenders: list[str]
     results: list[Result]
     overheads: list[Overhead]
+    models: NotRequired[list[ModelResult]]
 
 
 def new(suite: str, device: str, machine: dict[str, str], contenders: list[str]) -> Report:
@@ -79,6 +94,7 @@ def load(path: Path) -> Report:
     _check_fields([report], Report, str(path))
     _check_fields(report["results"], Result, f"a result in {path}")
     _check_fields(report["overheads"], Overhead, f"an overhead in {path}")
+    _check_fields(report.get("models", []), ModelResult, f"a model in {path}")
     return report  # type: ignore[return-value]
 
 

@@ -27,6 +27,7 @@ class Row:
     """layout: where the channels of an (N, C, ...) shape lie, or "image" for a plain array.
 
     content: "noise", "photograph", or "gaps" for noise of which a twentieth is NaN.
+    enabled: poolkit runs under PyTorch's own operators, whose max also gives int64 indices.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Row:
     dtype: str
     layout: str = "image"
     content: str = "noise"
+    enabled: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} {self.layout} {self.dtype}"
@@ -55,10 +57,11 @@ class Row:
 
     @property
     def bytes(self) -> int:
-        """Of the input and the output."""
+        """The bytes of the input and the outputs."""
         problem = self.problem
         x, y = math.prod(self.shape), math.prod(problem.out_shape)
-        return x * problem.dtype.size + y * problem.result.size
+        index = 8 if self.enabled and self.pool.kind == "max" else 0
+        return x * problem.dtype.size + y * (problem.result.size + index)
 
 
 def layer_rows(

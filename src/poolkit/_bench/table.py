@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from .field import is_ours
-from .report import BEST_PEER, Report, Result, by_pass, label, mean_ratio, ratios, seconds
+from .report import BASELINE, BEST_PEER, Report, Result, by_pass, label, mean_ratio, ratios, seconds
 
 _WORST = 4
 _MANY_WINDOWS = 25
@@ -36,7 +36,7 @@ def text(report: Report) -> str:
     passes, names = by_pass(report), report["contenders"]
     parts = [aligned(list(report["machine"].items()), left=2)]
     parts += [_rows(title, results, names) for title, results in passes.items()]
-    parts += ["\n".join(_notes(report["results"])), _overheads(report)]
+    parts += ["\n".join(_notes(report["results"])), _overheads(report), _models(report)]
     parts += [_summary(title, results, names) for title, results in passes.items()]
     return "\n\n".join(filter(None, parts))
 
@@ -123,3 +123,26 @@ def _overheads(report: Report) -> str:
         values = ", ".join(f"{name} {show(value)}" for name, value in overhead["values"].items())
         lines.append([overhead["name"], values])
     return aligned(lines, left=2)
+
+
+def _models(report: Report) -> str:
+    results = report.get("models")
+    if not results:
+        return ""
+    ways, on_gpu = [way for way in results[0]["seconds"] if way != BASELINE], results[0]["busy"]
+    head = ["model", "pass", "batch", BASELINE]
+    for way in ways:
+        head += [way, "speed-up", *(["busy", "memory"] if on_gpu else [])]
+    lines = [head]
+    for result in results:
+        wall, busy, peak = result["seconds"], result["busy"], result["peak"]
+        line = [result["name"], result["pass"], str(result["batch"]), duration(wall[BASELINE])]
+        for way in ways:
+            line += duration(wall[way]), _figure(wall[BASELINE] / wall[way])
+            if on_gpu:
+                line += _figure(busy[BASELINE] / busy[way]), _figure(peak[way] / peak[BASELINE])
+        lines.append(line)
+    notes = ["Times are a step's, by the wall clock. Speed-up: PyTorch's time over that way's."]
+    if on_gpu:
+        notes.append("Busy: the speed-up of the GPU's kernels. Memory: the peak over PyTorch's.")
+    return "\n".join([aligned(lines, left=2), "", *notes])

@@ -238,4 +238,4 @@ if _libtorch.sees_watchers():
         _kernel = OPERATORS[POOL].kernel.above_backend("Autograd", _pool)
         _libtorch.Registration("poolkit", _key).add("pool", _kernel)
         # Tracers come this way. A native kernel would fix the symbols among the arguments.
-        POOL.py_impl(getattr(torch.DispatchKey, _key))(_pool)  # type: ignore[attr-defined]
+        POOL.py_impl(getattr(torch.DispatchKey, _key))(_pool)

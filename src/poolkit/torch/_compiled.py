@@ -49,16 +49,19 @@ def _unpacked(x: Tensor, text: str, sizes: list[Any], *others: Any) -> tuple[Ope
         raise ValueError(f"this graph has version {version}, but this poolkit reads {_VERSION}")
     name, *constants = json.loads(text.replace("'", '"'))
     (operator,) = [each for each in OPERATORS.values() if each.name == name]
-    tensors, values = [x, *others], []
+    tensors = [x, *others]
+    values: list[Any] = []
     for kind, _ in operator.parameters:
         if kind.startswith("Tensor"):
             if tensors:
                 values.append(tensors.pop(0))
             continue
-        value = constants.pop(0)
+        constant = constants.pop(0)
         if kind == "SymInt[]":
-            value, sizes = sizes[:value], sizes[value:]
-        values.append(getattr(torch, value) if _is_dtype(kind, value) else value)
+            values.append(sizes[:constant])
+            sizes = sizes[constant:]
+        else:
+            values.append(getattr(torch, constant) if _is_dtype(kind, constant) else constant)
     return operator, values
 
 

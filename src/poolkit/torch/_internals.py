@@ -228,7 +228,7 @@ def keys_of(*names: str) -> int:
 
 
 def key_set(name: str) -> Any:
-    return torch.DispatchKeySet(getattr(torch.DispatchKey, name))  # type: ignore[attr-defined]
+    return torch.DispatchKeySet(getattr(torch.DispatchKey, name))
 
 
 def unusual_keys() -> int:
@@ -253,7 +253,7 @@ def keys_offset() -> int:
 
 
 def keys_below_backend_select(tensor: Tensor) -> Any:
-    return keys_of_tensor(tensor) & keys_below(torch.DispatchKey.BackendSelect)  # type: ignore[attr-defined]
+    return keys_of_tensor(tensor) & keys_below(torch.DispatchKey.BackendSelect)
 
 
 def schema_of(op: Any) -> tuple[list[tuple[str, str]], int]:
