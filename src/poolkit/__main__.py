@@ -1,8 +1,9 @@
-"""The command line: `python -m poolkit bench`, `demo` or `info`."""
+"""The command line: `python -m poolkit bench`, `build-library`, `demo` or `info`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from . import _demo
 from ._bench import command, machine, table
@@ -11,6 +12,13 @@ from ._bench import command, machine, table
 def _info(_: argparse.Namespace) -> int:
     facts = {**machine.describe(gpus=True), "cache": machine.describe_cache()}
     print(table.aligned(list(facts.items()), left=2))
+    return 0
+
+
+def _build_library(options: argparse.Namespace) -> int:
+    from ._library import builder
+
+    print(*builder.build(options.folder), sep="\n")
     return 0
 
 
@@ -23,6 +31,10 @@ def _parser() -> argparse.ArgumentParser:
     bench = add("bench", parents=[on_device], help="time poolkit beside a copy and its peers")
     command.add_arguments(bench)
     bench.set_defaults(run=command.run)
+
+    library = add("build-library", help="compile cuDNN's C interface, for programs to link to")
+    library.add_argument("folder", type=Path, metavar="DIR", help="gets include/ and lib/")
+    library.set_defaults(run=_build_library)
 
     demo = add("demo", parents=[on_device], help="pool a photograph, check it and draw it")
     demo.add_argument("--picture", type=command.output_path, default="demo.png", metavar="FILE")

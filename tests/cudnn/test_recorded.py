@@ -2,7 +2,7 @@
 
 import numpy
 import pytest
-from support.descriptors import ANSWERS, Runner, check_row, expect, in_format
+from support.descriptors import ANSWERS, Runner, check_row, expect, situation
 
 from poolkit import cudnn
 from poolkit.cudnn import api
@@ -63,16 +63,7 @@ def test_situations(row):
     else:
         layer, right = cudnn.ActivationDescriptor("relu"), x.clip(0)
     y = numpy.full_like(right, 7)
-    x, y = {
-        "batch differs": (x, y[:1]),
-        "channels differ": (x, y[:, :2]),
-        "dtypes differ": (x, y.astype("float64")),
-        "ranks differ": (x, y[..., None]),
-        "shapes differ": (x, y[..., :1]),
-        "NCHW in, NHWC out": (x, in_format(y, "NHWC")),
-        "input with w stride 2": (x.repeat(2, -1)[..., ::2], y),
-        "in place": (x, x),
-    }[row["situation"]]
+    x, y = situation(row["situation"], x, y)
     with expect(row["status"]):
         layer.forward(cudnn.Handle(), x, y)
     assert (y == (right if row["status"].endswith("SUCCESS") else 7)).all()

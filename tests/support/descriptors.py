@@ -37,6 +37,20 @@ def in_format(array, format):
     return numpy.moveaxis(numpy.moveaxis(array, 1, -1).copy(), -1, 1)
 
 
+def situation(name, x, y):
+    """The x and y of a recorded situation, from two that suit each other."""
+    return {
+        "batch differs": (x, y[:1]),
+        "channels differ": (x, y[:, :2]),
+        "dtypes differ": (x, y.astype("float64")),
+        "ranks differ": (x, y[..., None]),
+        "shapes differ": (x, y[..., :1]),
+        "NCHW in, NHWC out": (x, in_format(y, "NHWC")),
+        "input with w stride 2": (x.repeat(2, -1)[..., ::2], y),
+        "in place": (x, x),
+    }[name]
+
+
 class Runner:
     """Copies NumPy arrays to a handle's device, and gives them as arrays or as addresses."""
 
