@@ -23,8 +23,9 @@ packages:
 	PYTHON="$(PYTHON)" bash .ci/check-packages
 
 # docs/testing.md says what these two need, and lists their variables.
-ports:
+ports: .venv-demo/installed
 	PYTHON="$(PYTHON)" bash tools/ports/run.sh
+	PYTHON=.venv-demo/bin/python bash tools/ports/languages.sh
 
 versions:
 	PYTHON="$(PYTHON)" bash tools/versions/run.sh

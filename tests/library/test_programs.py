@@ -48,7 +48,8 @@ def test_the_header_agrees_with_nvidias(folder, tmp_path):
         "#pragma once\n#include <stddef.h>\n"
         "typedef void *cudaStream_t, *cudaGraph_t; typedef int libraryPropertyType;\n"
     )
-    (tmp_path / "cuda_runtime.h").write_text("#include <cuda_runtime_api.h>\n")
+    for name in "cuda_runtime.h", "library_types.h", "driver_types.h":
+        (tmp_path / name).write_text("#include <cuda_runtime_api.h>\n")
     constants = [name for name in api.__all__ if name.startswith("CUDNN_")]
     # NVIDIA's header has dropped one old alias, and may be of another release.
     constants.remove("CUDNN_STATUS_RUNTIME_PREREQUISITE_MISSING")
