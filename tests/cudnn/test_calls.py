@@ -1,10 +1,12 @@
 """What forward and backward take as tensors, and what they refuse."""
 
 import array
+import contextlib
 import ctypes
 import itertools
 import mmap
 import threading
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -239,3 +241,18 @@ def test_an_address_on_the_wrong_side(answer, reachable_from, monkeypatch):
             _gpu.check_side(1 << 20, gpu, "x")
     with expect("SUCCESS" if None in reachable_from else "BAD_PARAM", "x is at 0x.* on cuda:1"):
         RELU.forward(cudnn.Handle(), X_DESC.bind(X.ctypes.data), X.copy())
+
+
+def test_a_gpu_without_memory_for_scratch_gives_4004(monkeypatch):
+    from poolkit.cudnn import _gpu
+
+    def refuse(name, *_):
+        raise _gpu.driver.DriverError(f"{name} failed with CUDA_ERROR_OUT_OF_MEMORY")
+
+    monkeypatch.setattr(_gpu.driver, "bindings", lambda: SimpleNamespace(CUstream=int))
+    monkeypatch.setattr(_gpu.driver, "current", contextlib.nullcontext)
+    monkeypatch.setattr(_gpu.driver, "call", refuse)
+    monkeypatch.setattr(_gpu, "scratch_pool", int)
+    with pytest.raises(cudnn.CudnnError, match="no 64 bytes") as caught, _gpu.scratch(0, 64, 0):
+        pass
+    assert caught.value.status == 4004

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <wchar.h>
 
 static cudnnHandle_t handle;
 
@@ -42,6 +43,9 @@ int main(void) {
     for (int number = 1; number < 32; number++)
         assert(!sigaction(number, NULL, &after) && after.sa_handler == before[number].sa_handler);
     assert(!strcmp(setlocale(LC_CTYPE, NULL), "C") && variables() == count);
+
+    wchar_t *(*decode_path)(const char *, size_t *) = dlsym(RTLD_DEFAULT, "Py_DecodeLocale");
+    assert(decode_path("\xc3\xa9", NULL)[0] == 0xe9);
 
     if (!fork()) _exit(pool_rows(handle, 4) || pool_rows(handle, 8));
     assert(wait(&status) > 0 && status == 0);

@@ -10,12 +10,13 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
-#define EACH_FUNCTION(X)                                                                          \
-    X(cudnnPoolingForward)                                                                        \
-    X(cudnnPoolingBackward)                                                                       \
-    X(cudnnActivationForward)                                                                     \
-    X(cudnnActivationBackward) X(cudnnGetVersion) X(cudnnGetStream) X(cudnnGetTensorNdDescriptor) \
-        X(cudnnGetPoolingNdDescriptor) X(cudnnGetActivationDescriptor)                            \
+#define EACH_FUNCTION(X)                                               \
+    X(cudnnPoolingForward)                                             \
+    X(cudnnPoolingBackward)                                            \
+    X(cudnnActivationForward)                                          \
+    X(cudnnActivationBackward)                                         \
+    X(cudnnGetVersion) X(cudnnGetStream) X(cudnnGetTensorNdDescriptor) \
+        X(cudnnGetPoolingNdDescriptor) X(cudnnGetActivationDescriptor) \
             X(cudnnGetActivationDescriptorSwishBeta)
 
 static struct {

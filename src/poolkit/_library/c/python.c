@@ -23,9 +23,13 @@ typedef struct {
     int exit_code;
 } PyStatus;
 
-/* Several times the size of any version's PyConfig. Only Python's own functions touch it. */
-typedef struct {
+/* Several times the size of any version's PyConfig, which only Python's own functions touch. It
+ * serves as a PyPreConfig too, whose eighth integer has been `utf8_mode` since Python 3.8. */
+typedef union {
     int64_t words[512];
+    struct {
+        int others[7], utf8_mode;
+    };
 } Config;
 
 #define EACH_FUNCTION(X)                                                      \
@@ -101,6 +105,7 @@ static void *start_python(void *unused) {
     struct sigaction on_interrupt;
     sigaction(SIGINT, NULL, &on_interrupt);
     py.PyPreConfig_InitIsolatedConfig(&config);
+    config.utf8_mode = 1; /* or the default locale would make file names ASCII */
     PyStatus status = py.Py_PreInitialize(&config);
     py.PyConfig_InitIsolatedConfig(&config);
     if (!status.failed) status = py.PyConfig_SetBytesArgv(&config, 1, &program);
