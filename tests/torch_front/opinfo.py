@@ -1,18 +1,23 @@
 """Runs PyTorch's own samples and error cases, and prints how many ran as JSON.
 
-    python opinfo.py DEVICE FAMILY...
+    python opinfo.py DEVICE WAYS PART/PARTS FAMILY...
 
+WAYS are "functional" for poolkit's functions, "enable" for PyTorch's under `enable`, or both with a
+comma. Each of the PARTS takes some of the layers, so that no two compile the same kernel.
 Importing them freezes `torch.backends` for good, so this has a process to itself.
 """
 
 import json
+import re
 import sys
+import zlib
 from collections import Counter
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from watch import kernels_run_by
 
-from poolkit.torch import functional
+from poolkit.torch import enabled, functional
 
 BACKWARD = "max_pool2d_with_indices_backward"
 
@@ -43,7 +48,7 @@ def check_sample(op, ours, sample, number):
             assert len({tensor.is_contiguous(memory_format=form) for tensor in tensors}) == 1
 
 
-def check_backward_sample(op, _, sample, number):
+def check_backward_sample(op, sample):
     x = sample.input.detach().requires_grad_()
     y = functional.max_pool2d(x, **sample.kwargs | {"return_indices": False})
     (dx,) = torch.autograd.grad(y, x, torch.ones_like(y))
@@ -60,23 +65,73 @@ def check_error(ours, case):
         raise AssertionError(f"{ours.__name__} took {sample}")
 
 
-def main(device, *families):
+def check_functional(op, name, sample, number):
+    if name == BACKWARD:
+        check_backward_sample(op, sample)
+    else:
+        check_sample(op, getattr(functional, name), sample, number)
+
+
+def check_enabled(op, name, sample):
+    """Give whether poolkit's kernels ran."""
+
+    def call():
+        if name == BACKWARD:
+            return op.op(sample.input, **sample.kwargs)
+        return with_gradient(op.op, sample)
+
+    expected = call()
+    # Unpooling is taken only then. Where indices repeat, the samples' values do too.
+    torch.use_deterministic_algorithms("unpool" in name)
+    with enabled():
+        actual, runs = kernels_run_by(call)
+    torch.use_deterministic_algorithms(False)
+    near = 0 if "max" in name else 1e-5
+    torch.testing.assert_close(actual, expected, rtol=near, atol=near, check_stride=True)
+    return runs > 0
+
+
+def check_error_enabled(op, case):
+    sample = case.sample_input
+    try:
+        with enabled():
+            op.op(sample.input, *sample.args, **sample.kwargs)
+    except case.error_type as error:
+        assert re.search(case.error_regex, str(error)), error
+    else:
+        raise AssertionError(f"{op.name} took {sample}")
+
+
+def part_of(sample, parts):
+    options = {key: value for key, value in sample.kwargs.items() if key != "return_indices"}
+    return zlib.crc32(repr(options or sample.args).encode()) % parts
+
+
+def main(device, ways, share, *families):
     torch.set_num_threads(1)
+    part, parts = map(int, share.split("/"))
     counts = Counter()
     for op in op_db:
         name = op.name.removeprefix("nn.functional.")
         if not name.startswith(families):
             continue
-        ours = None if name == BACKWARD else getattr(functional, name)
         for sample in op.sample_inputs(device, torch.float32):
+            if part_of(sample, parts) != part:
+                continue
             try:
-                (check_sample if ours else check_backward_sample)(op, ours, sample, counts[name])
+                if "functional" in ways:
+                    check_functional(op, name, sample, counts[name])
+                if "enable" in ways:
+                    counts["taken"] += check_enabled(op, name, sample)
             except Exception as error:
                 error.add_note(f"{name} of {sample}")
                 raise
             counts[name] += 1
-        for case in op.error_inputs(device) if op.error_inputs_func else ():
-            check_error(ours, case)
+        for case in op.error_inputs(device) if op.error_inputs_func and not part else ():
+            if "functional" in ways:
+                check_error(getattr(functional, name), case)
+            if "enable" in ways:
+                check_error_enabled(op, case)
             counts["errors"] += 1
     print(json.dumps(counts))
 

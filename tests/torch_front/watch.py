@@ -31,3 +31,11 @@ def our_python_calls(function):
 def kernel_runs():
     """How many times any plan in the cache has been run, from Python or natively."""
     return sum(plan.table.calls for plan in poolkit._plans._plans.values())
+
+
+def kernels_run_by(function):
+    """The function's result, and how many times it ran a plan, even if others left the cache."""
+    before = {plan: plan.table.calls for plan in poolkit._plans._plans.values()}
+    result = function()
+    plans = {*before, *poolkit._plans._plans.values()}
+    return result, sum(plan.table.calls - before.get(plan, 0) for plan in plans)

@@ -67,8 +67,9 @@ def _check_input(name: str, x: Tensor) -> None:
         raise Declined("the input is empty")
     if name == "avg_pool3d" and x.is_cpu and x.element_size() == 2:
         raise Declined("PyTorch has no such kernel on a CPU")
-    if name == "max_pool3d" and x.is_cuda and x.dim() == 4 and not x.is_contiguous():
-        raise Declined("PyTorch lays out the result of such an input in its own way")
+    unbatched_volume = name == "max_pool3d" and x.dim() == 4
+    if unbatched_volume and (not x.is_contiguous() or _arguments.dim_order(x, 2) != [0, 1, 2, 3]):
+        raise Declined("PyTorch has its own rules for such strides without a batch")
 
 
 def _layer(name: str, x: Tensor, values: tuple[Any, ...]) -> Layer:
@@ -99,10 +100,17 @@ def _forward(name: str, extra: tuple[Any, ...], x: Tensor, *values: Any) -> Boun
     return _bound(layer.forward(x), layer, [x], [0])
 
 
+def _is_in_both_formats(shape: Sequence[int]) -> bool:
+    """Whether a contiguous image is channels last too, so that PyTorch sees no need to restride."""
+    return shape[-3] == 1 or shape[-2] == shape[-1] == 1
+
+
 def _backward(name: str, dy: Tensor, x: Tensor, values: Sequence[Any], indices: Any) -> Bound:
     """x gives only its shape and its memory format."""
     layer = _layer(name, x, tuple(values))
     problem = layer.problem(x.shape, x.dtype)
+    if name == "adaptive_avg_pool2d" and x.is_cuda and _is_in_both_formats(x.shape):
+        layer = layer._replace(dim_order=range(x.dim()))
     if indices is None:
         return _bound(Backward(problem), layer, [dy, x], [0])
     return _bound(BackwardFromIndices(problem), layer, [dy, x, indices], [0, 2])
@@ -156,7 +164,7 @@ def _unpool(y: Tensor, indices: Tensor, output_size: Sequence[int], *steps: Sequ
         raise Declined("the indices are not int64, or an argument has the wrong length")
     job = Unpool.of(y, indices, dict(enumerate(output_size, y.dim() - rank)))
     job.check()
-    order = _arguments.dim_order(y, rank) if rank == 2 else range(y.dim())
+    order = _arguments.dim_order(y, rank) if rank == 2 and y.is_cpu else range(y.dim())
     call = Call(job, [y, indices], order=tuple(order))
     return Bound(call, [0, 1], functools.partial(check_indices, job, True))
 

@@ -17,7 +17,7 @@ from poolkit._native import lookup
 from poolkit._native.function import immortal
 from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.dtypes import UINT8
-from poolkit._problem.layout import Layout, alignment
+from poolkit._problem.layout import Layout
 
 from . import _boxed, _internals, _libtorch
 from ._boxed import Kind
@@ -141,8 +141,8 @@ def _kind_of(schema_type: str) -> int:
 def _publish(key: Sequence[int], bound: Bound, tensors: Sequence[Tensor]) -> None:
     call, count = bound.call, len(bound.inputs)
     gpu = call.gpu
-    addresses = [call.adapter.address(tensors[position]) for position in bound.inputs]
-    plan = call.plans[alignment(addresses, call.device.align)][0]
+    # A key ends with the least alignment of any tensor, and does not say which one has it.
+    plan = call.plans[min(key[-1], call.device.align)][0]
     table = plan.prepare(0 if gpu is None else call.adapter.stream(gpu))
     if plan.is_long:
         return
