@@ -36,7 +36,7 @@ def test_code_is_named_by_its_schedule_and_rule(code, sign):
 
 @pytest.mark.gpu
 def test_a_gpus_assembly_is_ptx():
-    text = STEM.explain(pytest.importorskip("cupy").asarray(X), code="asm")
+    text = STEM.explain(pytest.importorskip("cupy").zeros((64, 64, 112, 112), "f"), code="asm")
     assert ".entry poolkit_shared_extremum" in text and " blocks x " in text
 
 

@@ -1,6 +1,7 @@
 """The operators' native kernels: no Python in a warm call, and ordinary exceptions."""
 
 import contextlib
+import functools
 import gc
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch_front.watch import DEVICES, our_python_calls
 
@@ -45,6 +47,28 @@ def test_a_warm_exported_graph_runs_none_of_our_python(device, mode):
         exported(x)
         assert not our_python_calls(lambda: exported(x))
         assert_close(exported(x), Net(F)(x))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_warm_eager_inference_leaves_python_at_once(device):
+    x = torch.randn(2, 3, 12, 10, device=device)
+    for function, arguments in [
+        ("max_pool2d", (3, 2)),
+        ("avg_pool2d", (3, 2)),
+        ("avg_pool2d", (3,)),
+    ]:
+        ours, theirs = (functools.partial(getattr(m, function), x, *arguments) for m in (P, F))
+        ours()
+        assert "is_plain" not in our_python_calls(ours)
+        assert_close(ours(), theirs())
+    with forward_ad.dual_level():
+        dual = P.avg_pool2d(forward_ad.make_dual(x, x.cos()), 3)
+        assert_close(forward_ad.unpack_dual(dual).tangent, F.avg_pool2d(x.cos(), 3))
+    assert_close(P.avg_pool2d(x._neg_view(), 3), -theirs())
+    assert P.avg_pool2d(x.clone().requires_grad_(), 3).requires_grad
+    x.untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="x has a storage of 8 bytes"):
+        ours()
 
 
 @pytest.mark.usefixtures("compiler")

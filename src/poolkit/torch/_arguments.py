@@ -22,7 +22,7 @@ _DTYPES = tuple(getattr(torch, name) for name in DTYPES)
 
 
 def check_input(name: str, input: Any, rank: int) -> None:
-    if not isinstance(input, Tensor):
+    if not issubclass(type(input), Tensor):
         raise TypeError(f"{name}: input is a {type(input).__name__}, but must be a tensor")
     if input.dtype not in _DTYPES or ("avg" in name and input.dtype == torch.bool):
         raise NotImplementedError(f"{name}: input has dtype {input.dtype}, which it cannot pool")

@@ -128,8 +128,19 @@ def _each_argument(
     f.loop(0, signature.count, visit)
 
 
-def _read(f: Function, stack: Value, signature: Value, key: Value, tensors: Value) -> Value:
-    """Write the call's key and its `_Tensor`s. Give the key's length, or 0 if it can have none."""
+def _read(
+    f: Function,
+    stack: Value,
+    signature: Value,
+    key: Value,
+    tensors: Value,
+    more: Value,
+    size: Value,
+) -> Value:
+    """Write the call's `_Tensor`s and its key, which takes in `size` `more` bytes.
+
+    Give the key's length, or 0 if the call can have none.
+    """
     ask, length, seen, low_bits = _Asker(f), f.words(1), f.words(1), f.words(1)
     length[0], seen[0], low_bits[0] = 0, 0, _LARGEST_ALIGNMENT
 
@@ -162,7 +173,9 @@ def _read(f: Function, stack: Value, signature: Value, key: Value, tensors: Valu
         put_each(count, lambda index: ask("torch_list_get_item", handle, index))
 
     def put_string(handle: Value) -> None:
-        count, text = ask("torch_string_length", handle), ask("torch_string_c_str", handle)
+        put_bytes(ask("torch_string_c_str", handle), ask("torch_string_length", handle))
+
+    def put_bytes(text: Value, count: Value) -> None:
         put_each(count >> 3, lambda index: (Pointer.at(text) + 8 * index).load(I64))
         put_each(count & 7, lambda index: Pointer.at(text + (count & -8) + index).load(U8).to(I64))
 
@@ -182,6 +195,7 @@ def _read(f: Function, stack: Value, signature: Value, key: Value, tensors: Valu
 
     _each_argument(f, Words(stack), record, on_kind, note_presence)
     put(present[0])
+    put_bytes(more, size)
     put(low_bits[0] & -low_bits[0])
     return select(ask.is_fine & (length[0] <= _MAX_KEY), length[0], 0)
 
@@ -292,10 +306,25 @@ def _listed(f: Function, ask: _Asker, words: Words, count: Value) -> Value:
     return handle
 
 
+def _serve(f: Function, key: Value, length: Value, tensors: Value, handles: Value) -> Value:
+    """Run the plan that a key finds. Give the number of outputs, or 0 if Python must see to it."""
+    slot = f.invoke("pin", key, length)
+    with f.when(equal(slot, 0)):
+        f.leave(slot)
+    count = f.invoke("launch", lookup.entry_in(slot).address, tensors, handles)
+    lookup.unpin(f, slot)
+    return count
+
+
+def buffers(f: Function) -> tuple[Words, Words, Words]:
+    """Room on the stack for a key, the `_Tensor`s and the outputs' handles."""
+    tensors = f.words(MAX_TENSORS * ctypes.sizeof(_Tensor) // 8)
+    return f.words(_MAX_KEY), tensors, f.words(MAX_TENSORS)
+
+
 def _kernel(f: Function, stack: Value, signature_address: Value, _: Value) -> None:
     signature, ask = Record(signature_address, Signature), _Asker(f)
-    key, handles = f.words(_MAX_KEY), f.words(MAX_TENSORS)
-    tensors = f.words(MAX_TENSORS * ctypes.sizeof(_Tensor) // 8)
+    key, tensors, handles = buffers(f)
     length, count = f.words(1), f.words(1)
     length[0] = count[0] = 0
     (may_serve,) = f.choose(
@@ -304,12 +333,8 @@ def _kernel(f: Function, stack: Value, signature_address: Value, _: Value) -> No
         lambda: (f.index(1),),
     )
     with f.when(_nonzero(may_serve)):
-        length[0] = f.invoke("read", stack, signature_address, key.address, tensors.address)
-        slot = f.invoke("pin", key.address, length[0])
-        with f.when(_nonzero(slot)):
-            entry = lookup.entry_in(slot).address
-            count[0] = f.invoke("launch", entry, tensors.address, handles.address)
-            lookup.unpin(f, slot)
+        length[0] = f.invoke("read", stack, signature_address, key.address, tensors.address, 0, 0)
+        count[0] = f.invoke("serve", key.address, length[0], tensors.address, handles.address)
     with f.when(_nonzero(count[0])):
         f.invoke("release", stack, signature_address)
     with f.when(equal(count[0], 0)):
@@ -326,12 +351,15 @@ def _entry(f: Function, stack: Value, argument_count: Value, result_count: Value
     f.jump("kernel", stack, f.imported("signature"), 0)
 
 
+def parts(libtorch: Mapping[str, int]) -> dict[str, int]:
+    """The addresses of LibTorch's functions, and of the native ones that call them."""
+    imports = {**libtorch, "run": launches.entry(), "pin": lookup.pin()}
+    for emit in _read, _release, _launch, _serve, _is_unwatched, _call_twin, _kernel:
+        imports[emit.__name__.strip("_")] = compiled(f"torch{emit.__name__}", emit, imports)
+    return imports
+
+
 def kernel_for(signature: Signature, libtorch: Mapping[str, int]) -> int:
     """The address of a boxed kernel. `signature` must outlive every call of it."""
-    imports = {**libtorch, "run": launches.entry(), "pin": lookup.pin()}
-    parts = {
-        emit.__name__.strip("_"): compiled(f"torch{emit.__name__}", emit, imports)
-        for emit in (_read, _release, _launch, _is_unwatched, _call_twin)
-    }
-    kernel = compiled("torch_kernel", _kernel, imports | parts)
-    return compiled("torch", _entry, {"kernel": kernel, "signature": ctypes.addressof(signature)})
+    imports = {"kernel": parts(libtorch)["kernel"], "signature": ctypes.addressof(signature)}
+    return compiled("torch", _entry, imports)

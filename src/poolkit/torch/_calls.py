@@ -15,29 +15,39 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from . import _arguments, _jit
-from ._eager import BoundLayer, bound_layers, is_plain
-from ._internals import is_profiling
+from ._direct import run as run_directly
+from ._eager import BoundLayer, bound_layers, is_eager, is_plain
+from ._internals import implementation_of
+from ._kernels import Bound, publish
 from ._memory import signature
 from ._operators import POOL, UNPOOL
 
 
 def pool(name: str, input: Any, *values: Any) -> Any:
     """Run `torch.nn.functional`'s function of that name, given all its arguments in order."""
-    # Only what passes through the dispatcher shows in a profile.
-    if is_plain(input) and not is_profiling():
-        try:
-            key = name, pickle.dumps(values), signature(input)
-        except (pickle.PicklingError, TypeError, AttributeError):
+    if not is_eager(input):
+        return _through_operator(name, input, values)
+    try:
+        text = pickle.dumps((name, values))
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return _through_operator(name, input, values)
+    missed: Any = b""
+    if run_directly and not (input.requires_grad and torch.is_grad_enabled()):
+        missed = run_directly(implementation_of(input), text)
+        if type(missed) is Tensor:
+            return missed
+    if not is_plain(input):
+        return _through_operator(name, input, values)
+    key = text, signature(input)
+    bound = bound_layers.get(key)
+    if bound is None:
+        if _proxies(*values):
             return _through_operator(name, input, values)
-        bound = bound_layers.get(key)
-        if bound is None:
-            if _proxies(*values):
-                return _through_operator(name, input, values)
-            bound = bound_layers.keep(
-                key, BoundLayer(_arguments.layer_for(name, input, values), input)
-            )
-        return bound.run(input)
-    return _through_operator(name, input, values)
+        bound = bound_layers.keep(key, BoundLayer(_arguments.layer_for(name, input, values), input))
+    results = bound.run(input)
+    if missed and isinstance(results, Tensor):
+        publish(missed, Bound(bound.inference, [0]), [input])
+    return results
 
 
 def _through_operator(name: str, input: Any, values: tuple[Any, ...]) -> Any:

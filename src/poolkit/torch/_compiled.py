@@ -1,6 +1,6 @@
-"""The one operator that stands for all the others in a graph that `torch.compile` has made.
+"""The operators that stand for all the others in a graph that `torch.compile` has made.
 
-Such a graph has been differentiated already, so this operator has no derivatives, which are in
+Such a graph has been differentiated already, so these have no derivatives, which are in
 Python. And PyTorch takes longer to read an operator's seventeen arguments than to launch a kernel,
 so here all but the tensors and the sizes are one string.
 """
@@ -35,7 +35,10 @@ def call(operator: Operator, values: Sequence[Any]) -> Any:
             constants.append(str(value).removeprefix("torch.") if _is_dtype(kind, value) else value)
     # Inductor can write a string between double quotes into C++, and escapes nothing in it.
     text = json.dumps(constants, separators=(",", ":")).replace('"', "'")
-    outputs = _COMPILED(tensors[0], text, sizes, *tensors[1:])
+    if len(tensors) == 1 and len(operator.job_of(*values).outputs) == 1:
+        outputs = [_UNARY(tensors[0], text, sizes)]
+    else:
+        outputs = _GENERAL(tensors[0], text, sizes, *tensors[1:])
     return outputs if operator.gives_list else outputs[0]
 
 
@@ -78,6 +81,12 @@ def _allocate(*packed: Any) -> list[Tensor]:
     return operator.allocate(*values)
 
 
-_SCHEMA = f"_compiled(Tensor x, str constants, SymInt[] sizes, {SAVED}) -> Tensor[]"
-_COMPILED, _ = define(_SCHEMA, _bind, _allocate)
-LIBRARY.impl(_COMPILED, torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
+def _define(schema: str) -> Any:
+    op, _ = define(schema, _bind, _allocate)
+    LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
+    return op
+
+
+_GENERAL = _define(f"_compiled(Tensor x, str constants, SymInt[] sizes, {SAVED}) -> Tensor[]")
+_UNARY = _define("_compiled_unary(Tensor x, str constants, SymInt[] sizes) -> Tensor")
+"""Unused parameters and a list of results cost PyTorch some microseconds too."""

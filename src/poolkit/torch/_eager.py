@@ -17,6 +17,7 @@ from ._internals import (
     dispatch_mode_count,
     has_storage,
     is_jit_tracing,
+    is_profiling,
     is_zero_tensor,
     may_be_in_transform,
     may_have_tangent,
@@ -25,6 +26,15 @@ from ._layer import Layer, order_of
 from ._operators import VJP
 
 _ORDINARY = Tensor, torch.nn.Parameter
+
+
+def is_eager(x: Any) -> bool:
+    """Tell quickly whether `x` may be plain. A profile shows only what the dispatcher sees."""
+    return (
+        not is_dynamo_compiling()
+        and type(x) in _ORDINARY
+        and not (has_torch_function_unary(x) or is_jit_tracing() or is_profiling())
+    )
 
 
 def is_plain(x: Any) -> bool:
@@ -52,13 +62,13 @@ class BoundLayer:
         self.layer, self._order = layer, order_of(x, layer.dim_order)
         self.values = derivative_arguments(x, layer)
         self.training = Training(Call(layer.forward(x, train=True), [x], order=self._order))
-        self._infer = Call(layer.forward(x), [x], order=self._order)
+        self.inference = Call(layer.forward(x), [x], order=self._order)
         self._differentiable = layer.is_differentiable(x)
 
     def run(self, x: Tensor) -> Any:
         if x.requires_grad and is_grad_enabled() and self._differentiable:
             return _record(x, self)
-        outputs = self._infer((x,))
+        outputs = self.inference((x,))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

@@ -170,7 +170,7 @@ def apply_at_this_level(function: type[SingleLevelFunction], *values: Any) -> An
 
 NO_NATIVE_KERNELS = "poolkit's operators run in Python, and poolkit.torch.enable cannot work"
 
-_TENSOR_WORDS = 22  # a `TensorImpl` has at least so many
+_TENSOR_WORDS = 32  # the dispatch keys are within so many words of a `TensorImpl`'s start
 
 RAISING_OPERATOR, RAISING_KEY = "_assert_async", "PrivateUse3"
 """An operator of one tensor, and a dispatch key at which nobody has a kernel for it."""
@@ -195,6 +195,12 @@ _CPP_FUNCTIONS = {
         "?requires_grad@TensorImpl@c10@@QEBA_NXZ",
         _SLOWER,
     ),
+    "to_python": (
+        "torch_python",
+        "_Z16THPVariable_WrapRKN2at10TensorBaseE",
+        "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z",
+        _SLOWER,
+    ),
     "tangent": (
         "c10",
         "_ZNK3c1010TensorImpl8_fw_gradEmRKN2at10TensorBaseE",
@@ -217,7 +223,8 @@ def cpp_functions(library: Callable[[str], ctypes.CDLL]) -> dict[str, int]:
 
 keys_of_tensor = _find("torch._C._dispatch_keys", None)
 keys_below = _find("torch._C._dispatch_keyset_full_after", None)
-_implementation_of = _find("torch.Tensor._cdata", None)
+_implementation = _find("torch.Tensor._cdata", None)
+implementation_of = operator.attrgetter("_cdata")
 _functional_tensor = _find("torch._subclasses.functional_tensor.FunctionalTensor", ())
 
 
@@ -242,14 +249,15 @@ def unusual_keys() -> int:
 @functools.cache
 def keys_offset() -> int:
     """Where a `TensorImpl` holds its dispatch keys, found by looking at two, or 0 if unknown."""
-    if None in (keys_of_tensor, keys_below, _implementation_of) or dispatch_mode_count():
+    if None in (keys_of_tensor, keys_below, _implementation) or dispatch_mode_count():
         return 0
-    places = set(range(1, _TENSOR_WORDS))
-    for device in "cpu", "meta":
-        tensor = torch.empty(0, device=device)
-        words = (ctypes.c_uint64 * _TENSOR_WORDS).from_address(tensor._cdata)
-        places &= {place for place in places if words[place] == keys_of_tensor(tensor).raw_repr()}
-    return 8 * places.pop() if len(places) == 1 else 0
+    tensors = [torch.empty(0, device=device) for device in ("cpu", "meta")]
+    wanted = [keys_of_tensor(tensor).raw_repr() for tensor in tensors]
+    for offset in range(8, 8 * _TENSOR_WORDS, 8):
+        if wanted == [ctypes.c_uint64.from_address(t._cdata + offset).value for t in tensors]:
+            return offset
+    _lacks("dispatch keys where poolkit looks for them", _SLOWER)
+    return 0
 
 
 def keys_below_backend_select(tensor: Tensor) -> Any:

@@ -122,7 +122,7 @@ class Kernel:
         inputs = [tensors[position] for position in bound.inputs]
         outputs: list[Tensor] = bound.call(inputs)
         if words and not bound.check:
-            _publish(words, bound, tensors)
+            publish(array.array("q", words).tobytes(), bound, tensors)
         return outputs
 
 
@@ -138,7 +138,8 @@ def _kind_of(schema_type: str) -> int:
     return kind | Kind.OPTIONAL if schema_type.endswith("?") else kind
 
 
-def _publish(key: Sequence[int], bound: Bound, tensors: Sequence[Tensor]) -> None:
+def publish(key: bytes, bound: Bound, tensors: Sequence[Tensor]) -> None:
+    """Let native code repeat a call that has just run on these tensors."""
     call, count = bound.call, len(bound.inputs)
     gpu = call.gpu
     # A key ends with the least alignment of any tensor, and does not say which one has it.
@@ -154,7 +155,7 @@ def _publish(key: Sequence[int], bound: Bound, tensors: Sequence[Tensor]) -> Non
         shape, strides, dtype = layout
         details += _libtorch.code_of(f"dtype_{dtype.name}"), layout.extent[1], len(shape)
         details += *shape, *[stride // dtype.size for stride in strides]
-    lookup.publish(array.array("q", key).tobytes(), table, details, plan)
+    lookup.publish(key, table, details, plan)
 
 
 # An exception cannot cross LibTorch's C interface. So a twin keeps it and gives no outputs, and the

@@ -59,7 +59,7 @@ class Operator:
         job_of: Callable[..., Job],
         check_for: Callable[..., Callable[..., None] | None] | None = None,
     ) -> None:
-        self._job_of, self._check_for = job_of, check_for
+        self.job_of, self._check_for = job_of, check_for
         self.name, self.parameters = schema[: schema.index("(")], _jit.parameters(schema)
         self.gives_list = schema.endswith("[]")
         self._names = [name for _, name in self.parameters]
@@ -70,7 +70,7 @@ class Operator:
 
     def bind(self, *values: Any) -> Bound:
         tensors = [value for value in values if isinstance(value, Tensor)]
-        job, order = self._job_of(*values), order_of(values[0], values[self._first + 1])
+        job, order = self.job_of(*values), order_of(values[0], values[self._first + 1])
         check = self._check_for(job, *values) if self._check_for else None
         return Bound(Call(job, tensors, order=order), range(len(tensors)), check)
 
@@ -84,7 +84,7 @@ class Operator:
                 )
         return [
             torch.empty_permuted(shape, order, dtype=getattr(torch, dtype.name), device=x.device)
-            for _, shape, dtype in self._job_of(*values).outputs
+            for _, shape, dtype in self.job_of(*values).outputs
         ]
 
     def _batch(self, info: Any, in_dims: Sequence[Any], *values: Any) -> tuple[Any, Any]:
