@@ -172,6 +172,7 @@ def test_programs_from_the_persistent_cache_stay_right_in_any_order(tmp_path):
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "TF_CPP_MIN_LOG_LEVEL": "3",  # JAX 0.10.0 logs a line for each program that it loads
     }
     assert python(CACHED, "max", "min", **settings) == ["0"]
     assert python(CACHED, "min", "max", **settings) == ["2"]

@@ -9,6 +9,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 from packaging.version import Version
 
 import poolkit.onnx
@@ -96,6 +97,13 @@ def test_ceil_mode_agrees_with_onnx_runtime(op_type, opset, attributes, monkeypa
             numpy.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True)
 
 
+class GlobalLpPool(OpRun):
+    """The evaluator of ONNX 1.23.0 has none."""
+
+    def _run(self, x, p):
+        return ((abs(x) ** p).sum((2, 3), keepdims=True) ** (1 / p),)
+
+
 def test_a_whole_model(monkeypatch):
     rng = numpy.random.default_rng(0)
     weights = numpy_helper.from_array(rng.standard_normal((4, 3, 3, 3), "float32"), "w")
@@ -118,7 +126,7 @@ def test_a_whole_model(monkeypatch):
     feeds, runs, run = {"x": rng.standard_normal((2, 3, 8, 12), "float32")}, [], Plan.run
     monkeypatch.setattr(Plan, "run", lambda *arguments: runs.append(run(*arguments)))
     (actual,) = ReferenceEvaluator(network, new_ops=poolkit.onnx.OPS).run(None, feeds)
-    (expected,) = ReferenceEvaluator(network).run(None, feeds)
+    (expected,) = ReferenceEvaluator(network, new_ops=[GlobalLpPool]).run(None, feeds)
     numpy.testing.assert_allclose(actual, expected, rtol=1e-5, strict=True)
     assert len(runs) == 7
 

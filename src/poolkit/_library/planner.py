@@ -90,7 +90,7 @@ def _check_and_publish(call: Call) -> None:
     with contextlib.ExitStack() as stack:
         if key.gpu != CPU:
             stack.enter_context(driver.current(key.gpu))
-            stack.enter_context(driver._outside_captures())
+            stack.enter_context(driver.outside_captures())
         method(handle, *tensors, call.alpha, call.beta)
 
 

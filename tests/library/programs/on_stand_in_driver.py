@@ -26,7 +26,7 @@ def main():
         return plan_for(job, strides, None, 1)
 
     planner.plan_for, planner.scratch_pool = plan_on_cpu, lambda gpu: 7000 + gpu
-    planner.driver.current = planner.driver._outside_captures = contextlib.nullcontext
+    planner.driver.current = planner.driver.outside_captures = contextlib.nullcontext
     _operation.check_side = lambda *_: None
 
     state("context").value = 201

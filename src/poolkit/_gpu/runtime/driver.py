@@ -77,7 +77,7 @@ def current(gpu: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _outside_captures() -> Iterator[None]:
+def outside_captures() -> Iterator[None]:
     """Keep this thread's calls from spoiling a CUDA graph that any thread is capturing."""
     relaxed = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     before = call("cuThreadExchangeStreamCaptureMode", relaxed)
@@ -94,7 +94,7 @@ def load(gpu: int, symbol: str, ptx: bytes) -> int:
         driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
         driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
     ]
-    with current(gpu), _outside_captures():
+    with current(gpu), outside_captures():
         try:
             module = call("cuModuleLoadDataEx", ptx + b"\0", 2, options, [log, _LOG_BYTES])
         except DriverError as error:
