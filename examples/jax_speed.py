@@ -58,7 +58,7 @@ def microseconds(function, *arguments):
     return 1e6 * statistics.median(burst(calls) for _ in range(7))
 
 
-def race(ours, theirs, *arguments):
+def compare(ours, theirs, *arguments):
     ours, theirs = jax.jit(ours), jax.jit(theirs)
     agree = functools.partial(numpy.testing.assert_allclose, rtol=1e-5, atol=1e-5)
     jax.tree.map(agree, ours(*arguments), theirs(*arguments))
@@ -82,8 +82,8 @@ def main():
         image = rng.permuted(numpy.tile(planes, channels), axis=0).reshape(shape)
         x = jax.numpy.tile(image, (batch, 1, 1, 1))
         dy = jax.random.uniform(jax.random.key(0), ours.output_shape(x.shape))
-        forward = race(ours, theirs, x)
-        both = race(with_gradient(ours), with_gradient(theirs), x, dy)
+        forward = compare(ours, theirs, x)
+        both = compare(with_gradient(ours), with_gradient(theirs), x, dy)
         print(f"| {name}, {kind} {geometry[0]}/{geometry[1]} | {forward} | {both} |", flush=True)
 
 

@@ -15,11 +15,11 @@ import pytest
 import poolkit
 from poolkit import _reference
 from poolkit.__main__ import main
-from poolkit._bench import chains, contenders, field, rigs, suites, table
+from poolkit._bench import chains, contenders, devices, registry, suites, table
 from poolkit._bench.check import Corner
-from poolkit._bench.race import PASSES, Race
 from poolkit._bench.report import load
 from poolkit._bench.rows import LAYOUTS, Row, layer_rows, parse_layer
+from poolkit._bench.runner import PASSES, Runner
 
 STORED = Path(__file__).parent / "data" / "bench_v1.json"
 STEM = "op=max channels=4 size=21x19 window=3 stride=2 padding=1 batch=2"
@@ -32,8 +32,8 @@ LAYERS = [
 
 
 @pytest.fixture(autouse=True)
-def short_turns(monkeypatch):
-    monkeypatch.setattr(rigs.Cpu, "_TURN", 0)
+def short_samples(monkeypatch):
+    monkeypatch.setattr(devices.Cpu, "_SAMPLE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -57,8 +57,8 @@ def timed(report, name):
     return sum(name in result["seconds"] for result in report["results"])
 
 
-def race(row, *names):
-    return list(Race(rigs.Cpu(1, tensors=False), names, PASSES).run(row))
+def results_of(row, *names):
+    return list(Runner(devices.Cpu(1, tensors=False), names, PASSES).run(row))
 
 
 def test_the_workloads_make_58_rows_on_a_gpu_and_29_on_a_cpu():
@@ -87,11 +87,11 @@ def test_drawn_layers_are_valid_varied_and_fixed_by_the_seed():
 
 
 def test_inputs_lie_in_the_rows_layout():
-    rig = rigs.Cpu(1, tensors=False)
+    harness = devices.Cpu(1, tensors=False)
     first, last = rows_of(STEM)
-    assert rig.input(first).strides == (4 * 4 * 21 * 19, 4 * 21 * 19, 4 * 19, 4)
-    assert rig.input(last).strides == (4 * 4 * 21 * 19, 4, 4 * 4 * 19, 4 * 4)
-    assert rig.gradient(last).strides[1] == 4
+    assert harness.input(first).strides == (4 * 4 * 21 * 19, 4 * 21 * 19, 4 * 19, 4)
+    assert harness.input(last).strides == (4 * 4 * 21 * 19, 4, 4 * 4 * 19, 4 * 4)
+    assert harness.gradient(last).strides[1] == 4
 
 
 def test_every_installed_peer_and_both_fronts_agree_on_layers(bench):
@@ -129,16 +129,18 @@ def test_filter_batch_layout_and_dtypes_choose_the_rows(bench):
 
 
 def test_the_floor_copies_input_plus_output_and_training_doubles_it(monkeypatch):
-    row, sizes, copier = rows_of(STEM)[0], [], rigs.Cpu._copier
-    monkeypatch.setattr(rigs.Cpu, "_copier", lambda rig, n: sizes.append(n) or copier(rig, n))
-    monkeypatch.setattr(rigs.Cpu, "_typical", lambda rig, seconds: rigs.Cpu._COPIES)
-    assert [result["floor"] for result in race(row, "poolkit")] == [1, 2]
+    row, sizes, copier = rows_of(STEM)[0], [], devices.Cpu._copier
+    monkeypatch.setattr(
+        devices.Cpu, "_copier", lambda harness, n: sizes.append(n) or copier(harness, n)
+    )
+    monkeypatch.setattr(devices.Cpu, "_typical", lambda harness, seconds: devices.Cpu._COPIES)
+    assert [result["floor"] for result in results_of(row, "poolkit")] == [1, 2]
     assert sizes == [4 * 2 * 4 * (21 * 19 + 11 * 10) // 2] * 2
 
 
 def test_contenders_take_turns():
     order = []
-    rigs.Cpu(3, tensors=False).time({name: lambda n=name: order.append(n) for name in "ab"})
+    devices.Cpu(3, tensors=False).time({name: lambda n=name: order.append(n) for name in "ab"})
     assert "".join(order) == "ababab"
 
 
@@ -159,20 +161,20 @@ def test_the_gpu_clock_counts_launches_and_not_the_sleep_before_them(monkeypatch
             return end.at - self.at
 
     cuda = SimpleNamespace(Event=Event, is_available=lambda: True, _sleep=lambda n: enqueue(5))
-    monkeypatch.setattr(rigs, "need", lambda *_: SimpleNamespace(cuda=cuda, manual_seed=int))
-    seconds = rigs.Gpu(3).time({"quick": lambda: enqueue(0.25), "slow": lambda: enqueue(500)})
+    monkeypatch.setattr(devices, "need", lambda *_: SimpleNamespace(cuda=cuda, manual_seed=int))
+    seconds = devices.Gpu(3).time({"quick": lambda: enqueue(0.25), "slow": lambda: enqueue(500)})
     assert seconds == pytest.approx({"quick": 0.00025, "slow": 0.5})
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_corner_accepts_the_reference_and_refuses_one_wrong_element(seed):
-    rig = rigs.Cpu(1, tensors=False)
+    harness = devices.Cpu(1, tensors=False)
     for layer in suites.drawn("cpu", seed, 10):
         span = layer["dilation"] * layer["window"]
         size = [span + n % 11 for n in layer["size"][:2]]
         layer.update(batch=1, channels=2, size=size, ceil_mode=bool(seed))
         (row,) = layer_rows([layer], ["last"], ["float32"])
-        x, dy = rig.input(row), rig.gradient(row)
+        x, dy = harness.input(row), harness.gradient(row)
         corner = Corner(row.problem, x, dy)
         y, dx = _reference.forward(row.problem, x), _reference.backward(row.problem, x, dy)
         for result, gradient in [(y, False), (dx, True)]:
@@ -193,19 +195,19 @@ def spoiled(at):
         forward, training = contenders.ours(row, x)
         return contenders.Entry(lambda: spoil(forward()), lambda dy: spoil(training(dy)))
 
-    return field.Contender(enter)
+    return registry.Contender(enter)
 
 
 def test_a_wrong_result_of_ours_is_not_timed_and_fails_the_run(bench, monkeypatch, capsys):
-    monkeypatch.setitem(field.CONTENDERS, "poolkit", spoiled(-1))
+    monkeypatch.setitem(registry.CONTENDERS, "poolkit", spoiled(-1))
     status, report = bench("--numpy", "--peers", "none", layers=[STEM])
     assert (status, timed(report, "poolkit")) == (1, 0)
     assert "forward and 3 more: differs from the reference by 1" in capsys.readouterr().out
 
 
 def test_a_peer_finds_our_mistake_outside_the_corner(bench, monkeypatch):
-    monkeypatch.setitem(field.CONTENDERS, "torch", field.CONTENDERS["poolkit"])
-    monkeypatch.setitem(field.CONTENDERS, "poolkit", spoiled(0))
+    monkeypatch.setitem(registry.CONTENDERS, "torch", registry.CONTENDERS["poolkit"])
+    monkeypatch.setitem(registry.CONTENDERS, "poolkit", spoiled(0))
     status, report = bench("--numpy", "--peers", "torch", layers=[STEM])
     assert status == 1
     assert [r["faults"] for r in report["results"]] == [{"poolkit": "differs from torch by 1"}] * 4
@@ -215,8 +217,8 @@ def test_peers_that_are_wrong_or_fail_are_reported_and_the_run_goes_on(bench, mo
     def broken(row, x):
         raise RuntimeError("out of memory\nand many more lines")
 
-    monkeypatch.setitem(field.CONTENDERS, "torch", field.Contender(broken))
-    monkeypatch.setitem(field.CONTENDERS, "scipy", spoiled(-1))
+    monkeypatch.setitem(registry.CONTENDERS, "torch", registry.Contender(broken))
+    monkeypatch.setitem(registry.CONTENDERS, "scipy", spoiled(-1))
     status, report = bench("--numpy", "--peers", "torch,scipy,opencv", layers=[STEM])
     assert (status, [timed(report, name) for name in report["contenders"]]) == (0, [4, 0, 0, 4])
     printed = capsys.readouterr().out
@@ -234,14 +236,14 @@ def test_ctrl_c_keeps_the_rows_so_far_and_says_so_in_the_status(bench, monkeypat
             raise KeyboardInterrupt
         return contenders.ours(row, x)
 
-    monkeypatch.setitem(field.CONTENDERS, "poolkit", field.Contender(enter))
+    monkeypatch.setitem(registry.CONTENDERS, "poolkit", registry.Contender(enter))
     status, report = bench("--numpy", "--peers", "none", layers=[STEM])
     assert (status, timed(report, "poolkit")) == (130, 2)
 
 
-def test_processes_fill_the_cache_ahead_of_the_race(monkeypatch, tmp_path):
+def test_processes_fill_the_cache_ahead_of_the_run(monkeypatch, tmp_path):
     monkeypatch.setenv("POOLKIT_CACHE_DIR", str(tmp_path))
-    Race(rigs.Cpu(1, tensors=False), ["poolkit"], ["forward"]).precompile(rows_of(STEM), 2)
+    Runner(devices.Cpu(1, tensors=False), ["poolkit"], ["forward"]).precompile(rows_of(STEM), 2)
     assert len(list(tmp_path.glob("kernels/poolkit_*"))) >= 2
 
 

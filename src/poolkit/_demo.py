@@ -14,8 +14,8 @@ from . import _reference
 from ._arrays.base import Array
 from ._bench import chart, table
 from ._bench.check import difference
-from ._bench.field import CONTENDERS
-from ._bench.rigs import Rig, rig_for, to_numpy
+from ._bench.devices import Harness, harness_for, to_numpy
+from ._bench.registry import CONTENDERS
 from ._bench.rows import Row
 from ._pool import Pool
 
@@ -75,10 +75,10 @@ def _jobs(image: Array) -> list[_Job]:
     ]
 
 
-def _run(rig: Rig, job: _Job) -> tuple[list[Array], bool]:
+def _run(harness: Harness, job: _Job) -> tuple[list[Array], bool]:
     """y and any dx, and whether they match the reference's. dy is y: the loss is |y|^2 / 2."""
     row, problem = job.row, job.row.problem
-    x, values = rig.place(job.values, row), job.values.astype(row.dtype)
+    x, values = harness.place(job.values, row), job.values.astype(row.dtype)
     print(f"\n{row.name}\n{textwrap.indent(row.pool.explain(x), '  ')}")
     expected = {"forward": _reference.forward(problem, values)}
     if problem.dtype.is_float:
@@ -96,20 +96,20 @@ def _run(rig: Rig, job: _Job) -> tuple[list[Array], bool]:
             right &= not fault
             title = f"{front}, forward{' and backward' * trains}:"
             verdict = f"WRONG: {fault};" if fault else "matches the reference;"
-            lines.append([title, verdict, _speed(rig, job, front, trains)])
+            lines.append([title, verdict, _speed(harness, job, front, trains)])
     print(textwrap.indent(table.aligned(lines, left=3), "  "))
     return results, right
 
 
-def _speed(rig: Rig, job: _Job, front: str, trains: bool) -> str:
-    copies = _GPU_COPIES if rig.device == "cuda" else 1
+def _speed(harness: Harness, job: _Job, front: str, trains: bool) -> str:
+    copies = _GPU_COPIES if harness.device == "cuda" else 1
     values = numpy.concatenate([job.values] * copies)
     row = replace(job.row, shape=values.shape)
-    call, training = CONTENDERS[front].enter(row, rig.place(values, row))
+    call, training = CONTENDERS[front].enter(row, harness.place(values, row))
     if trains and training:
         call = functools.partial(training, call())
     call()
-    seconds, floor = rig.time_beside_copy({front: call}, row.bytes)
+    seconds, floor = harness.time_beside_copy({front: call}, row.bytes)
     ours, floor = seconds[front], floor * (1 + trains)
     return f"{table.duration(ours)}, {ours / floor:.2f} times a copy's {table.duration(floor)}"
 
@@ -139,10 +139,10 @@ def run(device: str, picture: Path) -> int:
     """The exit status: 1 if a result is wrong."""
     if draws := find_spec("matplotlib"):
         chart.new_figure(picture, "--picture")
-    rig, jobs = rig_for(device, rounds=3, tensors=False), _jobs(_image())
+    harness, jobs = harness_for(device, rounds=3, tensors=False), _jobs(_image())
     if device == "cuda":
         print(f"Times are for {_GPU_COPIES} copies of each input at once.")
-    results, right = zip(*[_run(rig, job) for job in jobs], strict=True)
+    results, right = zip(*[_run(harness, job) for job in jobs], strict=True)
     if draws:
         _draw(jobs, list(results), picture)
         print(f"\nSaved a picture as {picture}.")

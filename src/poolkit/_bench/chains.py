@@ -13,8 +13,8 @@ import numpy
 import poolkit
 from poolkit._arrays.base import Array
 
+from .devices import Call, Harness
 from .report import Overhead
-from .rigs import Call, Rig
 from .rows import Row
 
 _LAYERS = 20
@@ -23,7 +23,7 @@ _POOL = poolkit.Pool("max", (3, 3), 1, 1)
 
 # Few enough chains in a row that a GPU's queue never fills.
 _CHAINS = 10
-_TURNS_A_ROUND = 4
+_SAMPLES_A_ROUND = 4
 
 Layer = Callable[[Array], Array]
 
@@ -41,13 +41,19 @@ def _input() -> Array:
     return numpy.random.default_rng(0).standard_normal(_SHAPE, numpy.float32)
 
 
-def _a_layer(rig: Rig, name: str, calls: Mapping[str, Call], chains_a_call: int = 1) -> Overhead:
-    turns = [rig.by_wall_clock(calls, _CHAINS // chains_a_call) for _ in range(_TURNS_A_ROUND)]
-    values = {key: min(turn[key] for turn in turns) / chains_a_call / _LAYERS for key in calls}
+def _a_layer(
+    harness: Harness, name: str, calls: Mapping[str, Call], chains_a_call: int = 1
+) -> Overhead:
+    samples = [
+        harness.by_wall_clock(calls, _CHAINS // chains_a_call) for _ in range(_SAMPLES_A_ROUND)
+    ]
+    values = {
+        key: min(sample[key] for sample in samples) / chains_a_call / _LAYERS for key in calls
+    }
     return Overhead(name=f"a layer in a chain, {name}", unit="seconds", values=values)
 
 
-def _numpy(rig: Rig) -> Iterator[Overhead]:
+def _numpy(harness: Harness) -> Iterator[Overhead]:
     x, other = _input(), _input()
 
     def with_out() -> None:
@@ -59,12 +65,12 @@ def _numpy(rig: Rig) -> Iterator[Overhead]:
         "out=": with_out,
         "vjp": functools.partial(_chain(lambda x: _POOL.vjp(x)[0]), x),
     }
-    yield _a_layer(rig, "NumPy", calls)
+    yield _a_layer(harness, "NumPy", calls)
 
 
-def _pytorch(rig: Rig, names: Sequence[str]) -> Iterator[Overhead]:
-    torch = rig.torch
-    x = torch.as_tensor(_input(), device=rig.device)
+def _pytorch(harness: Harness, names: Sequence[str]) -> Iterator[Overhead]:
+    torch = harness.torch
+    x = torch.as_tensor(_input(), device=harness.device)
     leaf, dy = x.clone().requires_grad_(), torch.ones_like(x)
 
     def layers(functional: Any) -> Layer:
@@ -75,9 +81,9 @@ def _pytorch(rig: Rig, names: Sequence[str]) -> Iterator[Overhead]:
 
     def passes(mode: str, chains: Mapping[str, Layer]) -> Iterator[Overhead]:
         forwards = {name: functools.partial(chain, x) for name, chain in chains.items()}
-        yield _a_layer(rig, f"PyTorch {mode} forward", forwards)
+        yield _a_layer(harness, f"PyTorch {mode} forward", forwards)
         steps = {name: functools.partial(train, chain) for name, chain in chains.items()}
-        yield _a_layer(rig, f"PyTorch {mode} training", steps)
+        yield _a_layer(harness, f"PyTorch {mode} training", steps)
 
     front = importlib.import_module("poolkit.torch")
     chains = {"poolkit": layers(front.functional)}
@@ -94,13 +100,13 @@ def _pytorch(rig: Rig, names: Sequence[str]) -> Iterator[Overhead]:
         yield from passes("compiled", {name: compile(chain) for name, chain in chains.items()})
 
 
-def _jax(rig: Rig) -> Iterator[Overhead]:
+def _jax(harness: Harness) -> Iterator[Overhead]:
     # Or JAX takes most of the GPU's memory from the parts that follow.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = importlib.import_module("jax")
     try:
         importlib.import_module("poolkit._jax")
-        x = jax.device_put(_input(), jax.devices(rig.device)[0])
+        x = jax.device_put(_input(), jax.devices(harness.device)[0])
     except (ImportError, RuntimeError) as error:
         print(f"JAX is left out: {error}", file=sys.stderr)
         return
@@ -119,12 +125,12 @@ def _jax(rig: Rig) -> Iterator[Overhead]:
     trained = {name: training(chain) for name, chain in chains.items()}
     for title, programs in ("forward", chains), ("training", trained):
         calls = {name: functools.partial(to_the_end, jax.jit(p)) for name, p in programs.items()}
-        yield _a_layer(rig, f"JAX under jit {title}", calls, _CHAINS)
+        yield _a_layer(harness, f"JAX under jit {title}", calls, _CHAINS)
 
 
-def measure(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
-    yield from _numpy(rig)
-    if rig.torch:
-        yield from _pytorch(rig, names)
+def measure(harness: Harness, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+    yield from _numpy(harness)
+    if harness.torch:
+        yield from _pytorch(harness, names)
     if find_spec("jax"):
-        yield from _jax(rig)
+        yield from _jax(harness)

@@ -4,9 +4,9 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from .field import is_ours
+from .devices import need
+from .registry import is_ours
 from .report import Report, by_pass, label, mean_ratio, ratios
-from .rigs import need
 
 _OURS = {"poolkit": ("#d62728", "o"), "poolkit.cudnn": ("#ff9896", "o")}
 _PEERS = ("#1f77b4", "s"), ("#2ca02c", "^"), ("#9467bd", "D"), ("#7f7f7f", "v"), ("#17becf", "P")

@@ -11,7 +11,7 @@ from poolkit._problem.dtypes import FLOAT64
 from poolkit._problem.memo import cached_property
 from poolkit._problem.problem import Problem
 
-from .rigs import to_numpy
+from .devices import to_numpy
 
 _OUTPUTS = 3
 _LARGE_WINDOW = 1 << 16

@@ -11,10 +11,10 @@ from pathlib import Path
 from poolkit._problem import arguments
 from poolkit._problem.dtypes import DTYPES
 
-from . import chart, field, machine, overheads, report, suites, table
-from .race import PASSES, Race
-from .rigs import need, rig_for
+from . import chart, machine, overheads, registry, report, suites, table
+from .devices import harness_for, need
 from .rows import LAYOUTS, Row, layer_rows, parse_layer
+from .runner import PASSES, Runner
 
 SUITES = ("workloads", "images", "random", "kernelbench", "enabled", "models", "overheads")
 
@@ -65,15 +65,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how").add_argument
     add(
         "--peers",
-        type=_words(["installed", "none", *field.PEERS]),
+        type=_words(["installed", "none", *registry.PEERS]),
         default=["installed"],
-        help=f"installed (the default), none, or some of {', '.join(field.PEERS)}",
+        help=f"installed (the default), none, or some of {', '.join(registry.PEERS)}",
     )
     add("--compile", action="store_true", help="add torch.compile to the peers")
     add("--descriptors", action="store_true", help="also time poolkit through poolkit.cudnn")
     add("--numpy", action="store_true", help="on a CPU, use NumPy arrays and never load PyTorch")
     add("--threads", type=_count, help="for every contender and the copy")
-    add("--rounds", type=_count, default=5, help="turns for each contender")
+    add("--rounds", type=_count, default=5, help="samples of each contender")
     add("--jobs", type=_count, help="processes that compile ahead of the timing")
     add = parser.add_argument_group("output").add_argument
     add("--json", type=output_path, metavar="FILE", help="save the results")
@@ -94,7 +94,9 @@ def run(options: argparse.Namespace) -> int:
     print(table.text(results))
     if options.chart:
         chart.draw(results, options.chart)
-    failed = any(field.is_ours(name) for result in results["results"] for name in result["faults"])
+    failed = any(
+        registry.is_ours(name) for result in results["results"] for name in result["faults"]
+    )
     return int(failed) if whole else 130
 
 
@@ -131,10 +133,10 @@ def _filtered(names: Sequence[str], words: Sequence[str] | None) -> list[str]:
     return kept
 
 
-def _jobs(race: Race, rows: Sequence[Row]) -> int:
+def _jobs(runner: Runner, rows: Sequence[Row]) -> int:
     """Processes pay where compiling takes longer than starting them."""
-    many = race.rig.device == "cuda" and len(rows) >= _ROWS_WORTH_PROCESSES
-    return min(os.cpu_count() or 1, _MOST_JOBS) if many or "torch.compile" in race.names else 1
+    many = runner.harness.device == "cuda" and len(rows) >= _ROWS_WORTH_PROCESSES
+    return min(os.cpu_count() or 1, _MOST_JOBS) if many or "torch.compile" in runner.names else 1
 
 
 def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
@@ -148,21 +150,23 @@ def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
         if options.numpy:
             raise ValueError(f"--numpy is given, but the {suite} suite is of PyTorch")
     if suite == "models":
-        rig_for(device, options.rounds, tensors=True)  # which refuses a missing GPU
+        harness_for(device, options.rounds, tensors=True)  # which refuses a missing GPU
         results = report.new(suite, device, machine.describe(gpus=device == "cuda"), [])
         return results, _show_progress(_fill_models(results, options), options)
     rows = _rows(suite, options)
     tensors = device == "cuda" or not (options.numpy or find_spec("torch") is None)
     asked = options.peers + ["torch.compile"] * options.compile
     names = ["poolkit", *["poolkit.cudnn"] * options.descriptors]
-    names += field.peers(asked, suite, device, tensors)
-    rig = rig_for(device, options.rounds, tensors)
+    names += registry.peers(asked, suite, device, tensors)
+    harness = harness_for(device, options.rounds, tensors)
     if options.threads:
-        rig.set_threads(options.threads)
+        harness.set_threads(options.threads)
     results = report.new(suite, device, machine.describe(gpus=device == "cuda"), names)
     passes = options.passes or (["forward"] if suite == "kernelbench" else PASSES)
     fill = _fill_overheads if suite == "overheads" else _fill_rows
-    return results, _show_progress(fill(results, Race(rig, names, passes), rows, options), options)
+    return results, _show_progress(
+        fill(results, Runner(harness, names, passes), rows, options), options
+    )
 
 
 def _show_progress(lines: Iterator[str], options: argparse.Namespace) -> bool:
@@ -192,22 +196,22 @@ def _fill_models(results: report.Report, options: argparse.Namespace) -> Iterato
 
 
 def _fill_rows(
-    results: report.Report, race: Race, rows: list[Row], options: argparse.Namespace
+    results: report.Report, runner: Runner, rows: list[Row], options: argparse.Namespace
 ) -> Iterator[str]:
     """Yields its progress."""
-    if (jobs := min(options.jobs or _jobs(race, rows), len(rows))) > 1:
+    if (jobs := min(options.jobs or _jobs(runner, rows), len(rows))) > 1:
         yield f"compiling in {jobs} processes"
-        race.precompile(rows, jobs)
+        runner.precompile(rows, jobs)
     for number, row in enumerate(rows, 1):
-        done = list(race.run(row))
+        done = list(runner.run(row))
         results["results"] += done
         times = (table.duration(report.seconds(result, "poolkit")) for result in done)
         yield f"[{number}/{len(rows)}] {row}: {', '.join(times)}"
 
 
 def _fill_overheads(
-    results: report.Report, race: Race, rows: list[Row], options: argparse.Namespace
+    results: report.Report, runner: Runner, rows: list[Row], options: argparse.Namespace
 ) -> Iterator[str]:
     for part in options.parts or overheads.PARTS:
         yield f"measuring {part}"
-        results["overheads"] += overheads.PARTS[part](race.rig, rows, race.names)
+        results["overheads"] += overheads.PARTS[part](runner.harness, rows, runner.names)

@@ -13,7 +13,7 @@ import poolkit
 from poolkit._arrays.base import Array
 from poolkit._problem.axis import Windows
 
-from .rigs import Call
+from .devices import Call
 from .rows import Row
 
 
@@ -214,7 +214,7 @@ def onnx_runtime(row: Row, x: Array) -> Entry:
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)])
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = poolkit.get_num_threads(), 4
-    # Its idle workers would otherwise spin through the next contender's turn.
+    # Its idle workers would otherwise spin through the next contender's sample.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), settings, providers=["CPUExecutionProvider"]

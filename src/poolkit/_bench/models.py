@@ -19,7 +19,7 @@ import poolkit.torch
 from .networks import NETWORKS
 from .report import BASELINE, ModelResult
 
-_TURN_SECONDS = 0.04
+_SAMPLE_SECONDS = 0.04
 _SUSPECT = 0.99
 _REPEATS = 3
 
@@ -121,7 +121,7 @@ def _warm_steps(name: str, settings: Settings) -> dict[tuple[str, int], dict[str
 def _wall_clock(steps: dict[str, _Step], rounds: int) -> dict[str, float]:
     """Median seconds. A way that seems to lose gets more rounds, and all of them count."""
     slowest = max(step.seconds(1) for step in steps.values())
-    count = max(round(_TURN_SECONDS / slowest), 1)
+    count = max(round(_SAMPLE_SECONDS / slowest), 1)
     samples: dict[str, list[float]] = {way: [] for way in steps}
     for _ in range(_REPEATS):
         for number in range(rounds):
@@ -172,7 +172,7 @@ def run(names: Sequence[str], settings: Settings, jobs: int) -> Iterator[list[Mo
     with spawn.Manager() as manager:
         for first in range(0, len(names), jobs):
             group = names[first : first + jobs]
-            turns = manager.Barrier(len(group)).wait, manager.Lock()
+            guards = manager.Barrier(len(group)).wait, manager.Lock()
             with ProcessPoolExecutor(len(group), spawn) as pool:
-                futures = [pool.submit(_time, name, settings, *turns) for name in group]
+                futures = [pool.submit(_time, name, settings, *guards) for name in group]
                 yield from (future.result() for future in futures)

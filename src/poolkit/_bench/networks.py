@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .rigs import need
+from .devices import need
 
 
 class Network(NamedTuple):

@@ -21,9 +21,9 @@ from poolkit._plan import plan
 from poolkit._problem.jobs import Backward, Forward, Job
 
 from . import chains, contenders
-from .field import CONTENDERS
+from .devices import Call, Harness, harness_for
+from .registry import CONTENDERS
 from .report import Overhead
-from .rigs import Call, Rig, rig_for
 from .rows import Row
 
 _WORST = 3
@@ -33,9 +33,9 @@ def _seconds(name: str, values: dict[str, float]) -> Overhead:
     return Overhead(name=name, unit="seconds", values=values)
 
 
-def _entries(rig: Rig, row: Row, names: Sequence[str]) -> dict[str, contenders.Entry]:
+def _entries(harness: Harness, row: Row, names: Sequence[str]) -> dict[str, contenders.Entry]:
     """Of the contenders that can say the row."""
-    x, entries = rig.input(row), {}
+    x, entries = harness.input(row), {}
     for name in names:
         try:
             entries[name] = CONTENDERS[name].enter(row, x)
@@ -48,48 +48,48 @@ def _with_batch(row: Row, batch: int) -> Row:
     return replace(row, shape=(batch, *row.shape[1:]))
 
 
-def _warm_calls(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+def _warm_calls(harness: Harness, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
     tiny = Row("8x8", poolkit.Pool("max", (2, 2)), (1, 1, 8, 8), "float32", "first")
-    if rig.device == "cpu":
-        x = rig.input(replace(tiny, layout="image"))
+    if harness.device == "cpu":
+        x = harness.input(replace(tiny, layout="image"))
         calls = {"max_pool": lambda: poolkit.max_pool(x, (2, 2)), "Pool": lambda: tiny.pool(x)}
-        yield _seconds("warm call, 8x8 array", rig.by_wall_clock(calls, 2000))
-    if rig.torch:
-        row = tiny if rig.device == "cpu" else _with_batch(rows[0], 1)
-        entries = _entries(rig, row, names)
+        yield _seconds("warm call, 8x8 array", harness.by_wall_clock(calls, 2000))
+    if harness.torch:
+        row = tiny if harness.device == "cpu" else _with_batch(rows[0], 1)
+        entries = _entries(harness, row, names)
         forwards = {name: entry.forward for name, entry in entries.items()}
         # Few enough that a GPU's queue never fills.
-        seconds = rig.by_wall_clock(forwards, 300)
+        seconds = harness.by_wall_clock(forwards, 300)
         yield _seconds(f"warm call, {row.name} tensor at batch 1, host time", seconds)
 
 
-def _steps(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+def _steps(harness: Harness, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
     for batch in (1, 32):
         row = _with_batch(rows[0], batch)
-        dy, count = rig.gradient(row), 100 if rig.device == "cuda" else 3
+        dy, count = harness.gradient(row), 100 if harness.device == "cuda" else 3
         steps = {
             name: functools.partial(entry.training, dy)
-            for name, entry in _entries(rig, row, names).items()
+            for name, entry in _entries(harness, row, names).items()
             if entry.training
         }
-        seconds = rig.by_wall_clock(steps, count, wait=True)
+        seconds = harness.by_wall_clock(steps, count, wait=True)
         yield _seconds(f"training step, {row} at batch {batch}, wall clock", seconds)
 
 
-def _imports(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+def _imports(harness: Harness, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
     script = (
         "import time, numpy; start = time.perf_counter(); import poolkit; "
         "print(time.perf_counter() - start)"
     )
-    runs = [subprocess.check_output([sys.executable, "-c", script]) for _ in range(rig.rounds)]
+    runs = [subprocess.check_output([sys.executable, "-c", script]) for _ in range(harness.rounds)]
     yield _seconds("import, after NumPy's", {"poolkit": min(map(float, runs))})
 
 
-def _first_calls(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+def _first_calls(harness: Harness, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
     with tempfile.TemporaryDirectory() as folder:
         for cache in ("an empty", "the disk"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                arguments = folder, rig.device, bool(rig.torch), rows
+                arguments = folder, harness.device, bool(harness.torch), rows
                 seconds = process.submit(_time_first_calls, *arguments).result()
             worst, row = max(zip(seconds, map(str, rows), strict=True))
             yield _seconds(
@@ -101,32 +101,34 @@ def _first_calls(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterato
 
 def _time_first_calls(folder: str, device: str, tensors: bool, rows: Sequence[Row]) -> list[float]:
     os.environ.update(POOLKIT_CACHE_DIR=folder, CUDA_CACHE_PATH=os.path.join(folder, "driver"))
-    rig, extras = rig_for(device, 1, tensors), []
+    harness, extras = harness_for(device, 1, tensors), []
     for row in rows:
         plan.forget_shapes()
-        forward, times = contenders.ours(row, rig.input(row)).forward, []
+        forward, times = contenders.ours(row, harness.input(row)).forward, []
         for _ in range(2):
-            rig.wait()
+            harness.wait()
             start = time.perf_counter()
             forward()
-            rig.wait()
+            harness.wait()
             times.append(time.perf_counter() - start)
         extras.append(max(times[0] - times[1], 0))
     return extras
 
 
-def _generic_kernels(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+def _generic_kernels(
+    harness: Harness, rows: Sequence[Row], names: Sequence[str]
+) -> Iterator[Overhead]:
     ratios: dict[str, list[tuple[float, str]]] = defaultdict(list)
     for row in rows:
-        x, problem = rig.input(row), row.problem
+        x, problem = harness.input(row), row.problem
         jobs: dict[str, tuple[Job, list[Array]]] = {"forward": (Forward(problem), [x])}
         if problem.dtype.is_float:
             training = Forward(problem, train=True)
             residuals = training.residuals(x, _engine.run(training, x))
-            jobs["backward"] = Backward(problem), [rig.gradient(row), *residuals]
+            jobs["backward"] = Backward(problem), [harness.gradient(row), *residuals]
         for name, (job, inputs) in jobs.items():
             calls = {"generic": _pinned(job, inputs, row, 0), "own": _pinned(job, inputs, row, 1)}
-            seconds = rig.time(calls)
+            seconds = harness.time(calls)
             ratios[name].append((seconds["generic"] / seconds["own"], str(row)))
     for name, found in ratios.items():
         values = {"geometric mean": statistics.geometric_mean(ratio for ratio, _ in found)}
@@ -147,16 +149,18 @@ def _pinned(job: Job, inputs: list[Array], row: Row, specialised: int) -> Call:
     return functools.partial(call, inputs)
 
 
-def _thread_scaling(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iterator[Overhead]:
+def _thread_scaling(
+    harness: Harness, rows: Sequence[Row], names: Sequence[str]
+) -> Iterator[Overhead]:
     most = poolkit.get_num_threads()
-    if rig.device != "cpu" or most == 1:
+    if harness.device != "cpu" or most == 1:
         return
     gains = defaultdict(list)
     for row in rows:
         plan.forget_shapes()
-        forward = contenders.ours(row, rig.input(row)).forward
+        forward = contenders.ours(row, harness.input(row)).forward
         forward()
-        one, many = (_on_threads(rig, count, forward, row.bytes) for count in (1, most))
+        one, many = (_on_threads(harness, count, forward, row.bytes) for count in (1, most))
         for name in one:
             gains[name].append(one[name] / many[name])
     means = {name: statistics.geometric_mean(values) for name, values in gains.items()}
@@ -165,13 +169,13 @@ def _thread_scaling(rig: Rig, rows: Sequence[Row], names: Sequence[str]) -> Iter
     yield Overhead(name="that gain / the copy's", unit="ratio", values=shares)
 
 
-def _on_threads(rig: Rig, count: int, forward: Call, size: int) -> dict[str, float]:
-    rig.set_threads(count)
-    seconds, floor = rig.time_beside_copy({"poolkit": forward}, size)
-    if rig.torch:
+def _on_threads(harness: Harness, count: int, forward: Call, size: int) -> dict[str, float]:
+    harness.set_threads(count)
+    seconds, floor = harness.time_beside_copy({"poolkit": forward}, size)
+    if harness.torch:
         # Large enough that PyTorch wakes every worker, and leaves them spinning.
-        operator, times = rig.torch.ones(count << 16).neg_, []
-        for _ in range(4 * rig.rounds):
+        operator, times = harness.torch.ones(count << 16).neg_, []
+        for _ in range(4 * harness.rounds):
             operator()
             start = time.perf_counter()
             forward()
@@ -180,7 +184,7 @@ def _on_threads(rig: Rig, count: int, forward: Call, size: int) -> dict[str, flo
     return {"copy": floor, **seconds}
 
 
-PARTS: dict[str, Callable[[Rig, Sequence[Row], Sequence[str]], Iterator[Overhead]]] = {
+PARTS: dict[str, Callable[[Harness, Sequence[Row], Sequence[str]], Iterator[Overhead]]] = {
     "calls": _warm_calls,
     "chain": chains.measure,
     "steps": _steps,

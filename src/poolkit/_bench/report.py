@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from .field import is_ours
+from .registry import is_ours
 
 FORMAT = "poolkit-bench"
 VERSION = 1

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from .field import is_ours
+from .registry import is_ours
 from .report import BASELINE, BEST_PEER, Report, Result, by_pass, label, mean_ratio, ratios, seconds
 
 _WORST = 4

@@ -17,9 +17,9 @@ from poolkit._plan.plan import forget_shapes
 
 from .check import Corner, difference
 from .contenders import Entry, Unsupported, require
-from .field import CONTENDERS, is_ours
+from .devices import Call, Harness, harness_for
+from .registry import CONTENDERS, is_ours
 from .report import Result
-from .rigs import Call, Rig, rig_for
 from .rows import Row
 
 PASSES = ("forward", "training")
@@ -34,10 +34,10 @@ def _call(entry: Entry, dy: Array | None) -> Call:
 
 
 @dataclass(frozen=True)
-class Race:
+class Runner:
     """`names` are the contenders, ours first."""
 
-    rig: Rig
+    harness: Harness
     names: Sequence[str]
     passes: Sequence[str]
 
@@ -74,7 +74,7 @@ class Race:
             unconfirmed.clear()
             # A peer that is wrong keeps its time, so that no fault of its can flatter poolkit.
             calls = {n: call for n, call in calls.items() if not (is_ours(n) and n in faults)}
-            seconds, floor = self.rig.time_beside_copy(calls, row.bytes)
+            seconds, floor = self.harness.time_beside_copy(calls, row.bytes)
             moves = 1 if dy is None else 2
             yield {
                 "name": row.name,
@@ -95,11 +95,11 @@ class Race:
         """x, and each pass's dy."""
         forget_shapes()  # each row stands for a program of its own
         gradients = {
-            name: self.rig.gradient(row) if name == "training" else None
+            name: self.harness.gradient(row) if name == "training" else None
             for name in self.passes
             if name == "forward" or row.problem.dtype.is_float
         }
-        return self.rig.input(row), gradients
+        return self.harness.input(row), gradients
 
     def _confirm(
         self, row: Row, ours: dict[str, Array], peer: str, answer: Array, gradient: bool
@@ -108,7 +108,9 @@ class Race:
         faults = {}
         while ours:
             name, mine = ours.popitem()
-            theirs = answer if isinstance(mine, numpy.ndarray) else self.rig.torch.as_tensor(answer)
+            theirs = (
+                answer if isinstance(mine, numpy.ndarray) else self.harness.torch.as_tensor(answer)
+            )
             if fault := difference(row.problem, mine, theirs, gradient, peer):
                 faults[name] = fault
         return faults
@@ -119,20 +121,20 @@ class Race:
         # The processes are the parallelism; Inductor would start a pool of its own in each.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         task = functools.partial(
-            _compile, self.rig.device, bool(self.rig.torch), names, self.passes
+            _compile, self.harness.device, bool(self.harness.torch), names, self.passes
         )
         spawn = multiprocessing.get_context("spawn")
-        # Whatever fails there fails again in the race, which reports it.
+        # Whatever fails there fails again in the timed run, which reports it.
         with contextlib.suppress(Exception), ProcessPoolExecutor(jobs, spawn) as pool:
             list(pool.map(task, rows))
 
 
 def _compile(device: str, tensors: bool, names: list[str], passes: Sequence[str], row: Row) -> None:
-    rig = rig_for(device, 1, tensors)
-    x, gradients = Race(rig, names, passes)._arrays(row)
+    harness = harness_for(device, 1, tensors)
+    x, gradients = Runner(harness, names, passes)._arrays(row)
     for name in names:
         with contextlib.suppress(Exception):
             entry = CONTENDERS[name].enter(row, x)
             for dy in gradients.values():
                 _call(entry, dy)()
-    rig.wait()
+    harness.wait()

@@ -47,7 +47,7 @@ def _page_aligned(floats: int) -> Array:
     return array[-array.ctypes.data % mmap.PAGESIZE // 4 :][:floats]
 
 
-class Rig:
+class Harness:
     """`torch` is the module, where layers are given tensors."""
 
     device: str
@@ -96,11 +96,11 @@ class Rig:
     def time(self, calls: Mapping[str, Call]) -> dict[str, float]:
         """Seconds for one of each call. They are warm already, and take turns."""
         samples: dict[str, list[float]] = {name: [] for name in calls}
-        turns = {name: self._turns(call) for name, call in calls.items()}
+        samplers = {name: self._samples(call) for name, call in calls.items()}
         for _ in range(self.rounds):
-            for name, turn in turns.items():
+            for name, sampler in samplers.items():
                 if sum(samples[name]) < self._budget:
-                    samples[name].append(next(turn))
+                    samples[name].append(next(sampler))
         return {name: self._typical(seconds) for name, seconds in samples.items()}
 
     def time_beside_copy(
@@ -136,18 +136,18 @@ class Rig:
     def _noise(self, shape: list[int]) -> Array:
         raise NotImplementedError
 
-    def _turns(self, call: Call) -> Iterator[float]:
+    def _samples(self, call: Call) -> Iterator[float]:
         raise NotImplementedError
 
     def _typical(self, seconds: list[float]) -> float:
         raise NotImplementedError
 
 
-class Cpu(Rig):
+class Cpu(Harness):
     device = "cpu"
     _budget = 0.5
-    # Outlasts the 9 ms for which PyTorch's workers spin after the turn before.
-    _TURN = 0.025
+    # Outlasts the 9 ms for which PyTorch's workers spin after the sample before.
+    _SAMPLE_SECONDS = 0.025
     # Copies in one call, so that handing them to Python's threads does not count.
     _COPIES = 8
     _BYTES_A_THREAD = 1 << 19
@@ -189,9 +189,9 @@ class Cpu(Rig):
     def _noise(self, shape: list[int]) -> Array:
         return self._generator.standard_normal(shape, numpy.float32) + _MEAN
 
-    def _turns(self, call: Call) -> Iterator[float]:
+    def _samples(self, call: Call) -> Iterator[float]:
         while True:
-            best, end = math.inf, time.perf_counter() + self._TURN
+            best, end = math.inf, time.perf_counter() + self._SAMPLE_SECONDS
             while (start := time.perf_counter()) < end or best == math.inf:
                 call()
                 best = min(best, time.perf_counter() - start)
@@ -202,10 +202,10 @@ class Cpu(Rig):
         return min(seconds)
 
 
-class Gpu(Rig):
+class Gpu(Harness):
     device = "cuda"
     _budget = 0.02
-    _TURN = 0.002
+    _SAMPLE_SECONDS = 0.002
     _MOST_LAUNCHES = 10
     _COPY_BYTES = 1 << 30
     _CYCLES_A_SECOND = 2e9
@@ -234,9 +234,9 @@ class Gpu(Rig):
     def _noise(self, shape: list[int]) -> Array:
         return self.torch.empty(shape, device="cuda").normal_(_MEAN)
 
-    def _turns(self, call: Call) -> Iterator[float]:
+    def _samples(self, call: Call) -> Iterator[float]:
         seconds, host, _ = self._queued(call, 1, 0.001)
-        launches = max(1, min(int(self._TURN / seconds), self._MOST_LAUNCHES))
+        launches = max(1, min(int(self._SAMPLE_SECONDS / seconds), self._MOST_LAUNCHES))
         if seconds > self._budget:
             yield seconds
         while True:
@@ -267,5 +267,5 @@ class Gpu(Rig):
         return statistics.median(seconds)
 
 
-def rig_for(device: str, rounds: int, tensors: bool) -> Rig:
+def harness_for(device: str, rounds: int, tensors: bool) -> Harness:
     return Cpu(rounds, tensors) if device == "cpu" else Gpu(rounds)
