@@ -143,7 +143,7 @@ def publish(key: bytes, bound: Bound, tensors: Sequence[Tensor]) -> None:
     call, count = bound.call, len(bound.inputs)
     gpu = call.gpu
     # A key ends with the least alignment of any tensor, and does not say which one has it.
-    plan = call.plans[min(key[-1], call.device.align)][0]
+    plan = call.plans[min(array.array("q", key)[-1], call.device.align)][0]
     table = plan.prepare(0 if gpu is None else call.adapter.stream(gpu))
     if plan.is_long:
         return
