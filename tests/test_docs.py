@@ -4,12 +4,22 @@ import re
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
+import numpy
 import pytest
+
+from poolkit import Pool
+from poolkit._cpu.device import Cpu
+from poolkit._cpu.schedules import SCHEDULES as CPU_SCHEDULES
+from poolkit._gpu.schedules import SCHEDULES as GPU_SCHEDULES
+from poolkit._native.host import NEON
+from poolkit._plan import Plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 NOT_RUN = re.compile(r"# not run: \S")
@@ -49,6 +59,50 @@ def test_links_to_files_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_headings_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w/.-]*)#([^)\s]+)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def first_column(heading):
+    """The names in the first column of the architecture's table with that heading."""
+    table = ARCHITECTURE.partition(f"\n| {heading} |")[2].partition("\n\n")[0]
+    cells = [row.split("|")[1] for row in table.splitlines()[2:]]
+    return re.findall(r"`(\w+)`", " ".join(cells))
+
+
+def test_the_architecture_lists_the_schedules_and_layers_in_order():
+    assert first_column("CPU") == [schedule.name for schedule in CPU_SCHEDULES]
+    assert first_column("GPU") == [schedule.name for schedule in GPU_SCHEDULES]
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert first_column("Layer") == re.findall(r"\w+", " ".join(layers))
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", ARCHITECTURE)
+    homes = ROOT, ROOT / "src/poolkit", ROOT / "src/poolkit/_cpu"
+    assert len(paths) >= 20
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []
+
+
+def test_the_architecture_quotes_a_real_plan_and_its_code():
+    x = numpy.zeros((32, 64, 112, 112), "float32")
+    call, device = Pool("max", (3, 3), 2, 1)._bind(x, train=False), Cpu(NEON)
+    (step,) = Plan(call.job, [layout.strides for layout in call.layouts], device).steps
+    assert textwrap.indent(f"pass 1: {step}", "   ") in ARCHITECTURE
+
+    def unnamed(code):
+        return [re.sub(r"%[\w.]+", "%", line.strip()) for line in code.strip().splitlines()]
+
+    quoted = unnamed(re.search(r"```llvm\n(.*?)```", ARCHITECTURE, re.DOTALL)[1])
+    emitted = iter(unnamed(step.code(device, "llvm")))
+    assert len(quoted) == 6
+    assert [line for line in quoted if line not in emitted] == []  # in order, too
 
 
 def test_the_manual_has_examples():
