@@ -12,6 +12,7 @@ from ._problem.bounded_cache import BoundedCache
 from ._problem.dtypes import UINT8
 from ._problem.jobs import Backward, Forward, Job, Spec
 from ._problem.layout import Layout, Order, alignment, dense, same_places, share_memory
+from ._problem.prologue import FusedBackward, FusedForward, vjp_gradients
 
 if TYPE_CHECKING:
     from ._plan import Plan
@@ -187,6 +188,74 @@ class Training:
         dx = dense(x.shape, self._order, x.dtype)
         used = y, *[layouts[number] for number in self._kept], dx
         return plan_for(self._gradient, [each.strides for each in used], self.forward.gpu, align)
+
+
+class Fused:
+    """A bound `FusedForward`, and the calls of its gradient.
+
+    Its inputs are x and the operands, which may lack leading dimensions.
+    """
+
+    def __init__(
+        self,
+        job: FusedForward,
+        inputs: Sequence[Array],
+        out: Array | None = None,
+        order: Order | None = None,
+    ) -> None:
+        self.job, self._shapes = job, [spec.shape for spec in job.inputs]
+        self.forward = Call(job, self._expanded(inputs), out, order)
+        self._backwards: BoundedCache[Hashable, Call] = BoundedCache(16)
+
+    def _expanded(self, inputs: Sequence[Array]) -> list[Array]:
+        pairs = zip(inputs, self._shapes, strict=True)
+        return [each if each.ndim == len(shape) else each.reshape(shape) for each, shape in pairs]
+
+    def __call__(self, inputs: Sequence[Array], out: Array | None = None) -> list[Array]:
+        return self.forward(self._expanded(inputs), out)
+
+    def vjp(self, inputs: Sequence[Array]) -> tuple[Any, Callable[..., Any]]:
+        """The results for adopted inputs, and `backward(dy, *, out=None)`."""
+        shapes, adapter = [each.shape for each in inputs[1:]], self.forward.adapter
+        inputs, gradient = self._expanded(inputs), self.job.gradient()
+        outputs = self.forward(inputs)
+        kept = self.job.kept(gradient, [*inputs, *outputs])
+
+        def backward(dy: Array, *, out: Array | None = None) -> Any:
+            check_kind(adapter, dy, "dy", "x")
+            dx, *others = self.backward(gradient, [adapter.adopt(dy, "dy"), *kept], out)
+            triples = zip(self.job.prologue.operands, others, shapes, strict=True)
+            return vjp_gradients(
+                dx, {spec.name: each.reshape(like) for spec, each, like in triples}
+            )
+
+        return self.job.results(outputs), backward
+
+    def backward(
+        self, gradient: FusedBackward, inputs: Sequence[Array], out: Array | None = None
+    ) -> list[Array]:
+        """The outputs of this job's `gradient`, from an adopted dy and what was kept."""
+        adapter = self.forward.adapter
+        key: Any = (gradient.of_operands, *map(adapter.signature, inputs))
+        if out is not None:
+            key = key, signature_of_out(adapter, out, "dy")
+        call = self._backwards.get(key)
+        if call is None:
+            check_device(adapter.gpu(inputs[0]), "dy", self.forward.gpu, "x")
+            call = self._backwards.keep(key, Call(gradient, inputs, out, self.forward.order))
+        dx, *others = call(inputs, out)
+        if 0 in dx.shape:
+            for each in others:
+                each[...] = 0
+        return [dx, *others]
+
+    def gradient_plan(self, align: int) -> "Plan":
+        """The plan of the gradient for a dy that lies as y does."""
+        forward, gradient = self.forward, self.job.gradient()
+        y = forward.layouts[len(self.job.inputs)]
+        fresh = [dense(spec.shape, forward.order, spec.dtype) for spec in gradient.outputs]
+        used = y, *self.job.kept(gradient, forward.layouts), *fresh
+        return plan_for(gradient, [each.strides for each in used], forward.gpu, align)
 
 
 def check_kind(adapter: Adapter, array: Any, name: str, like: str) -> None:

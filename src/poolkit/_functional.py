@@ -10,18 +10,24 @@ from ._options import Ints, OutputSize, Padding
 from ._pool import Pool
 from ._problem.bounded_cache import BoundedCache
 
-_WINDOWED = "window", "stride", "padding", "dilation", "ceil_mode", "axes", "nan"
+_WINDOWED = "window", "stride", "padding", "dilation", "ceil_mode", "axes", "nan", "activation"
 _SELECTING = *_WINDOWED, "return_indices"
 _AVERAGING = *_WINDOWED, "count_include_pad", "divisor", "dtype"
 _SUMMING = *_WINDOWED, "dtype"
 _NORMING = *_WINDOWED, "p"
-_ADAPTIVE = "output_size", "axes", "nan"
+_ADAPTIVE = "output_size", "axes", "nan", "activation"
 
 _pools: BoundedCache[Hashable, Pool] = BoundedCache(256)
 
 
 def _pool(
-    x: Array, out: Array | None, kind: str, names: Sequence[str], values: Sequence[Any]
+    x: Array,
+    out: Array | None,
+    scale: Array | None,
+    shift: Array | None,
+    kind: str,
+    names: Sequence[str],
+    values: Sequence[Any],
 ) -> Any:
     try:
         # Unlike a hash this takes lists and arrays, and tells 2 from 2.0 and 1 from True.
@@ -34,7 +40,7 @@ def _pool(
         if key:
             _pools.keep(key, pool)
     # Unlike `pool(...)`, this spares the interpreter a tuple and a dict of arguments.
-    return pool.__call__(x, out=out)
+    return pool.__call__(x, out=out, scale=scale, shift=shift)
 
 
 def max_pool(
@@ -49,6 +55,9 @@ def max_pool(
     nan: str = "propagate",
     return_indices: bool = False,
     out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
 ) -> Any:
     """The largest element of each window, as an array of x's kind, device and memory order.
 
@@ -61,13 +70,16 @@ def max_pool(
     nan: "propagate", or "skip" to leave NaN out.
     return_indices: give (y, indices) too: int64, flat over the pooled axes, the first on a tie.
     out: an array to hold y.
+    scale, shift, activation: pool `activation(x * scale + shift)` without storing it. The first
+        two broadcast to x and are constant along the pooled axes. The activation is "relu",
+        "relu6", "silu", "sigmoid", "tanh" or "elu".
 
     >>> import numpy, poolkit
     >>> poolkit.max_pool(numpy.array([1, 5, 2, 4, 3]), 3, stride=2, padding=1)
     array([5, 5, 4])
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan, return_indices
-    return _pool(x, out, "max", _SELECTING, values)
+    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation, return_indices
+    return _pool(x, out, scale, shift, "max", _SELECTING, values)
 
 
 def min_pool(
@@ -82,6 +94,9 @@ def min_pool(
     nan: str = "propagate",
     return_indices: bool = False,
     out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
 ) -> Any:
     """The smallest element of each window. The arguments are `max_pool`'s.
 
@@ -89,8 +104,8 @@ def min_pool(
     >>> poolkit.min_pool(numpy.array([1, 5, 4, 2]), 2, return_indices=True)
     (array([1, 2]), array([0, 3]))
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan, return_indices
-    return _pool(x, out, "min", _SELECTING, values)
+    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation, return_indices
+    return _pool(x, out, scale, shift, "min", _SELECTING, values)
 
 
 def avg_pool(
@@ -107,6 +122,9 @@ def avg_pool(
     divisor: float | None = None,
     dtype: Any = None,
     out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
 ) -> Any:
     """The mean of each window. Most arguments are `max_pool`'s.
 
@@ -119,8 +137,10 @@ def avg_pool(
     >>> poolkit.avg_pool(numpy.array([1.0, 3.0, 5.0]), 2, ceil_mode=True)
     array([2., 5.])
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan
-    return _pool(x, out, "avg", _AVERAGING, (*values, count_include_pad, divisor, dtype))
+    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation
+    return _pool(
+        x, out, scale, shift, "avg", _AVERAGING, (*values, count_include_pad, divisor, dtype)
+    )
 
 
 def sum_pool(
@@ -135,6 +155,9 @@ def sum_pool(
     nan: str = "propagate",
     dtype: Any = None,
     out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
 ) -> Any:
     """The sum of each window. Integers widen as in NumPy, or to `dtype`. See `max_pool`.
 
@@ -142,8 +165,8 @@ def sum_pool(
     >>> poolkit.sum_pool(numpy.array([200, 100, 3, 4], "uint8"), 2)
     array([300,   7], dtype=uint64)
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan, dtype
-    return _pool(x, out, "sum", _SUMMING, values)
+    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation, dtype
+    return _pool(x, out, scale, shift, "sum", _SUMMING, values)
 
 
 def lp_pool(
@@ -158,6 +181,9 @@ def lp_pool(
     nan: str = "propagate",
     p: float = 2,
     out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
 ) -> Any:
     """`(sum |x|**p) ** (1/p)` of each window, for any p above 0 up to infinity. See `max_pool`.
 
@@ -165,8 +191,8 @@ def lp_pool(
     >>> poolkit.lp_pool(numpy.array([3.0, -4.0]), 2)
     array([5.])
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan, p
-    return _pool(x, out, "lp", _NORMING, values)
+    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation, p
+    return _pool(x, out, scale, shift, "lp", _NORMING, values)
 
 
 def adaptive_max_pool(
@@ -177,6 +203,9 @@ def adaptive_max_pool(
     nan: str = "propagate",
     return_indices: bool = False,
     out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
 ) -> Any:
     """The largest element of each of `output_size` bins an axis. See `max_pool`.
 
@@ -187,8 +216,8 @@ def adaptive_max_pool(
     >>> poolkit.adaptive_max_pool(numpy.array([1, 5, 2, 4, 3]), 2)
     array([5, 4])
     """
-    values = output_size, axes, nan, return_indices
-    return _pool(x, out, "max", (*_ADAPTIVE, "return_indices"), values)
+    values = output_size, axes, nan, activation, return_indices
+    return _pool(x, out, scale, shift, "max", (*_ADAPTIVE, "return_indices"), values)
 
 
 def adaptive_avg_pool(
@@ -199,6 +228,9 @@ def adaptive_avg_pool(
     nan: str = "propagate",
     dtype: Any = None,
     out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
 ) -> Any:
     """The mean of each bin. See `adaptive_max_pool` and `avg_pool`.
 
@@ -206,5 +238,5 @@ def adaptive_avg_pool(
     >>> poolkit.adaptive_avg_pool(numpy.array([[1.0, 2.0], [3.0, 6.0]]), 1)
     array([[3.]])
     """
-    values = output_size, axes, nan, dtype
-    return _pool(x, out, "avg", (*_ADAPTIVE, "dtype"), values)
+    values = output_size, axes, nan, activation, dtype
+    return _pool(x, out, scale, shift, "avg", (*_ADAPTIVE, "dtype"), values)

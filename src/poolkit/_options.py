@@ -9,13 +9,14 @@ from ._problem import arguments
 from ._problem.axis import LARGEST
 from ._problem.dtypes import BOOL, as_dtype
 from ._problem.kinds import KINDS
+from ._problem.prologue import ACTIVATIONS
 
 Ints = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 OutputSize = int | Sequence[int | None]
 
 OF_WINDOWS = ("stride", "padding", "dilation", "ceil_mode")
-MAY_BE_NONE = ("window", "stride", "output_size", "axes", "divisor", "dtype")
+MAY_BE_NONE = ("window", "stride", "output_size", "axes", "divisor", "dtype", "activation")
 
 
 def sizes(value: Any, name: str, least: int = 1) -> int | tuple[int, ...]:
@@ -87,4 +88,5 @@ CLEANERS: dict[str, Callable[[Any, str], Any]] = {
     "divisor": _divisor,
     "dtype": _result_dtype,
     "p": norm_order,
+    "activation": lambda value, name: arguments.choice(value, name, tuple(ACTIVATIONS)),
 }

@@ -1,7 +1,7 @@
 """`Pool`: a pooling layer as a value."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
@@ -14,11 +14,12 @@ from ._problem import arguments
 from ._problem.axis import Axis, Bins, padded_windows, same_windows
 from ._problem.bounded_cache import BoundedCache
 from ._problem.dtypes import FLOAT32, DType, as_dtype
-from ._problem.jobs import Forward, Indices
+from ._problem.jobs import Forward, Indices, Spec
 from ._problem.kinds import KINDS
 from ._problem.layout import alignment
 from ._problem.memo import cached_property
 from ._problem.problem import Divisor, Problem, Reduction
+from ._problem.prologue import FusedForward, Prologue
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,6 +51,7 @@ class Pool:
     divisor: float | None = None
     dtype: Any = None
     p: float = 2
+    activation: str | None = None
 
     def __post_init__(self) -> None:
         for name, clean in _options.CLEANERS.items():
@@ -61,7 +63,8 @@ class Pool:
                 f"window is {self.window} and output_size is {self.output_size}, "
                 "but exactly one of them must be given"
             )
-        allowed = ["kind", "window", "output_size", "axes", "nan", *KINDS[self.kind].options]
+        allowed = ["kind", "window", "output_size", "axes", "nan", "activation"]
+        allowed += KINDS[self.kind].options
         if self.window is not None:
             allowed += _options.OF_WINDOWS
         for name, value in self._given().items():
@@ -86,8 +89,17 @@ class Pool:
         # Only public names are stored, so that a pickle outlives any change to the inside.
         return functools.partial(Pool, **self._given()), ()
 
-    def __call__(self, x: Array, *, out: Array | None = None) -> Any:
+    def __call__(
+        self,
+        x: Array,
+        *,
+        out: Array | None = None,
+        scale: Array | None = None,
+        shift: Array | None = None,
+    ) -> Any:
         """Pool `x`, and give y, or with `return_indices` (y, indices)."""
+        if not (scale is shift is self.activation is None):
+            return self._call_fused(x, scale, shift, out)
         adapter = adapter_for(x)
         if adapter.takes_over(x):
             return adapter.pool(self, x, out)
@@ -108,10 +120,35 @@ class Pool:
         layout = adapter_for(x).layout(x, "x")
         return _engine.Call(self._forward(layout.shape, layout.dtype, train), [x], out)
 
-    def vjp(self, x: Array) -> tuple[Any, Callable[..., Array]]:
+    def _call_fused(self, x: Array, scale: Any, shift: Any, out: Array | None) -> Any:
+        adapter, operands = adapter_for(x), _operands(x, scale, shift)
+        if _is_taken_over(x, operands):
+            return adapter.fused(self, x, operands, out)
+        fused, inputs = self._fused(x, operands, out)
+        return fused.job.results(fused(inputs, out))
+
+    def _fused(
+        self, x: Array, operands: Mapping[str, Array], out: Array | None = None, train: bool = False
+    ) -> tuple[_engine.Fused, list[Array]]:
+        """The bound call with a prologue, and its adopted inputs."""
+        adapter, named = adapter_for(x), {"x": x, **operands}
+        inputs = [adapter.adopt(array, name) for name, array in named.items()]
+        key: Any = "fused", train, *operands, *map(adapter.signature, inputs)
+        if out is not None:
+            key = key, _engine.signature_of_out(adapter, out, "x")
+        fused = self._calls.get(key)
+        if fused is None:
+            job = self._fused_forward(dict(zip(named, inputs, strict=True)), train)
+            fused = self._calls.keep(key, _engine.Fused(job, inputs, out))
+        return fused, inputs
+
+    def vjp(
+        self, x: Array, *, scale: Array | None = None, shift: Array | None = None
+    ) -> tuple[Any, Callable[..., Array]]:
         """What a call gives, and `backward(dy, *, out=None)`, which gives dx any number of times.
 
-        For "lp", and for a sum or mean that skips NaN, `backward` reads `x` again.
+        With a scale or a shift it gives (dx, dscale, dshift), and None for an absent one's.
+        For "lp", a sum or mean that skips NaN, and a prologue, `backward` rereads the inputs.
 
         >>> import numpy, poolkit
         >>> y, backward = poolkit.Pool("avg", 2).vjp(numpy.array([1.0, 3.0]))
@@ -119,6 +156,12 @@ class Pool:
         array([0.5, 0.5])
         """
         adapter = adapter_for(x)
+        if not (scale is shift is self.activation is None):
+            operands = _operands(x, scale, shift)
+            if _is_taken_over(x, operands):
+                return adapter.fused_vjp(self, x, operands)
+            fused, inputs = self._fused(x, operands, train=True)
+            return fused.vjp(inputs)
         if adapter.takes_over(x):
             return adapter.vjp(self, x)
         x = adapter.adopt(x, "x")
@@ -137,7 +180,15 @@ class Pool:
         """
         return self._problem(_options.shape(shape), FLOAT32).out_shape
 
-    def explain(self, x: Array, *, backward: bool = False, code: str | None = None) -> str:
+    def explain(
+        self,
+        x: Array,
+        *,
+        backward: bool = False,
+        code: str | None = None,
+        scale: Array | None = None,
+        shift: Array | None = None,
+    ) -> str:
         """How `x` would be pooled: each pass's schedule and tile, then why others declined.
 
         backward: explain a training step, which is `vjp` and then its gradient.
@@ -149,12 +200,19 @@ class Pool:
         """
         backward = arguments.flag(backward, "backward")
         language = None if code is None else arguments.choice(code, "code", ("llvm", "asm"))
-        x = adapter_for(x).stand_in(x)
-        call = self._bind(x, train=backward)
-        align = alignment([adapter_for(x).address(x)], call.device.align)
+        adapter, named = adapter_for(x), {"x": x, **_operands(x, scale, shift)}
+        named = {name: adapter.stand_in(array) for name, array in named.items()}
+        inputs = list(named.values())
+        training: _engine.Training | _engine.Fused
+        if scale is shift is self.activation is None:
+            training = _engine.Training(self._bind(inputs[0], train=backward))
+        else:
+            training = _engine.Fused(self._fused_forward(named, backward), inputs)
+        call = training.forward
+        align = alignment(map(adapter_for(inputs[0]).address, inputs), call.device.align)
         plans = {"forward": call.plans[align][0]}
         if backward:
-            plans["backward"] = _engine.Training(call).gradient_plan(align)
+            plans["backward"] = training.gradient_plan(align)
         layout = call.layouts[0]
         head = f"{self!r} of {layout.dtype} {layout.shape} on {call.device.name}"
         return explanation(head, plans, language)
@@ -166,6 +224,16 @@ class Pool:
                 f"x has dtype {dtype} and y {problem.result}, but only floats have gradients"
             )
         return Forward(problem, Indices() if self.return_indices else None, train)
+
+    def _fused_forward(self, inputs: Mapping[str, Array], train: bool = False) -> FusedForward:
+        """The job for "x" and any "scale" and "shift", of which it reads only shapes and dtypes."""
+        x, *operands = [
+            Spec(name, tuple(array.shape), as_dtype(array.dtype, f"{name}'s dtype"))
+            for name, array in inputs.items()
+        ]
+        job = self._forward(x.shape, x.dtype, train)
+        prologue = Prologue.of(self.activation, operands, job.problem)
+        return FusedForward(job.problem, job.indices, train, prologue=prologue)
 
     def _problem(self, shape: tuple[int, ...], dtype: DType) -> Problem:
         problem = self._unchecked_problem(shape, dtype)
@@ -221,6 +289,20 @@ class Pool:
         if self.dtype is not None:
             return as_dtype(self.dtype, "dtype")
         return KINDS[self.kind].result(dtype)
+
+
+def _operands(x: Array, scale: Any, shift: Any) -> dict[str, Array]:
+    """The scale and the shift that are given, by name, as arrays of x's kind."""
+    adapter, operands = adapter_for(x), {}
+    for name, value in ("scale", scale), ("shift", shift):
+        if value is not None:
+            operands[name] = adapter.operand(value, x)
+            _engine.check_kind(adapter, operands[name], name, "x")
+    return operands
+
+
+def _is_taken_over(x: Array, operands: Mapping[str, Array]) -> bool:
+    return any(map(adapter_for(x).takes_over, (x, *operands.values())))
 
 
 Pool.__module__ = "poolkit"  # the name that pickles store

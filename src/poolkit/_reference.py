@@ -229,3 +229,56 @@ def backward(problem: Problem, x: Array, dy: Array) -> Array:
         values = planes[:, window.in_plane]
         dx[:, window.in_plane] += gradients(problem, values, dy[:, *window.at, None], window)
     return _restored(problem, _stored(dx, problem.dtype, False, False), problem.shape)
+
+
+def _logistic(u: Array) -> Array:
+    return 1 / (1 + numpy.exp(-u))
+
+
+# Each activation of a prologue, and its slope.
+_ACTIVATIONS: dict[str | None, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
+    None: (lambda u: u, numpy.ones_like),
+    "relu": (lambda u: numpy.maximum(u, 0), lambda u: u > 0),
+    "relu6": (lambda u: numpy.clip(u, 0, 6), lambda u: (u > 0) & (u < 6)),
+    "silu": (lambda u: u * _logistic(u), lambda u: _logistic(u) * (1 + u * _logistic(-u))),
+    "sigmoid": (_logistic, lambda u: _logistic(u) * _logistic(-u)),
+    "tanh": (numpy.tanh, lambda u: 1 - numpy.tanh(u) ** 2),
+    "elu": (
+        lambda u: numpy.where(u >= 0, u, numpy.expm1(u)),
+        lambda u: numpy.where(u >= 0, 1, numpy.exp(u)),
+    ),
+}
+
+
+def _doubles(*arrays: Array) -> list[Array]:
+    return [numpy.asarray(array).astype(numpy.float64) for array in arrays]
+
+
+@numpy.errstate(all="ignore")
+def prologue(x: Array, scale: Array = 1, shift: Array = 0, activation: str | None = None) -> Array:
+    """The elements that are pooled."""
+    wide, scale, shift = _doubles(x, scale, shift)
+    return _ACTIVATIONS[activation][0](wide * scale + shift).astype(x.dtype)
+
+
+@numpy.errstate(all="ignore")
+def prologue_backward(
+    gradient: Array, x: Array, scale: Array = 1, shift: Array = 0, activation: str | None = None
+) -> tuple[Array, Array, Array]:
+    """dx, dscale and dshift in float64, from the `gradient` of the elements that were pooled.
+
+    An element whose gradient is 0 adds nothing, whatever it holds.
+    """
+    gradient, wide, scale, shift = _doubles(gradient, x, scale, shift)
+    u = wide * scale + shift
+    if activation in ("relu", "relu6"):
+        (u,) = _doubles(u.astype(x.dtype))
+    slope = _ACTIVATIONS[activation][1](u)
+    du = numpy.where((gradient == 0) | (slope == 0), 0, gradient * slope)
+
+    def summed_to(like: Array, terms: Array) -> Array:
+        sizes = (1,) * (x.ndim - like.ndim) + like.shape
+        lacking = tuple(dim for dim, size in enumerate(sizes) if size == 1)
+        return terms.sum(lacking).reshape(like.shape)
+
+    return du * scale, summed_to(scale, numpy.where(du == 0, 0, du * wide)), summed_to(shift, du)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy
 from engine.test_schedules import device_and_bench, forced
+from support import prologues
 from support.cases import FLOATS, KINDS
 
 import poolkit
@@ -98,6 +99,33 @@ class Own(Front):
         """`adaptive_avg_pool` has no divisor."""
         problem = layer.example.problem
         return not _is_adaptive(problem) or problem.reduction.divisor == "real"
+
+
+class Fused(Own):
+    """`Pool` with a scale, a shift or an activation."""
+
+    dtypes = FLOATS
+
+    def run(self, trial, ceil):
+        problem, (kind, options) = trial.problem, self._options(trial, ceil)
+        seed = trial.choice(range(1 << 30))
+        activation, operands = prologues.draw(seed, problem.shape, problem.dims, problem.dtype)
+        pool, x = poolkit.Pool(kind, **options, activation=activation), trial.put(trial.x)
+        given = {name: trial.put(operand) for name, operand in operands.items()}
+        known = problem, activation, trial.x, operands
+        if trial.trains and self._arrays is not Dask:
+            outputs, backward = pool.vjp(x, **given)
+            gradients = backward(trial.put(trial.dy))
+            dx, *others = gradients if given else [gradients]
+            others = [self.arrays.get(each) for each in others if each is not None]
+            found = dict(zip(operands, others, strict=True))
+            prologues.check_gradients(*known, trial.dy, self.arrays.get(dx), found)
+            trial.compared += ["dx", *[f"d{name}" for name in found]]
+        else:
+            outputs = pool(x, **given)
+        outputs = outputs if trial.has_indices else [outputs]
+        prologues.check_results(*known, *map(self.arrays.get, outputs))
+        trial.compared += ["y", "indices"][: len(outputs)]
 
 
 class TorchFunctional(Front):
@@ -409,6 +437,8 @@ def fronts_on(device):
             Own(native.__name__.lower(), device, native),
             Own("torch", device, Torch),
             Own("jax", device, Jax, share=0.1),
+            Fused("fused", device, all_dtypes),
+            Fused("fused.jax", device, Jax, share=0.1),
             TorchFunctional("torch.functional", device, Torch),
             Cudnn("cudnn", device, all_dtypes),
             CupyHelpers("compat.cupy", device, native),

@@ -1,11 +1,20 @@
 """What the engine needs of a framework's arrays."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
+
+import numpy
 
 from poolkit._problem.layout import Layout
 
 Array = Any
+
+
+def is_number(value: Any) -> bool:
+    """Whether it is a real number of Python's or NumPy's, and no array."""
+    return (
+        isinstance(value, (int, float, numpy.integer, numpy.floating)) and type(value) is not bool
+    )
 
 
 class Adapter:
@@ -23,6 +32,20 @@ class Adapter:
     def vjp(self, pool: Any, x: Array) -> tuple[Any, Callable[..., Array]]:
         """`pool.vjp(x)` likewise."""
         raise NotImplementedError
+
+    def fused(self, pool: Any, x: Array, operands: Mapping[str, Array], out: Array | None) -> Any:
+        """`pool` for a layer with a prologue, whose `operands` are any of "scale" and "shift"."""
+        raise NotImplementedError
+
+    def fused_vjp(
+        self, pool: Any, x: Array, operands: Mapping[str, Array]
+    ) -> tuple[Any, Callable[..., Any]]:
+        """`vjp` likewise."""
+        raise NotImplementedError
+
+    def operand(self, value: Any, x: Array) -> Any:
+        """A scale or shift as an array of x's kind and device, if it is a number that can be."""
+        return value
 
     def unpool(self, job: Any, y: Array, indices: Array, check: bool | None) -> Array:
         """`max_unpool` likewise."""

@@ -1,18 +1,25 @@
 """CuPy arrays."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import cupy
 
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import Layout
 
-from .base import Adapter, Array
+from .base import Adapter, Array, is_number
 from .numpy import permuted
 
 
 class CupyAdapter(Adapter):
     kind = "CuPy array"
+
+    def operand(self, value: Any, x: Array) -> Any:
+        if not is_number(value):
+            return value
+        with x.device:
+            return cupy.full((), value, "float64")
 
     def signature(self, array: Array) -> Hashable:
         return array.shape, array.strides, array.dtype, array.data.device_id

@@ -10,7 +10,7 @@ import numpy
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import Layout
 
-from .base import Adapter, Array
+from .base import Adapter, Array, is_number
 from .lookalikes import plain_input, plain_output
 
 _pointer_at = ctypes.c_size_t.from_address
@@ -33,6 +33,9 @@ class NumpyAdapter(Adapter):
         if type(array) is not numpy.ndarray:
             array = plain_input(array, name)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def operand(self, value: Any, x: Array) -> Any:
+        return float(value) if is_number(value) else value
 
     def check_output(self, array: Any, name: str) -> None:
         if type(array) is not numpy.ndarray:

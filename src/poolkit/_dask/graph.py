@@ -5,6 +5,7 @@
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from dask.utils import format_bytes, parse_bytes
 
 from poolkit._arrays.base import Array
 from poolkit._problem.jobs import Forward
+from poolkit._problem.prologue import FusedForward
 
 from .stretches import Piece, Stretch, pooled_stretches, unpooled_stretches
 from .tasks import Block, Region, halo
@@ -26,11 +28,15 @@ _MOST_CHUNKS = 8
 
 
 class Graph:
-    """The tasks that run `job` on the Dask array `x`."""
+    """The tasks that run `job` on the Dask array `x`.
 
-    def __init__(self, job: Forward, x: Array) -> None:
-        self._job, self._x = job, x
-        self._name = f"{job.problem.reduction.kind}_pool-{tokenize(x.name, repr(job))}"
+    A prologue's `operands` have x's rank, and x's chunks wherever they are not broadcast.
+    """
+
+    def __init__(self, job: Forward, x: Array, operands: Sequence[Array] = ()) -> None:
+        self._job, self._x, self._operands = job, x, operands
+        token = tokenize(x.name, repr(job), *[operand.name for operand in operands])
+        self._name = f"{job.problem.reduction.kind}_pool-{token}"
         self._tasks: dict[Any, Task] = {}
         axes = dict(zip(job.problem.dims, job.problem.axes, strict=True))
         self._stretches = [
@@ -42,7 +48,7 @@ class Graph:
         self._refuse_huge_blocks()
         for at in numpy.ndindex(*map(len, self._stretches)):
             self._add_block(at)
-        graph = HighLevelGraph.from_collections(self._name, self._tasks, [self._x])
+        graph = HighLevelGraph.from_collections(self._name, self._tasks, [self._x, *self._operands])
         chunks = tuple(tuple(each.axis.out for each in along) for along in self._stretches)
         metas = [self._x._meta.astype(spec.dtype.numpy) for spec in self._job.outputs]
         blocks = dask.array.Array(graph, self._name, chunks, meta=metas[0])
@@ -79,7 +85,13 @@ class Graph:
             parts.append(TaskRef(key))
             layout.append((taken, tuple(piece.place for piece in pieces)))
         origin = tuple(each.start for each in block)
-        run = Block(replace(self._job, problem=problem), whole, origin, tuple(layout))
+        job = replace(self._job, problem=problem)
+        if isinstance(job, FusedForward):
+            job = replace(job, prologue=job.prologue.cropped(problem.shape))
+        for operand in self._operands:
+            chunk = [0 if size == 1 else n for size, n in zip(operand.shape, at, strict=True)]
+            parts.append(TaskRef((operand.name, *chunk)))
+        run = Block(job, whole, origin, tuple(layout))
         self._tasks[self._name, *at] = Task((self._name, *at), run, *parts)
 
     def _part(self, pieces: tuple[Piece, ...], label: tuple[int, ...]) -> tuple[Any, Region]:

@@ -30,11 +30,12 @@ class Block:
     origin: tuple[int, ...]
     layout: tuple[tuple[Region, Region], ...]
 
-    def __call__(self, *parts: Array) -> Array:
-        """The block's y, or (y, indices)."""
+    def __call__(self, *arrays: Array) -> Array:
+        """The block's y, or (y, indices), from its parts and then its operands."""
+        parts, operands = arrays[: len(self.layout)], arrays[len(self.layout) :]
         # Dask already runs a task on each core.
         with threads.limit(1):
-            y, *indices = _engine.run(self.job, self._joined(parts))
+            y, *indices = _engine.run(self.job, self._joined(parts), *operands)
         return (y, self._in_whole(*indices)) if indices else y
 
     def _joined(self, parts: tuple[Array, ...]) -> Array:

@@ -4,27 +4,29 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import jax
+import numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
 from poolkit import _engine
 from poolkit._arrays import Adapter
-from poolkit._arrays.base import Array
+from poolkit._arrays.base import Array, is_number
 from poolkit._pool import Pool
 from poolkit._problem.arguments import check_like
 from poolkit._problem.dtypes import INT32, DType, as_dtype
 from poolkit._problem.jobs import Forward, Indices
 from poolkit._problem.layout import Layout, dense
+from poolkit._problem.prologue import FusedForward, vjp_gradients
 from poolkit._problem.unpool import Unpool
 from poolkit._problem.versions import require
 
 require("jax", jax.__version__, "0.10")
 
-from . import primitive  # noqa: E402 (an older JAX fails in this import)
+from . import fused, primitive  # noqa: E402 (an older JAX fails in this import)
 
 
 def _narrowed(dtype: DType) -> DType:
@@ -73,6 +75,14 @@ def _pool(pool: Pool, x: Array) -> Any:
     return tuple(outputs) if pool.return_indices else outputs[0]
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _fused_pool(pool: Pool, x: Array, operands: Mapping[str, Array]) -> Any:
+    plain, prologue = _job(pool, x), pool._fused_forward({"x": x, **operands}).prologue
+    job = FusedForward(plain.problem, plain.indices, prologue=prologue)
+    x = _sharded_for(x, job.problem.out_shape)
+    return job.results(fused.forward(job, x, list(operands.values())))
+
+
 def _refuse_out(out: Array | None) -> None:
     if out is not None:
         raise TypeError("out is given, but JAX arrays cannot be written in place: use the result")
@@ -88,16 +98,38 @@ class JaxAdapter(Adapter):
         _refuse_out(out)
         return _pool(pool, x)
 
+    def fused(self, pool: Pool, x: Array, operands: Mapping[str, Array], out: Array | None) -> Any:
+        _refuse_out(out)
+        return _fused_pool(pool, x, operands)
+
+    def operand(self, value: Any, x: Array) -> Any:
+        """A NumPy array becomes a JAX array too, as it does in JAX's own functions."""
+        if is_number(value):
+            return jax.numpy.asarray(float(value))
+        return jax.numpy.asarray(value) if type(value) is numpy.ndarray else value
+
     def vjp(self, pool: Pool, x: Array) -> tuple[Any, Callable[..., Array]]:
+        return self._vjp(pool, _pool, x)
+
+    def fused_vjp(
+        self, pool: Pool, x: Array, operands: Mapping[str, Array]
+    ) -> tuple[Any, Callable[..., Any]]:
+        return self._vjp(pool, _fused_pool, x, operands)
+
+    def _vjp(
+        self, pool: Pool, function: Callable[..., Any], x: Array, *operands: Mapping[str, Array]
+    ) -> tuple[Any, Callable[..., Any]]:
         spec = _job(pool, x, train=True).outputs[0]
         has_indices: Any = pool.return_indices
-        y, pull_back, *indices = jax.vjp(functools.partial(_pool, pool), x, has_aux=has_indices)
+        layer = functools.partial(function, pool)
+        y, pull_back, *indices = jax.vjp(layer, x, *operands, has_aux=has_indices)
 
-        def backward(dy: Array, *, out: Array | None = None) -> Array:
+        def backward(dy: Array, *, out: Array | None = None) -> Any:
             _refuse_out(out)
             _engine.check_kind(self, dy, "dy", "x")
             check_like("dy", dy.dtype, dy.shape, spec.dtype.numpy, spec.shape)
-            return pull_back(dy)[0]
+            dx, *others = pull_back(dy)
+            return vjp_gradients(dx, *others) if others else dx
 
         result = (y, *indices) if has_indices else y
         return result, backward

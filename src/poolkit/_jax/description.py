@@ -15,8 +15,9 @@ from poolkit._pool import Pool
 from poolkit._problem import arguments
 from poolkit._problem.axis import padded_windows
 from poolkit._problem.dtypes import DTYPES, FLOAT32, FLOAT64, DType
-from poolkit._problem.jobs import Backward, Forward, Indices, Job, Select
+from poolkit._problem.jobs import Backward, Forward, Indices, Job, Select, Spec
 from poolkit._problem.problem import Problem
+from poolkit._problem.prologue import ACTIVATIONS, FusedBackward, FusedForward, Prologue
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 
 VERSION = 1
@@ -31,6 +32,12 @@ def describe(job: Job) -> str:
 
 def _fields(job: Job) -> dict[str, Any]:
     match job:
+        case FusedForward(problem, indices, train):
+            plain = _fields(Forward(problem, indices, train))
+            return plain | {"job": "fused_forward", **_of_prologue(job.prologue)}
+        case FusedBackward(problem):
+            fused = {"job": "fused_backward", "of_operands": job.of_operands}
+            return _fields(Backward(problem)) | fused | _of_prologue(job.prologue)
         case Forward(problem, indices, train):
             index_dtype = indices.dtype.name if indices else None
             return {
@@ -77,6 +84,13 @@ def _of_problem(problem: Problem) -> dict[str, Any]:
     }
 
 
+def _of_prologue(prologue: Prologue) -> dict[str, Any]:
+    operands = {
+        name: {"shape": shape, "dtype": dtype.name} for name, shape, dtype in prologue.operands
+    }
+    return {"activation": prologue.activation_name, **operands}
+
+
 def parse(text: str | bytes) -> Job:
     """The job, which is one that poolkit's public functions could have made, or a ValueError."""
     try:
@@ -111,6 +125,25 @@ def _forward(indices: Any, train: Any, **fields: Any) -> Forward:
     return Forward(problem, Indices(dtype=_dtype(indices, "indices", "int32", "int64")), train)
 
 
+def _fused_forward(
+    activation: Any, scale: Any = None, shift: Any = None, **fields: Any
+) -> FusedForward:
+    def spec(name: str, /, shape: Any, dtype: Any) -> Spec:
+        return Spec(name, _options.shape(shape), _dtype(dtype, "dtype"))
+
+    plain, given = _forward(**fields), {"scale": scale, "shift": shift}
+    operands = [spec(name, **each) for name, each in given.items() if each is not None]
+    if activation is not None:
+        activation = arguments.choice(activation, "activation", [*ACTIVATIONS])
+    prologue = Prologue.of(activation, operands, plain.problem)
+    return FusedForward(plain.problem, plain.indices, plain.train, prologue=prologue)
+
+
+def _fused_backward(of_operands: Any, **fields: Any) -> FusedBackward:
+    forward = _fused_forward(indices=None, train=True, **fields)
+    return forward.gradient(arguments.flag(of_operands, "of_operands"))
+
+
 def _select(**fields: Any) -> Select:
     problem = _problem(True, **fields)
     if problem.residual != "winners":
@@ -133,6 +166,8 @@ _READERS: dict[str, Callable[..., Job]] = {
     "forward": _forward,
     "backward": lambda **fields: Backward(_problem(True, **fields)),
     "select": _select,
+    "fused_forward": _fused_forward,
+    "fused_backward": _fused_backward,
     "unpool": _unpool,
     "unpool_backward": lambda **fields: UnpoolBackward(_unpool(**fields)),
 }

@@ -37,11 +37,21 @@ _reverse_only.defvjp(
 )
 
 
+def sharding_for(like: Any, shape: Sequence[int]) -> Any:
+    """The explicit sharding of an array or a type, except along dimensions that are cut to 1."""
+    like = like if isinstance(like, jax.core.ShapedArray) else jax.typeof(like)
+    triples = zip(like.sharding.spec, like.shape, shape, strict=True)
+    partitions = [None if size == 1 != full else axes for axes, full, size in triples]
+    return like.sharding.update(spec=like.sharding.spec.update(partitions=partitions))
+
+
 def _abstract(*inputs: Any, job: Job) -> list[Any]:
     """The types of the job's outputs, which are sharded as the first input is."""
     return [
-        inputs[0].update(shape=spec.shape, dtype=spec.dtype.numpy, weak_type=False)
-        for spec in job.outputs
+        inputs[0].update(
+            shape=shape, dtype=dtype.numpy, weak_type=False, sharding=sharding_for(inputs[0], shape)
+        )
+        for _, shape, dtype in job.outputs
     ]
 
 

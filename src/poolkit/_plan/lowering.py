@@ -36,11 +36,11 @@ def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
 
 @lower.register
 def _backward(job: Backward, program: Program, buffers: Buffers) -> None:
-    dy = _in_order(program, buffers["dy"])
+    dy = in_order(program, buffers["dy"])
     lowering_of(job.problem).gradient(job, program, buffers | {"dy": dy})
 
 
-def _in_order(program: Program, dy: Buffer) -> Buffer:
+def in_order(program: Program, dy: Buffer) -> Buffer:
     """`dy`, or a copy if it is broadcast or lies in another order, which would defeat vectors."""
     shape, strides, dtype = dy.layout
     inner = innermost(shape, program.order)

@@ -1,17 +1,17 @@
 """The passes of one job, and the scratch memory between them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from poolkit._problem.axis import Windows
+from poolkit._problem.axis import Bins, Windows
 from poolkit._problem.dtypes import DType
 from poolkit._problem.layout import Layout, Order, dense
 from poolkit._problem.problem import Problem
 from poolkit._stencil.access import Access, Pooled, Taps, TransposedTaps
 from poolkit._stencil.parameters import Static
-from poolkit._stencil.passes import Scratch
+from poolkit._stencil.passes import Scratch, by_axis
 from poolkit._stencil.rule import Rule
 from poolkit._stencil.stencil import SCRATCH, BufferRef, Dim, Stencil
 from poolkit._tiles.device import Device
@@ -25,11 +25,26 @@ SMALL_SCRATCH = 1 << 20
 _MOSTLY_PADDING = 16
 
 
+class Fusion(NamedTuple):
+    """Work that is done as an array is read or written.
+
+    Any rule that uses the array is first `wrap`ped, and the wrapper may also use `buffers`.
+    """
+
+    wrap: Callable[[Rule], Rule]
+    buffers: "Buffers"
+
+
 class Buffer(NamedTuple):
     """An array of a job, or a temporary one in its scratch."""
 
     ref: BufferRef
     layout: Layout
+    fusion: Fusion | None = None
+
+    def stride(self, dim: int, uniform: bool) -> int:
+        """A `uniform` operand is broadcast along the dimensions in which it has one element."""
+        return 0 if uniform and self.layout.shape[dim] == 1 else self.layout.strides[dim]
 
 
 Buffers = dict[str, Buffer]
@@ -88,6 +103,25 @@ class Program:
         }
         self._add(self._stencil(rule, problem.out_shape, problem.shape, axes, buffers))
 
+    def reduce(
+        self, rule: Rule, shape: tuple[int, ...], kept: tuple[int, ...], /, **buffers: Buffer
+    ) -> None:
+        """Add the passes that reduce `shape` to `kept`, which has 1 for each reduced dimension."""
+        stencil = self._loop_nest(rule, shape, kept, {}, buffers)
+        # As few runs as the strides allow: a long one splits into parts that fill any device.
+        runs: list[Dim] = []
+        for dim in [each for each in stencil.dims if each.sources > 1]:
+            if runs and runs[-1].targets == dim.targets == 1 and stencil.continues(runs[-1], dim):
+                dim = replace(dim, sources=runs.pop().sources * dim.sources)
+            runs.append(dim)
+        for rank, dim in enumerate(runs):
+            if dim.targets == 1:
+                pooled = Pooled.of(Bins(dim.sources, Static(1)), rank)
+                runs[rank] = replace(dim, access=Taps(pooled), pooled=pooled)
+        stencil = replace(stencil, dims=tuple(runs)).canonicalised()
+        for each in by_axis(stencil, self._temporaries) if len(stencil.windowed) > 1 else [stencil]:
+            self._add(each)
+
     def _add(self, stencil: Stencil, allowed: float = math.inf) -> None:
         """Add a stencil, in the fewest slices whose passes need at most `allowed` bytes."""
         start, device = self._temporaries.size, self.device
@@ -112,19 +146,30 @@ class Program:
         axes: Mapping[int, tuple[Access | None, Pooled]],
         buffers: Buffers,
     ) -> Stencil:
-        used = [buffers[operand.name] for operand in rule.operands]
+        return self._loop_nest(rule, sources, targets, axes, buffers).canonicalised()
+
+    def _loop_nest(
+        self,
+        rule: Rule,
+        sources: tuple[int, ...],
+        targets: tuple[int, ...],
+        axes: Mapping[int, tuple[Access | None, Pooled]],
+        buffers: Buffers,
+    ) -> Stencil:
+        """The stencil with a loop for each of the arrays' dimensions."""
+        for fusion in filter(None, [buffers[operand.name].fusion for operand in rule.operands]):
+            rule, buffers = fusion.wrap(rule), buffers | fusion.buffers
+        used = [(buffers[operand.name], operand.is_uniform) for operand in rule.operands]
         dims = tuple(
             Dim(
                 sources[dim],
                 targets[dim],
-                tuple(buffer.layout.strides[dim] for buffer in used),
+                tuple(buffer.stride(dim, uniform) for buffer, uniform in used),
                 *axes.get(dim, (None, None)),
             )
             for dim in self.order
         )
-        return Stencil(
-            rule, dims, tuple(buffer.ref for buffer in used), self._align
-        ).canonicalised()
+        return Stencil(rule, dims, tuple(buffer.ref for buffer, _ in used), self._align)
 
 
 def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:

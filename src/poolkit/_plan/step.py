@@ -5,8 +5,8 @@ import textwrap
 
 from poolkit._problem.lock import GENERATING
 from poolkit._stencil.parameters import abstract
-from poolkit._stencil.partial import Partial
 from poolkit._stencil.stencil import Stencil
+from poolkit._stencil.wrapper import Wrapper
 from poolkit._tiles.device import Device, Kernel, first_fit
 
 
@@ -22,8 +22,9 @@ class Step:
         """The rule's class in lower case, as "max_backward" or "partial_sum"."""
         rule = self.kernel.stencil.rule
         name = type(rule).__name__
-        if isinstance(rule, Partial):
-            name += type(rule.rule).__name__
+        while isinstance(rule, Wrapper):
+            rule = rule.rule
+            name += type(rule).__name__
         return "_".join(re.findall("[A-Z][a-z]*", name)).lower()
 
     @property

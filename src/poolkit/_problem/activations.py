@@ -6,7 +6,7 @@ from typing import Literal
 from .dtypes import DType
 from .jobs import Blend, Job, Spec
 
-Kind = Literal["sigmoid", "relu", "tanh", "clipped_relu", "leaky_relu", "elu", "swish"]
+Kind = Literal["sigmoid", "relu", "relu6", "tanh", "clipped_relu", "leaky_relu", "elu", "swish"]
 
 _RESIDUALS = {"sigmoid": ("y",), "tanh": ("y",), "elu": ("x", "y")}
 
@@ -17,6 +17,8 @@ class Activation:
 
     coef: a clipped ReLU's ceiling, a leaky ReLU's slope, an ELU's alpha or a swish's beta.
     zero_nan: a ReLU or a clipped ReLU takes NaN for 0.
+
+    "relu6" is a clipped ReLU with no gradient at its ceiling, where cuDNN's has one.
     """
 
     kind: Kind
@@ -27,6 +29,11 @@ class Activation:
     def residuals(self) -> tuple[str, ...]:
         """Which of "x" and "y" its gradient reads."""
         return _RESIDUALS.get(self.kind, ("x",))
+
+    @property
+    def clips(self) -> bool:
+        """Whether it keeps x within a range, and has a slope only strictly inside that."""
+        return self.kind in ("relu", "relu6") and not self.zero_nan
 
 
 @dataclass(frozen=True)

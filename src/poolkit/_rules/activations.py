@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from poolkit._ir.builder import State
-from poolkit._ir.convert import arithmetic, widen
+from poolkit._ir.convert import widen
 from poolkit._ir.elementary import exp, expm1, multiply_add
 from poolkit._ir.values import Value, maximum, minimum, select
 from poolkit._problem.activations import Activation, Kind
@@ -62,6 +62,11 @@ _TABLE: dict[Kind, Expressions] = {
         lambda dy, x, ceiling: select((x > 0.0) & (x <= ceiling), dy, 0.0),
         rectifies=True,
     ),
+    "relu6": Expressions(
+        lambda x, ceiling: minimum(ceiling, x),
+        lambda dy, x, ceiling: select((x > 0.0) & (x < ceiling), dy, 0.0),
+        rectifies=True,
+    ),
     "leaky_relu": Expressions(
         lambda x, slope: select(x > 0.0, x, x * slope),
         lambda dy, x, slope: select(x > 0.0, dy, dy * slope),
@@ -74,6 +79,24 @@ _TABLE: dict[Kind, Expressions] = {
 }
 
 
+def _coefficient(activation: Activation, like: Value) -> Value:
+    coef: Value = activation.coef.to(like.type.times(1))  # type: ignore[attr-defined]
+    return coef
+
+
+def activate(activation: Activation, x: Value) -> Value:
+    expressions, coef = _TABLE[activation.kind], _coefficient(activation, x)
+    if expressions.rectifies:
+        x = maximum(x, 0.0) if activation.zero_nan else maximum(0.0, x)
+    return expressions.forward(x, coef)
+
+
+def activation_gradient(activation: Activation, dy: Value, x: Value) -> Value:
+    """dx, for a caller that has only x."""
+    residuals = [x if name == "x" else activate(activation, x) for name in activation.residuals]
+    return _TABLE[activation.kind].gradient(dy, *residuals, _coefficient(activation, x))
+
+
 @dataclass(frozen=True)
 class _Applied(Elementwise):
     activation: Activation
@@ -83,8 +106,7 @@ class _Applied(Elementwise):
     def inputs(self) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def evaluate(self, expressions: Expressions, *arguments: Value) -> Value:
-        """The result, from `arguments` that are the inputs and then the coefficient."""
+    def evaluate(self, *inputs: Value) -> Value:
         raise NotImplementedError
 
     @property
@@ -94,8 +116,7 @@ class _Applied(Elementwise):
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         dtype = self.output.dtype
         inputs = [widen(site.load(name), dtype) for name in self.inputs]
-        coef = self.activation.coef.to(arithmetic(dtype))  # type: ignore[attr-defined]
-        return self.output.write(self.evaluate(_TABLE[self.activation.kind], *inputs, coef), site)
+        return self.output.write(self.evaluate(*inputs), site)
 
 
 @dataclass(frozen=True)
@@ -104,11 +125,8 @@ class Activate(_Applied):
     def inputs(self) -> tuple[str, ...]:
         return ("x",)
 
-    def evaluate(self, expressions: Expressions, *arguments: Value) -> Value:
-        x, coef = arguments
-        if expressions.rectifies:
-            x = maximum(x, 0.0) if self.activation.zero_nan else maximum(0.0, x)
-        return expressions.forward(x, coef)
+    def evaluate(self, *inputs: Value) -> Value:
+        return activate(self.activation, *inputs)
 
 
 @dataclass(frozen=True)
@@ -117,5 +135,6 @@ class ActivationGradient(_Applied):
     def inputs(self) -> tuple[str, ...]:
         return "dy", *self.activation.residuals
 
-    def evaluate(self, expressions: Expressions, *arguments: Value) -> Value:
-        return expressions.gradient(*arguments)
+    def evaluate(self, *inputs: Value) -> Value:
+        coef = _coefficient(self.activation, inputs[0])
+        return _TABLE[self.activation.kind].gradient(*inputs, coef)

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-from poolkit._ir.builder import Builder, State
-from poolkit._ir.values import Number, Type, Value
+from poolkit._ir.builder import State
+from poolkit._ir.values import Value
 
-from .rule import Operand, Rule
+from .rule import Operand
 from .sites import Site
+from .wrapper import Wrapper
 
 
 @dataclass(frozen=True)
-class Partial(Rule):
+class Partial(Wrapper):
     """One pass of `rule`.
 
     reads_state: its sources are the states that an earlier pass wrote, not the rule's own.
@@ -18,7 +19,6 @@ class Partial(Rule):
     ordered: the states that it reads come in their sources' order; otherwise they are merged.
     """
 
-    rule: Rule
     reads_state: bool
     writes_state: bool
     ordered: bool = True
@@ -26,57 +26,22 @@ class Partial(Rule):
     @property
     def operands(self) -> tuple[Operand, ...]:
         sources = [operand for operand in self.rule.operands if operand.is_source]
-        at_target = [operand for operand in self.rule.operands if not operand.is_source]
+        at_target = [operand for operand in self.rule.operands if operand.is_at_target]
+        uniforms = [operand for operand in self.rule.operands if operand.is_uniform]
         fields = list(enumerate(self.state))
         if self.reads_state:
             sources = [Operand(f"state_in{n}", type, "source") for n, type in fields]
         if self.writes_state:
             at_target = [Operand(f"state_out{n}", type, "result") for n, type in fields]
-        return *sources, *at_target
-
-    @property
-    def state(self) -> tuple[Type, ...]:
-        return self.rule.state
-
-    @property
-    def idempotent(self) -> bool:
-        return self.rule.idempotent
-
-    @property
-    def code_size(self) -> int:
-        return self.rule.code_size
-
-    @property
-    def numbering(self) -> str | None:
-        return self.rule.numbering
-
-    @property
-    def largest_index(self) -> int:
-        return self.rule.largest_index
-
-    @property
-    def needs_windows(self) -> bool:
-        return self.rule.needs_windows
-
-    def identity(self, builder: Builder) -> State:
-        return self.rule.identity(builder)
+        return *sources, *at_target, *uniforms
 
     def read(self, site: Site) -> State:
         if not self.reads_state:
             return self.rule.read(site)
         return tuple(site.load(f"state_in{n}") for n in range(len(self.state)))
 
-    def mask(self, state: State, valid: Value) -> State:
-        return self.rule.mask(state, valid)
-
-    def offset_index(self, state: State, offset: Number) -> State:
-        return self.rule.offset_index(state, offset)
-
     def combine(self, a: State, b: State) -> State:
         return self.rule.combine(a, b) if self.ordered else self.merge(a, b)
-
-    def merge(self, a: State, b: State) -> State:
-        return self.rule.merge(a, b)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         if not self.writes_state:

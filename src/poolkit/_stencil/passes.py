@@ -136,7 +136,7 @@ def _partial_pass(
     )
     sources = read or [_in_place(stencil, operand) for operand in stencil.sources]
     at_target = written or [_in_place(stencil, operand) for operand in stencil.at_target]
-    operands = sources + at_target
+    operands = sources + at_target + [_in_place(stencil, each) for each in stencil.uniforms]
     strided = [
         replace(
             each,

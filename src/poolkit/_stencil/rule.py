@@ -19,11 +19,12 @@ class Operand(NamedTuple):
     source: read at each tap.
     pointwise, result, update: at the target, and read, written, or both.
     indexed: read and written where the rule likes, on one lane.
+    uniform: read at a source or a target alike, since it is constant along the pooled axes.
     """
 
     name: str
     type: Type
-    role: Literal["source", "pointwise", "result", "update", "indexed"]
+    role: Literal["source", "pointwise", "result", "update", "indexed", "uniform"]
 
     @property
     def size(self) -> int:
@@ -32,6 +33,14 @@ class Operand(NamedTuple):
     @property
     def is_source(self) -> bool:
         return self.role == "source"
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.role == "uniform"
+
+    @property
+    def is_at_target(self) -> bool:
+        return not (self.is_source or self.is_uniform)
 
     @property
     def is_written(self) -> bool:
@@ -44,6 +53,10 @@ def source(name: str, dtype: DType) -> Operand:
 
 def pointwise(name: str, dtype: DType) -> Operand:
     return Operand(name, storage(dtype), "pointwise")
+
+
+def uniform(name: str, dtype: DType) -> Operand:
+    return Operand(name, storage(dtype), "uniform")
 
 
 @dataclass(frozen=True)

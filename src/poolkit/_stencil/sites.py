@@ -1,6 +1,7 @@
 """The elements that a kernel visits, and how it reads and writes their operands."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from poolkit._ir.pointer import Pointer
@@ -8,6 +9,7 @@ from poolkit._ir.values import Number, Value, all_of, lanes_of
 
 from .access import Window
 from .frame import Frame
+from .rule import Operand
 from .stencil import Stencil
 
 
@@ -38,7 +40,18 @@ class Operands:
         operand, stride = self.stencil.operands[index], self.stencil.dims[-1].strides[index]
         repeats = isinstance(stride, int) and stride == 0
         lanes = 1 if repeats else lanes_of(at[-1].coordinate)
+        if operand.is_uniform:
+            return self.load_uniform(operand, at, lanes)
         return self.locate(name, at, lanes).load(operand.type.times(lanes))
+
+    def load_uniform(self, operand: Operand, at: Sequence[Index], lanes: int) -> Value:
+        """A load that counts as a pure expression, so all taps of a tile share it."""
+        builder, type = self.frame.builder, operand.type.times(lanes)
+        pointer = Operands.locate(self, operand.name, at, lanes)
+        align = min(pointer.align, type.size & -type.size)
+        builder.check_access(pointer.value, pointer.space, type.size, align, writes=False)
+        template = f"load {type}, {{0.type}} {{0.name}}, align {align}, !invariant.load !0"
+        return builder.pure(type, template, pointer.value)
 
     def store(self, at: Sequence[Index], results: dict[str, Value]) -> None:
         builder, lanes = self.frame.builder, lanes_of(at[-1].coordinate)
@@ -56,12 +69,20 @@ class Site:
     def __init__(self, operands: Operands, at: Sequence[Index]) -> None:
         self._operands, self._loaded = operands, dict[str, Value]()
         self.at, self.frame, self.builder = at, operands.frame, operands.frame.builder
+        self._changes: dict[str, Callable[[Value], Value]] = {}
 
     def load(self, name: str) -> Value:
         """An operand's bits."""
         if name not in self._loaded:
             self._loaded[name] = self._operands.load(name, self.at)
-        return self._loaded[name]
+        bits = self._loaded[name]
+        return self._changes[name](bits) if name in self._changes else bits
+
+    def through(self, name: str, change: Callable[[Value], Value]) -> "Site":
+        """The same site, at which an operand's bits pass through `change` as they are loaded."""
+        view = copy.copy(self)
+        view._changes = self._changes | {name: change}
+        return view
 
     def pointer(self, name: str) -> Pointer:
         """Where an operand's element is."""

@@ -141,8 +141,9 @@ class Stencil:
 
     @cached_property
     def traffic(self) -> int:
-        """The bytes of all its operands."""
-        return sum(math.prod(self.shape(operand)) * operand.size for operand in self.operands)
+        """The bytes of its operands, but for the few of the uniform ones."""
+        moved = [*self.sources, *self.at_target]
+        return sum(math.prod(self.shape(operand)) * operand.size for operand in moved)
 
     def why_not_contiguous(
         self, operands: Sequence[Operand], depth: int = 1, repeats: bool = False
@@ -154,6 +155,8 @@ class Stencil:
         for operand in operands:
             if operand.role == "indexed":
                 return f"{operand.name} is scattered"
+            if operand.is_uniform and self.strides(operand.name)[-1] in (0, operand.size):
+                continue
             strides, shape = self.strides(operand.name)[-depth:], self.shape(operand)[-depth:]
             run = dense_strides(shape, range(depth), operand.size)
             if tuple(strides) != run and (any(strides) or operand.is_written or not repeats):
@@ -166,22 +169,31 @@ class Stencil:
 
     @cached_property
     def at_target(self) -> list[Operand]:
-        return [operand for operand in self.operands if not operand.is_source]
+        return [operand for operand in self.operands if operand.is_at_target]
+
+    @cached_property
+    def uniforms(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand.is_uniform]
 
     def canonicalised(self) -> "Stencil":
         """The same pass with the fewest dimensions, of which the first is not pooled.
 
         That one's size is always an argument of the kernel, and an innermost stride that is dense
-        or 0 is always a constant.
+        or 0 is always a constant, as is any stride of 0 of a uniform operand.
         """
         dims = [dim for dim in self.dims if dim.pooled or dim.access or dim.targets > 1]
         sizes = [operand.size for operand in self.operands]
         dense = tuple(sizes)
         for dim, each in reversed(list(enumerate(dims))):
             # The stride of a single element is free; as if dense, it blocks no merge or schedule.
-            choices = zip(self.operands, each.strides, dense, strict=True)
-            strides = tuple(a if each.extent(operand) > 1 else b for operand, a, b in choices)
-            dims[dim] = replace(each, strides=strides)
+            strides = [
+                stride if each.extent(operand) > 1 else packed
+                for operand, stride, packed in zip(self.operands, each.strides, dense, strict=True)
+            ]
+            for index, operand in enumerate(self.operands):
+                if operand.is_uniform:
+                    strides[index] = each.strides[index] or Static(0)
+            dims[dim] = replace(each, strides=tuple(strides))
             dense = self._strides_past(dims[dim])
         for dim in reversed(range(len(dims) - 1)):
             if merged := self._merged(dims[dim], dims[dim + 1]):
@@ -210,6 +222,11 @@ class Stencil:
         """The strides that a dimension has if it lies densely just outside `dim`."""
         pairs = zip(self.operands, dim.strides, strict=True)
         return tuple(stride * dim.extent(operand) for operand, stride in pairs)
+
+    def continues(self, outer: Dim, inner: Dim) -> bool:
+        """Whether in every source and uniform operand `outer` lies densely around `inner`."""
+        strides = zip(self.operands, outer.strides, self._strides_past(inner), strict=True)
+        return all(stride == past for operand, stride, past in strides if not operand.is_at_target)
 
     def _merged(self, outer: Dim, inner: Dim) -> Dim | None:
         """Two neighbouring dimensions as one, if both are unpooled or both pooled whole."""

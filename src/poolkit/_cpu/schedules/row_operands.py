@@ -119,6 +119,14 @@ class RowOperands(Operands):
         pointer = start.step(at[self.row.dim_index].position, self.row.channels * operand.size)
         return pointer.load(operand.type.times(self.lanes))
 
+    def _uniform(self, operand: Operand, at: Sequence[Index]) -> Value:
+        """One element, or each channel's in the lanes of that channel."""
+        stride = self.stencil.strides(operand.name)[-1]
+        if self.row.channels == 1 or stride == 0:
+            return self.load_uniform(operand, at, 1)
+        channels = self.load_uniform(operand, at, self.row.channels)
+        return shuffle([channels], [lane % self.row.channels for lane in range(self.lanes)])
+
     def _target(self, operand: Operand, at: Sequence[Index]) -> Pointer:
         cell_bytes = self.cell * self.row.channels * operand.size
         return self.row_start(operand.name, at).step(self.first, cell_bytes)
@@ -135,6 +143,8 @@ class RowOperands(Operands):
         operand = self.stencil.operand(name)
         if operand.is_source:
             return self.load_source(operand, at)
+        if operand.is_uniform:
+            return self._uniform(operand, at)
         pointer, type = self._target(operand, at), operand.type.times(self.lanes * self.cell)
         (vector,) = self.frame.builder.choose(
             self._is_full,

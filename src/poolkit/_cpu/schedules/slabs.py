@@ -52,6 +52,7 @@ def _is_worth_transposing(stencil: Stencil, lanes: int) -> bool:
     element = stencil.rule.state_bytes + sum(operand.size for operand in stencil.operands)
     return (
         bool(row.access and row.access.periodic)
+        and not stencil.uniforms
         and _overlaps_by(stencil, _TRANSPOSING_OVERLAP)
         and max(row.sources, row.targets) <= _NARROW_VECTORS * lanes
         and stencil.dims[0].targets >= lanes

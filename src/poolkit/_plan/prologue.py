@@ -1,0 +1,211 @@
+"""The passes of a pool with a prologue: the plain pool's, on buffers that wrap their rules."""
+
+import functools
+import math
+
+from poolkit._ir.convert import arithmetic, float_dtype
+from poolkit._ir.values import F32, F64, Type
+from poolkit._problem.activations import Activation
+from poolkit._problem.dtypes import DType
+from poolkit._problem.jobs import Backward, Forward, Select
+from poolkit._problem.layout import innermost
+from poolkit._problem.problem import Problem
+from poolkit._problem.prologue import FusedBackward, FusedForward
+from poolkit._rules.batch_norm import NormCoefficients, NormGradients
+from poolkit._rules.elementwise import Copy
+from poolkit._rules.moments import Moments
+from poolkit._rules.prologue import Chained, Clipped, OperandGradients, Transform, Transformed
+from poolkit._rules.sums import Sum
+from poolkit._stencil.rule import Output
+
+from .lowering import in_order, lower
+from .program import Buffer, Buffers, Fusion, Program
+
+# With more windows over an element, a gradient has schedules of its own, which take no wrapper.
+_MOST_CHAINED_OVERLAP = 9
+
+# Measured on Zen 5. The first admits 3 x 3 x 3 windows at stride 2, and the second 5 x 5 at 1.
+_MOST_SMOOTH_OVERLAP = 8
+_MOST_PLANE_OVERLAP = 27
+
+
+@lower.register
+def _forward(job: FusedForward, program: Program, buffers: Buffers) -> None:
+    problem, prologue, x = job.problem, job.prologue, buffers["x"]
+    if prologue.needs_moments:
+        outputs = [Output(name, dtype) for name, _, dtype in prologue.statistics(problem.dtype)]
+        rule = Moments(problem.dtype, _total(problem.dtype), *outputs)
+        program.reduce(rule, problem.shape, buffers["mean"].layout.shape, **buffers)
+    operands = _operands(job, program, buffers)
+
+    def pool(plain: Forward, activation: Activation | None, y: Buffer) -> None:
+        pooled = _transformed(x, activation, operands)
+        if _is_cheaper_apart(problem, program, activation, operands):
+            stored = program.temporary(problem.shape, problem.dtype)
+            program.map(Copy(problem.dtype), problem.shape, x=pooled, y=stored)
+            pooled = stored
+        lower(plain, program, buffers | {"x": pooled, "y": y})
+
+    if not prologue.clips_results(problem):
+        pool(Forward(problem, job.indices, job.train), prologue.activation, buffers["y"])
+        return
+    if job.indices:  # among clipped elements, an index names the first
+        pool(Forward(problem, job.indices), prologue.activation, buffers["y"])
+    if job.train or not job.indices:
+        assert prologue.activation
+        clip = functools.partial(Clipped, dtype=problem.dtype, activation=prologue.activation)
+        pool(
+            Forward(problem, train=job.train), None, buffers["y"]._replace(fusion=Fusion(clip, {}))
+        )
+
+
+def _is_cheaper_apart(
+    problem: Problem, program: Program, activation: Activation | None, operands: Buffers
+) -> bool:
+    """Whether windows overlap so much that the prologue should be a pass of its own.
+
+    Each tile that reads an element transforms it anew, which is costly for an exponential. And
+    with channels first, operands keep a CPU from laying small planes side by side in its vectors.
+    """
+    if activation and not activation.clips and _overlap(problem) > _MOST_SMOOTH_OVERLAP:
+        return True
+    channels_first = innermost(problem.shape, program.order) in problem.dims
+    on_cpu = not program.device.target.is_gpu
+    return bool(operands) and channels_first and on_cpu and _overlap(problem) > _MOST_PLANE_OVERLAP
+
+
+def _overlap(problem: Problem) -> int:
+    """About how many windows share an element."""
+    return math.prod(axis.overlap for axis in problem.axes)
+
+
+@lower.register
+def _backward(job: FusedBackward, program: Program, buffers: Buffers) -> None:
+    problem, dx, x = job.problem, buffers["dx"], buffers.get("x")
+    operands = _operands(job, program, buffers)
+    buffers = buffers | {"dy": in_order(program, buffers["dy"])}
+    plain = {spec.name: buffers[spec.name] for spec in Backward(problem).inputs}
+    if "x" in plain:
+        plain["x"] = _transformed(plain["x"], job.activation, operands)
+    transform = _transform(problem.dtype, job.activation, operands)
+    chain = operands | ({"input": x} if x else {})
+
+    def chained(name: str) -> Buffer:
+        moments = job.prologue.needs_moments
+        wrap = functools.partial(Chained, name=name, transform=transform, moments=moments)
+        return dx._replace(fusion=Fusion(wrap, chain))
+
+    sums_left = job.needs_sums
+    if sums_left and _has_few_winners(job):
+        won = program.temporary(problem.out_shape, problem.dtype)
+        lower(Select(problem), program, buffers | {"y": won})
+        sources = {"gradient": buffers["dy"], "x": won, "winners": buffers["winners0"]}
+        chain |= _add_sums(job, program, buffers, transform, operands | sources)
+        sums_left = False
+    changes = bool(transform.activation or transform.scale)
+    crowded = _overlap(problem) > _MOST_CHAINED_OVERLAP
+    if changes and not (sums_left or crowded):
+        lower(Backward(problem), program, plain | {"dx": chained("dx")})
+        return
+    # The gradient of the pooled elements waits in dx, so it needs no memory of its own.
+    lower(Backward(problem), program, plain | {"dx": dx})
+    if sums_left:
+        sources = {"gradient": dx, "x": buffers["x"]}
+        chain |= _add_sums(job, program, buffers, transform, operands | sources)
+    if changes:
+        program.map(Copy(problem.dtype), problem.shape, x=dx, y=chained("y"))
+
+
+def _total(dtype: DType) -> Type:
+    """The type of a sum over a whole batch. Its parts are short enough for 16-bit elements."""
+    return F32 if dtype.bits == 16 else F64
+
+
+def _has_few_winners(job: FusedBackward) -> bool:
+    """Whether one array names all the elements that have a gradient, and they are the fewer."""
+    problem = job.problem
+    few = 2 * math.prod(problem.out_shape) <= math.prod(problem.shape)
+    return few and problem.residual == "winners" and len(problem.axis_groups()) == 1
+
+
+def _operands(job: FusedForward | FusedBackward, program: Program, buffers: Buffers) -> Buffers:
+    """The "scale" and "shift" that x gets, if any, laid out so that vectors can load them."""
+    prologue, dtype = job.prologue, job.problem.dtype
+    if not prologue.norm:
+        return {name: _contiguous(program, buffers[name]) for name, _, _ in prologue.operands}
+    shape, joint = prologue.norm.shape, float_dtype(arithmetic(dtype))
+    scale, shift = (program.temporary(shape, joint) for _ in range(2))
+    outputs = Output("joint_scale", joint), Output("joint_shift", joint)
+    rule = NormCoefficients(prologue.norm.eps, _norm_inputs(job), outputs)
+    program.map(rule, shape, joint_scale=scale, joint_shift=shift, **buffers)
+    return {"scale": scale, "shift": shift}
+
+
+def _norm_inputs(job: FusedForward | FusedBackward) -> tuple[tuple[str, DType], ...]:
+    specs = *job.prologue.statistics(job.problem.dtype), *job.prologue.operands
+    return tuple((spec.name, spec.dtype) for spec in specs)
+
+
+def _contiguous(program: Program, operand: Buffer) -> Buffer:
+    shape, strides, dtype = operand.layout
+    inner = innermost(shape, program.order)
+    if inner is None or strides[inner] in (0, dtype.size):
+        return operand
+    copy = program.temporary(shape, dtype)
+    program.map(Copy(dtype), shape, x=operand, y=copy)
+    return copy
+
+
+def _transform(dtype: DType, activation: Activation | None, operands: Buffers) -> Transform:
+    dtypes = {name: operand.layout.dtype for name, operand in operands.items()}
+    return Transform(dtype, activation, **dtypes)
+
+
+def _transformed(x: Buffer, activation: Activation | None, operands: Buffers) -> Buffer:
+    if not (activation or operands):
+        return x
+    transform = _transform(x.layout.dtype, activation, operands)
+    return x._replace(fusion=Fusion(functools.partial(Transformed, transform=transform), operands))
+
+
+def _add_sums(
+    job: FusedBackward, program: Program, buffers: Buffers, transform: Transform, read: Buffers
+) -> Buffers:
+    """Add the passes of the operands' gradients, and give what `Chained` needs of a norm's."""
+    norm, total = job.prologue.norm, _total(transform.dtype)
+    wanted = {spec.name: buffers[spec.name] for spec in job.outputs[1:]}
+    shapes = [norm.shape] if norm else [spec.shape for spec in job.prologue.operands]
+    shape = tuple(map(max, zip(*shapes, strict=True)))
+    sums = wanted
+    if norm or len(set(shapes)) > 1:
+        sums = {name: program.temporary(shape, float_dtype(total)) for name in ("dscale", "dshift")}
+    outputs = tuple(Output(name, buffer.layout.dtype) for name, buffer in sums.items())
+    winners = read["winners"].layout.dtype if "winners" in read else None
+    rule = OperandGradients(transform, total, outputs, winners)
+    program.reduce(rule, read["x"].layout.shape, shape, **read, **sums)
+    if norm:
+        return _add_norm_gradients(job, program, buffers, sums)
+    if sums is not wanted:  # each operand lacks dimensions that the other has
+        for name, result in wanted.items():
+            rest = Sum(float_dtype(total), F64, Output("y", result.layout.dtype))
+            program.reduce(rest, shape, result.layout.shape, x=sums[name], y=result)
+    return {}
+
+
+def _add_norm_gradients(
+    job: FusedBackward, program: Program, buffers: Buffers, sums: Buffers
+) -> Buffers:
+    norm, joint = job.prologue.norm, float_dtype(arithmetic(job.problem.dtype))
+    assert norm
+    names = ("slope", "intercept") if job.prologue.needs_moments else ()
+    line = {name: program.temporary(norm.shape, joint) for name in names}
+    results = {spec.name: buffers[spec.name] for spec in job.outputs[1:]} | line
+    sums = {f"joint_{name}": buffer for name, buffer in sums.items()}
+    rule = NormGradients(
+        norm.eps,
+        (*_norm_inputs(job), *[(name, buffer.layout.dtype) for name, buffer in sums.items()]),
+        tuple(Output(name, buffer.layout.dtype) for name, buffer in results.items()),
+        count=math.prod(job.problem.shape) / math.prod(norm.shape),
+    )
+    program.map(rule, norm.shape, **buffers, **sums, **line)
+    return line

@@ -1,0 +1,198 @@
+"""The prologue's arithmetic, and the wrappers that add it and its gradient to any other rule."""
+
+from dataclasses import dataclass
+
+from poolkit._ir.builder import State
+from poolkit._ir.convert import arithmetic, narrow, storage, widen
+from poolkit._ir.elementary import multiply_add
+from poolkit._ir.values import Type, Value, compare, equal, select
+from poolkit._problem.activations import Activation
+from poolkit._problem.dtypes import DType
+from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source, uniform
+from poolkit._stencil.sites import Site
+from poolkit._stencil.wrapper import Wrapper
+
+from .activations import activate, activation_gradient
+
+# An exponential's code, as a multiple of a sum's.
+_SMOOTH_CODE_SIZE = 3
+
+
+@dataclass(frozen=True)
+class Transform:
+    """`activation(x * scale + shift)` for elements of `dtype`, given the operands' types."""
+
+    dtype: DType
+    activation: Activation | None = None
+    scale: DType | None = None
+    shift: DType | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        dtypes = {"scale": self.scale, "shift": self.shift}
+        return tuple(uniform(name, dtype) for name, dtype in dtypes.items() if dtype)
+
+    @property
+    def code_size(self) -> int:
+        return _SMOOTH_CODE_SIZE if self.activation and not self.activation.clips else 1
+
+    def _operand(self, site: Site, name: str, dtype: DType) -> Value:
+        return widen(site.load(name), dtype).to(arithmetic(self.dtype))
+
+    def scaled(self, number: Value, site: Site) -> Value:
+        return number * self._operand(site, "scale", self.scale) if self.scale else number
+
+    def _affine(self, x: Value, site: Site) -> Value:
+        if not self.shift:
+            return self.scaled(x, site)
+        shift = self._operand(site, "shift", self.shift)
+        if not self.scale:
+            return x + shift
+        return multiply_add(x, self._operand(site, "scale", self.scale), shift)
+
+    def applied(self, bits: Value, site: Site) -> Value:
+        """The bits of the element that is pooled, from those of x."""
+        number = self._affine(widen(bits, self.dtype), site)
+        return narrow(activate(self.activation, number) if self.activation else number, self.dtype)
+
+    def before_activation(self, gradient: Value, x: Value, site: Site) -> Value:
+        """The gradient of `x * scale + shift`, from that of the element that was pooled."""
+        if not self.activation:
+            return gradient
+        number = self._affine(x, site)
+        if self.activation.clips:  # judged as it was pooled, which is rounded
+            rounded = widen(narrow(number, self.dtype), self.dtype)
+            return activation_gradient(self.activation, gradient, rounded)
+        # An element that took no part, such as a skipped NaN, has no gradient whatever its slope.
+        sloped = activation_gradient(self.activation, gradient, number)
+        return select(equal(gradient, 0), 0, sloped)
+
+
+@dataclass(frozen=True)
+class Transformed(Wrapper):
+    """`rule`, which sees each element of its operand "x" transformed."""
+
+    transform: Transform
+
+    @property
+    def added(self) -> tuple[Operand, ...]:
+        return self.transform.operands
+
+    @property
+    def code_size(self) -> int:
+        return max(self.rule.code_size, self.transform.code_size)
+
+    def _view(self, site: Site) -> Site:
+        return site.through("x", lambda bits: self.transform.applied(bits, site))
+
+    def read(self, site: Site) -> State:
+        return self.rule.read(self._view(site))
+
+    def pointwise(self, site: Site) -> State:
+        return self.rule.pointwise(self._view(site))
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        return self.rule.finish(state, self._view(site))
+
+
+@dataclass(frozen=True)
+class Clipped(Wrapper):
+    """A selecting `rule` whose result "y" is clipped. A clipped result has no winner."""
+
+    dtype: DType
+    activation: Activation
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        results = self.rule.finish(state, site)
+        y = widen(results["y"], self.dtype)
+        results["y"] = narrow(activate(self.activation, y), self.dtype)
+        if "winners" in results:
+            slope = activation_gradient(self.activation, site.builder.constant(y.type, 1), y)
+            results["winners"] = select(slope > 0, results["winners"], -1)
+        return results
+
+
+@dataclass(frozen=True)
+class Chained(Wrapper):
+    """A `rule` that writes the pooled elements' gradient to `name`, followed by the chain rule.
+
+    It reads x as "input". With `moments`, x also has a gradient through its own statistics, which
+    is `slope * x + intercept`.
+    """
+
+    name: str
+    transform: Transform
+    moments: bool
+
+    @property
+    def _reads_input(self) -> bool:
+        return self.moments or bool(self.transform.activation)
+
+    @property
+    def added(self) -> tuple[Operand, ...]:
+        dtype = self.transform.dtype
+        x = [pointwise("input", dtype)] if self._reads_input else []
+        line = [Operand(name, arithmetic(dtype), "uniform") for name in ("slope", "intercept")]
+        return *x, *self.transform.operands, *(line if self.moments else [])
+
+    @property
+    def code_size(self) -> int:
+        return max(self.rule.code_size, self.transform.code_size)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        transform, dtype = self.transform, self.transform.dtype
+        gradient = widen(self.rule.finish(state, site)[self.name], dtype)
+        if self._reads_input:
+            x = widen(site.load("input"), dtype)
+            gradient = transform.before_activation(gradient, x, site)
+        gradient = transform.scaled(gradient, site)
+        if self.moments:
+            gradient += multiply_add(x, site.load("slope"), site.load("intercept"))
+        return {self.name: narrow(gradient, dtype)}
+
+
+@dataclass(frozen=True)
+class OperandGradients(Rule):
+    """The sums of g * x and of g, where g is the gradient of `x * scale + shift`.
+
+    "gradient" holds that of the pooled elements. With `winners`, the sources are a selecting
+    pool's outputs, "x" has the elements that won, and an output with no winner adds nothing.
+    """
+
+    transform: Transform
+    total: Type
+    outputs: tuple[Output, ...]
+    """Any of "dscale" and "dshift"."""
+    winners: DType | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        dtype = self.transform.dtype
+        winners = [source("winners", self.winners)] if self.winners else []
+        results = [output.operand for output in self.outputs]
+        uniforms = self.transform.operands if self.transform.activation else ()
+        return source("gradient", dtype), source("x", dtype), *winners, *results, *uniforms
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return self.total, self.total
+
+    @property
+    def code_size(self) -> int:
+        return self.transform.code_size
+
+    def read(self, site: Site) -> State:
+        gradient, x = (widen(site.load(name), self.transform.dtype) for name in ("gradient", "x"))
+        if self.winners:
+            none = site.builder.constant(storage(self.winners), -1)
+            gradient = select(compare("ne", site.load("winners"), none), gradient, 0)
+        gradient = self.transform.before_activation(gradient, x, site)
+        x = select(equal(gradient, 0), 0, x)  # or a skipped NaN would spoil the sum
+        return gradient.to(self.total) * x.to(self.total), gradient.to(self.total)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        totals = dict(zip(("dscale", "dshift"), state, strict=True))
+        results: dict[str, Value] = {}
+        for output in self.outputs:
+            results |= output.write(totals[output.name], site)
+        return results
