@@ -193,7 +193,7 @@ class Training:
 class Fused:
     """A bound `FusedForward`, and the calls of its gradient.
 
-    Its inputs are x and the operands, which may lack leading dimensions.
+    Any input but x may lack dimensions of size 1, which moves none of its elements.
     """
 
     def __init__(
@@ -203,22 +203,13 @@ class Fused:
         out: Array | None = None,
         order: Order | None = None,
     ) -> None:
-        self.job, self._shapes = job, [spec.shape for spec in job.inputs]
-        self.forward = Call(job, self._expanded(inputs), out, order)
+        self.job, self.forward = job, Call(job, expanded(job, inputs), out, order)
         self._backwards: BoundedCache[Hashable, Call] = BoundedCache(16)
-
-    def _expanded(self, inputs: Sequence[Array]) -> list[Array]:
-        pairs = zip(inputs, self._shapes, strict=True)
-        return [each if each.ndim == len(shape) else each.reshape(shape) for each, shape in pairs]
-
-    def __call__(self, inputs: Sequence[Array], out: Array | None = None) -> list[Array]:
-        return self.forward(self._expanded(inputs), out)
 
     def vjp(self, inputs: Sequence[Array]) -> tuple[Any, Callable[..., Any]]:
         """The results for adopted inputs, and `backward(dy, *, out=None)`."""
         shapes, adapter = [each.shape for each in inputs[1:]], self.forward.adapter
-        inputs, gradient = self._expanded(inputs), self.job.gradient()
-        outputs = self.forward(inputs)
+        gradient, outputs = self.job.gradient(), self.forward(inputs)
         kept = self.job.kept(gradient, [*inputs, *outputs])
 
         def backward(dy: Array, *, out: Array | None = None) -> Any:
@@ -242,7 +233,8 @@ class Fused:
         call = self._backwards.get(key)
         if call is None:
             check_device(adapter.gpu(inputs[0]), "dy", self.forward.gpu, "x")
-            call = self._backwards.keep(key, Call(gradient, inputs, out, self.forward.order))
+            call = Call(gradient, expanded(gradient, inputs), out, self.forward.order)
+            self._backwards.keep(key, call)
         dx, *others = call(inputs, out)
         if 0 in dx.shape:
             for each in others:
@@ -256,6 +248,15 @@ class Fused:
         fresh = [dense(spec.shape, forward.order, spec.dtype) for spec in gradient.outputs]
         used = y, *self.job.kept(gradient, forward.layouts), *fresh
         return plan_for(gradient, [each.strides for each in used], forward.gpu, align)
+
+
+def expanded(job: Job, inputs: Sequence[Array]) -> list[Array]:
+    """Views of a job's inputs, in which all but the first have the dimensions of size 1 too."""
+    views = list(inputs)
+    for number, (array, spec) in enumerate(zip(inputs, job.inputs, strict=True)):
+        if number and [n for n in array.shape if n != 1] == [n for n in spec.shape if n != 1]:
+            views[number] = array.reshape(spec.shape) if array.ndim != len(spec.shape) else array
+    return views
 
 
 def check_kind(adapter: Adapter, array: Any, name: str, like: str) -> None:

@@ -125,7 +125,7 @@ class Pool:
         if _is_taken_over(x, operands):
             return adapter.fused(self, x, operands, out)
         fused, inputs = self._fused(x, operands, out)
-        return fused.job.results(fused(inputs, out))
+        return fused.job.results(fused.forward(inputs, out))
 
     def _fused(
         self, x: Array, operands: Mapping[str, Array], out: Array | None = None, train: bool = False

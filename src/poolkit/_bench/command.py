@@ -1,6 +1,7 @@
 """`python -m poolkit bench`."""
 
 import argparse
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,16 @@ from .devices import harness_for, need
 from .rows import LAYOUTS, Row, layer_rows, parse_layer
 from .runner import PASSES, Runner
 
-SUITES = ("workloads", "images", "random", "kernelbench", "enabled", "models", "overheads")
+SUITES = (
+    "workloads",
+    "images",
+    "random",
+    "kernelbench",
+    "enabled",
+    "fusion",
+    "models",
+    "overheads",
+)
 
 _ROWS_WORTH_PROCESSES = 20
 _MOST_JOBS = 12
@@ -61,7 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--count", type=_count, default=20, help="layers in the random suite")
     parts = list(overheads.PARTS)
     add("--parts", type=_words(parts), help=f"of the overheads suite: {', '.join(parts)}")
-    add("--ways", type=_words(None), help="of the models suite: enable (the default), convert")
+    add(
+        "--ways", type=_words(None), help="of the models suite: enable (the default), convert, fuse"
+    )
     add = parser.add_argument_group("how").add_argument
     add(
         "--peers",
@@ -145,7 +157,7 @@ def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
         raise ValueError(f"--layer takes the place of a suite, but {options.suite} is named too")
     suite = "layer" if options.layer and options.suite == "workloads" else options.suite
     device = options.device
-    if suite in ("enabled", "models"):
+    if suite in ("enabled", "fusion", "models"):
         need("torch", "torch", f"the {suite} suite")
         if options.numpy:
             raise ValueError(f"--numpy is given, but the {suite} suite is of PyTorch")
@@ -153,6 +165,9 @@ def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
         harness_for(device, options.rounds, tensors=True)  # which refuses a missing GPU
         results = report.new(suite, device, machine.describe(gpus=device == "cuda"), [])
         return results, _show_progress(_fill_models(results, options), options)
+    if suite == "fusion":
+        results = report.new(suite, device, machine.describe(gpus=device == "cuda"), [])
+        return results, _show_progress(_fill_fusion(results, options), options)
     rows = _rows(suite, options)
     tensors = device == "cuda" or not (options.numpy or find_spec("torch") is None)
     asked = options.peers + ["torch.compile"] * options.compile
@@ -193,6 +208,24 @@ def _fill_models(results: report.Report, options: argparse.Namespace) -> Iterato
     for number, done in enumerate(models.run(names, settings, options.jobs or 1), 1):
         results["models"] += done
         yield f"[{number}/{len(names)}] {done[0]['name']}"
+
+
+def _fill_fusion(results: report.Report, options: argparse.Namespace) -> Iterator[str]:
+    from . import fusion  # which imports PyTorch
+
+    harness = harness_for(options.device, options.rounds, tensors=True)
+    if options.threads:
+        harness.set_threads(options.threads)
+    dtypes = options.dtypes or ["float32", *["bfloat16"] * (options.device == "cuda")]
+    if not all(DTYPES[dtype].is_float for dtype in dtypes):
+        raise ValueError(f"--dtypes is {','.join(dtypes)}, but the fusion suite takes only floats")
+    peers = ["torch"] * ("none" not in options.peers) + ["torch.compile"] * options.compile
+    names = results["contenders"] = ["poolkit", fusion.APART, *peers]
+    chains, passes = _filtered(list(fusion.CHAINS), options.filter), options.passes or PASSES
+    rows = list(itertools.product(chains, options.layouts or LAYOUTS, dtypes))
+    for number, (name, layout, dtype) in enumerate(rows, 1):
+        results["results"] += fusion.run(harness, name, layout, dtype, options.batch, names, passes)
+        yield f"[{number}/{len(rows)}] {name} {layout} {dtype}"
 
 
 def _fill_rows(

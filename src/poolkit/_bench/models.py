@@ -15,6 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import poolkit.torch
+from poolkit.torch._backend import backend
 
 from .networks import NETWORKS
 from .report import BASELINE, ModelResult
@@ -25,16 +26,21 @@ _REPEATS = 3
 
 
 class Way(NamedTuple):
-    """A way into poolkit: what is done to the model, and the context in which it runs."""
+    """A way into poolkit: what is done to the model, and the context in which it runs.
+
+    A way with a `backend` of `torch.compile` has that alone when the model is compiled.
+    """
 
     change: Callable[[Any], Any] = lambda model: model
     context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    backend: Callable[..., Any] | None = None
 
 
 WAYS = {
     BASELINE: Way(),
     "enable": Way(context=poolkit.torch.enabled),
     "convert": Way(poolkit.torch.convert),
+    "fuse": Way(poolkit.torch.fuse, poolkit.torch.enabled, backend),
 }
 
 
@@ -57,10 +63,13 @@ class _Step:
     """
 
     def __init__(self, model: Any, x: torch.Tensor, way: Way, trains: bool, compiled: bool) -> None:
+        if compiled and way.backend:
+            way = Way(backend=way.backend)
         model = way.change(copy.deepcopy(model).train(trains))
         if x.is_cuda and not trains:
             model, x = model.bfloat16(), x.bfloat16()
-        self._forward = functools.partial(torch.compile(model) if compiled else model, x)
+        forward = torch.compile(model, backend=way.backend or "inductor") if compiled else model
+        self._forward = functools.partial(forward, x)
         self._context, self._on_gpu = way.context, x.is_cuda
         self._optimiser = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
         self._run = self._train if trains else torch.no_grad()(self._forward)

@@ -1,7 +1,7 @@
 """From a job and its arrays' strides to kernels that are ready to launch."""
 
 # These register their jobs with `lower`.
-from . import activations, plane_indices, prologue, unpooling  # noqa: F401
+from . import activations, plane_indices, prologue, pyramid, unpooling  # noqa: F401
 from .plan import Plan
 
 __all__ = ["Plan"]

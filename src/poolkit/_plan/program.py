@@ -42,6 +42,13 @@ class Buffer(NamedTuple):
     layout: Layout
     fusion: Fusion | None = None
 
+    def part(self, dim: int, number: int, count: int) -> "Buffer":
+        """One of `count` equal parts of the array along a dimension."""
+        shape, strides, _ = self.layout
+        size = shape[dim] // count
+        ref = replace(self.ref, offset=self.ref.offset + number * size * strides[dim])
+        return Buffer(ref, self.layout._replace(shape=(*shape[:dim], size, *shape[dim + 1 :])))
+
     def stride(self, dim: int, uniform: bool) -> int:
         """A `uniform` operand is broadcast along the dimensions in which it has one element."""
         return 0 if uniform and self.layout.shape[dim] == 1 else self.layout.strides[dim]
@@ -169,7 +176,8 @@ class Program:
             )
             for dim in self.order
         )
-        return Stencil(rule, dims, tuple(buffer.ref for buffer, _ in used), self._align)
+        refs = tuple(buffer.ref for buffer, _ in used)
+        return Stencil(rule, dims, refs, math.gcd(self._align, *[ref.offset for ref in refs]))
 
 
 def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:

@@ -54,13 +54,15 @@ class Prologue:
     norm: Norm | None = None
 
     @staticmethod
-    def of(activation: str | None, operands: Sequence[Spec], problem: Problem) -> "Prologue":
+    def of(
+        activation: str | None, operands: Sequence[Spec], problem: Problem, norm: Norm | None = None
+    ) -> "Prologue":
         """The prologue of a user's arguments, whose shapes have yet to be broadcast."""
         if not problem.dtype.is_float:
             name = operands[0].name if operands else "activation"
             raise TypeError(f"x has dtype {problem.dtype}, but must be a float if {name} is given")
         expanded = tuple(_checked(spec, problem) for spec in operands)
-        return Prologue(ACTIVATIONS[activation] if activation else None, expanded)
+        return Prologue(ACTIVATIONS[activation] if activation else None, expanded, norm)
 
     @property
     def activation_name(self) -> str | None:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from poolkit._ir.builder import State
+from poolkit._ir.convert import narrow, widen
 from poolkit._ir.values import Type, Value
 from poolkit._problem.dtypes import DType
 from poolkit._stencil.rule import Operand, Output, Rule, pointwise
 from poolkit._stencil.sites import Site
+from poolkit._stencil.wrapper import Wrapper
 
 
 class Elementwise(Rule):
@@ -32,3 +34,20 @@ class Copy(Elementwise):
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         return {"y": site.load("x")}
+
+
+@dataclass(frozen=True)
+class Added(Wrapper):
+    """`rule`, with the operand "addend" added to its result `name`."""
+
+    name: str
+    dtype: DType
+
+    @property
+    def added(self) -> tuple[Operand, ...]:
+        return (pointwise("addend", self.dtype),)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        terms = self.rule.finish(state, site)[self.name], site.load("addend")
+        first, second = (widen(bits, self.dtype) for bits in terms)
+        return {self.name: narrow(first + second, self.dtype)}

@@ -1,19 +1,22 @@
 """`poolkit.max_pool(tensor)` and its siblings, where PyTorch must see the call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from poolkit._arrays.base import is_number
 from poolkit._pool import Pool
 from poolkit._problem.arguments import check_like
+from poolkit._problem.prologue import vjp_gradients
 from poolkit._problem.unpool import Unpool
 
 from . import _jit
 from ._autograd import derivative_arguments, saved_by
 from ._eager import BoundLayer, bound_layers, is_plain
-from ._layer import layer_of
+from ._fused import Tensors, fused_pool, fused_vjp
+from ._layer import Layer, layer_of
 from ._memory import TorchAdapter, refuse_unusable, signature
 from ._operators import POOL, TRAIN, UNPOOL, VJP
 
@@ -42,6 +45,22 @@ def _into(out: Any, result: Tensor) -> Tensor:
     return copied
 
 
+def _differentiable_layer(pool: Pool, x: Tensor) -> Layer:
+    refuse_unusable(x, "x")
+    layer = layer_of(pool, x)
+    if not layer.is_differentiable(x):
+        raise TypeError(
+            f"x has dtype {x.dtype} and dtype is {pool.dtype}, but only floats have gradients"
+        )
+    return layer
+
+
+def _tensors(x: Tensor, operands: Mapping[str, Tensor]) -> Tensors:
+    for name, tensor in {"x": x, **operands}.items():
+        refuse_unusable(tensor, name)
+    return Tensors(x, operands.get("scale"), operands.get("shift"))
+
+
 class DifferentiableAdapter(TorchAdapter):
     """This adapter lets autograd, the tracers and the transforms see a call."""
 
@@ -64,12 +83,7 @@ class DifferentiableAdapter(TorchAdapter):
         return (y, outputs[1]) if pool.return_indices else y
 
     def vjp(self, pool: Pool, x: Tensor) -> tuple[Any, Callable[..., Tensor]]:
-        refuse_unusable(x, "x")
-        layer = layer_of(pool, x)
-        if not layer.is_differentiable(x):
-            raise TypeError(
-                f"x has dtype {x.dtype} and dtype is {pool.dtype}, but only floats have gradients"
-            )
+        layer = _differentiable_layer(pool, x)
         outputs = _jit.call(TRAIN, x, *layer)
         values = *derivative_arguments(x, layer), *saved_by(x, layer, outputs)
         like = outputs[0].new_empty(()).expand(outputs[0].shape)
@@ -80,6 +94,32 @@ class DifferentiableAdapter(TorchAdapter):
 
         result = (outputs[0], outputs[1]) if pool.return_indices else outputs[0]
         return result, backward
+
+    def operand(self, value: Any, x: Tensor) -> Any:
+        if not is_number(value):
+            return value
+        return torch.full((), value, dtype=torch.float64, device=x.device)
+
+    def fused(self, pool: Pool, x: Tensor, operands: Mapping[str, Tensor], out: Any) -> Any:
+        outputs = fused_pool(
+            _tensors(x, operands), pool, lambda: layer_of(pool, x), pool.activation
+        )
+        y = _into(out, outputs[0])
+        return (y, outputs[1]) if pool.return_indices else y
+
+    def fused_vjp(
+        self, pool: Pool, x: Tensor, operands: Mapping[str, Tensor]
+    ) -> tuple[Any, Callable[..., Any]]:
+        layer = _differentiable_layer(pool, x)
+        outputs, pull = fused_vjp(_tensors(x, operands), layer, pool.activation)
+        like = outputs[0].new_empty(()).expand(outputs[0].shape)
+
+        def backward(dy: Tensor, *, out: Tensor | None = None) -> Any:
+            _check_like(dy, "dy", like)
+            found = {Tensors._fields[position]: each for position, each in pull(dy).items()}
+            return vjp_gradients(_into(out, found.pop("x")), found)
+
+        return tuple(outputs) if pool.return_indices else outputs[0], backward
 
     def unpool(self, job: Unpool, y: Tensor, indices: Tensor, check: bool | None) -> Any:
         refuse_unusable(y, "y")

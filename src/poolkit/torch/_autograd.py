@@ -42,7 +42,7 @@ def saved_by(x: Tensor, layer: Layer, outputs: Sequence[Tensor]) -> Sequence[Ten
     return residuals(layer.residual, x, outputs, layer.return_indices)
 
 
-def _may_record(*values: Any) -> bool:
+def may_record(*values: Any) -> bool:
     return (
         (torch.is_grad_enabled() and any_requires_grad(*values))
         or may_have_tangent(*values)
@@ -50,7 +50,7 @@ def _may_record(*values: Any) -> bool:
     )
 
 
-def _call_below_autograd(op: Any, *values: Any) -> Any:
+def call_below_autograd(op: Any, *values: Any) -> Any:
     with below_autograd():
         return (
             _compiled.call(OPERATORS[op], values) if is_being_compiled(values[0]) else op(*values)
@@ -65,7 +65,7 @@ def _tangent_of_y(tangent: Tensor, values: Sequence[Any], saved: Sequence[Tensor
     return result
 
 
-class _Node(SingleLevelFunction):
+class Node(SingleLevelFunction):
     """An operator's node in the graph. A subclass names the operator, and gives three rules.
 
     `keep` gives the plain values and the tensors that the other two receive. `vjp_rule` gives the
@@ -80,8 +80,8 @@ class _Node(SingleLevelFunction):
 
     def __init_subclass__(cls) -> None:
         def record(*values: Any) -> Any:
-            if not (values[0].is_floating_point() and _may_record(*values)):
-                return _call_below_autograd(cls.op, *values)
+            if not (values[0].is_floating_point() and may_record(*values)):
+                return call_below_autograd(cls.op, *values)
             outputs = apply_at_this_level(cls, *values)
             return outputs if isinstance(outputs, Tensor) else list(outputs)
 
@@ -91,7 +91,7 @@ class _Node(SingleLevelFunction):
     def forward(cls, ctx: Any, *values: Any) -> Any:
         # A Function turns both modes off, but the levels of `torch.func` below this one need them.
         with torch.enable_grad(), set_forward_mode(True):
-            result = _call_below_autograd(cls.op, *values)
+            result = call_below_autograd(cls.op, *values)
         outputs = [result] if isinstance(result, Tensor) else result
         ctx.values, saved = cls.keep(outputs, *values)
         ctx.extra_outputs = len(outputs) - 1
@@ -113,7 +113,7 @@ class _Node(SingleLevelFunction):
         return (tangent,) + (None,) * ctx.extra_outputs
 
 
-class Pooling(_Node):
+class Pooling(Node):
     op = TRAIN
 
     @staticmethod
@@ -139,7 +139,7 @@ class PoolingTangent(Pooling):
         return (*layer, sizes, dtype), winners
 
 
-class PoolingGradient(_Node):
+class PoolingGradient(Node):
     """A gradient is linear in dy. Only a curved layer's also varies with x."""
 
     op = VJP
@@ -174,7 +174,7 @@ class PoolingGradient(_Node):
         return functools.reduce(torch.add, terms)
 
 
-class Unpooling(_Node):
+class Unpooling(Node):
     op = UNPOOL
 
     @staticmethod
@@ -194,7 +194,7 @@ class Unpooling(_Node):
         return result
 
 
-class UnpoolingGradient(_Node):
+class UnpoolingGradient(Node):
     op = UNPOOL_VJP
 
     @staticmethod
@@ -225,9 +225,9 @@ class UnpoolingGradient(_Node):
 def _pool(x: Tensor, *fields: Any) -> Any:
     """Winners are kept only where a derivative may be wanted, and so stay out of exports."""
     layer = Layer(*fields)
-    if layer.is_differentiable(x) and _may_record(x):
+    if layer.is_differentiable(x) and may_record(x):
         return TRAIN(x, *fields)[: layer.result_count]
-    return _call_below_autograd(POOL, x, *fields)
+    return call_below_autograd(POOL, x, *fields)
 
 
 LIBRARY.impl(POOL, _pool, "Autograd")  # type: ignore[no-untyped-call]

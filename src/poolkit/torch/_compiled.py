@@ -56,8 +56,7 @@ def _unpacked(x: Tensor, text: str, sizes: list[Any], *others: Any) -> tuple[Ope
     values: list[Any] = []
     for kind, _ in operator.parameters:
         if kind.startswith("Tensor"):
-            if tensors:
-                values.append(tensors.pop(0))
+            values.append(tensors.pop(0) if tensors else None)  # the dispatcher drops last Nones
             continue
         constant = constants.pop(0)
         if kind == "SymInt[]":

@@ -166,6 +166,25 @@ def apply_at_this_level(function: type[SingleLevelFunction], *values: Any) -> An
         return function.apply(*values)  # type: ignore[no-untyped-call]
 
 
+# Modules and compilers.
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs any hook of its own."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def check_norm_rank(norm: Any, x: Tensor) -> None:
+    """Raise what a batch norm module raises for an input of the wrong rank."""
+    norm._check_input_dim(x)
+
+
+def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """What `torch.compile` makes of its default backend, for that mode and those options."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)  # type: ignore[no-untyped-call]
+
+
 # What native kernels need beyond LibTorch's stable interface.
 
 NO_NATIVE_KERNELS = "poolkit's operators run in Python, and poolkit.torch.enable cannot work"

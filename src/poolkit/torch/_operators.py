@@ -66,13 +66,17 @@ class Operator:
         self._first = self._names.index("axes")
         self.op, self.kernel = define(schema, self.bind, self.allocate)
         _jit.schemas[self.op], OPERATORS[self.op] = schema, self
-        torch.library.register_vmap(self.op, self._batch, lib=LIBRARY)
+        torch.library.register_vmap(self.op, self.batch, lib=LIBRARY)
 
     def bind(self, *values: Any) -> Bound:
         tensors = [value for value in values if isinstance(value, Tensor)]
         job, order = self.job_of(*values), order_of(values[0], values[self._first + 1])
         check = self._check_for(job, *values) if self._check_for else None
-        return Bound(Call(job, tensors, order=order), range(len(tensors)), check)
+        return Bound(Call(job, self.inputs(job, tensors), order=order), range(len(tensors)), check)
+
+    def inputs(self, job: Job, tensors: list[Tensor]) -> list[Tensor]:
+        """The tensors as the job has them."""
+        return tensors
 
     def allocate(self, *values: Any) -> list[Tensor]:
         x, order = values[0], order_of(values[0], values[self._first + 1])
@@ -87,7 +91,7 @@ class Operator:
             for _, shape, dtype in self.job_of(*values).outputs
         ]
 
-    def _batch(self, info: Any, in_dims: Sequence[Any], *values: Any) -> tuple[Any, Any]:
+    def batch(self, info: Any, in_dims: Sequence[Any], *values: Any) -> tuple[Any, Any]:
         """The batch is one more unpooled dimension, in front."""
 
         def batched(value: Any, dim: Any) -> Any:
@@ -112,7 +116,7 @@ def split(values: Sequence[Any]) -> tuple[Layer, Sequence[int], torch.dtype, Seq
     return Layer(*values[:count]), values[count], values[count + 1], values[count + 2 :]
 
 
-def _problem(first: Tensor, values: Sequence[Any]) -> Problem:
+def problem_of(first: Tensor, values: Sequence[Any]) -> Problem:
     layer, sizes, dtype, _ = split(values)
     shape = list(first.shape)
     for axis, size in zip(layer.axes, sizes, strict=True):
@@ -121,7 +125,7 @@ def _problem(first: Tensor, values: Sequence[Any]) -> Problem:
 
 
 def _jvp(tangent: Tensor, *values: Any) -> Job:
-    return Forward(_problem(tangent, values)).tangent()
+    return Forward(problem_of(tangent, values)).tangent()
 
 
 def _unpool(y: Tensor, indices: Tensor, axes: Any, _: Any, output_size: Any, *__: Any) -> Unpool:
@@ -185,7 +189,7 @@ TRAIN = Operator(
 JVP = Operator(f"_push{_LINEAR}", _jvp).op
 """The Jacobian-vector product maps a tangent of x to that of y, where it need not read x."""
 
-VJP = Operator(f"_pull{_LINEAR}", lambda dy, *values: Backward(_problem(dy, values))).op
+VJP = Operator(f"_pull{_LINEAR}", lambda dy, *values: Backward(problem_of(dy, values))).op
 """The vector-Jacobian product maps dy to dx.
 
 `input_size` has the pooled sizes, and the saved tensors are the winners or x.

@@ -1,0 +1,39 @@
+"""The passes of a pyramid, each of which reads and writes its own part of the joined arrays."""
+
+import functools
+
+from poolkit._problem.jobs import Backward, Forward
+from poolkit._problem.pyramid import PyramidBackward, PyramidForward
+from poolkit._rules.elementwise import Added, Copy
+
+from .lowering import in_order, lower
+from .program import Buffers, Fusion, Program
+
+
+def _winners(job: PyramidForward | PyramidBackward, buffers: Buffers, level: int) -> Buffers:
+    return {name: buffers[name].part(job.dim, level, job.levels) for name, _, _ in job.winners}
+
+
+@lower.register
+def _forward(job: PyramidForward, program: Program, buffers: Buffers) -> None:
+    problem, x = job.problem, buffers["x"]
+    first, *parts = (buffers["y"].part(job.dim, n, job.levels + 1) for n in range(job.levels + 1))
+    program.map(Copy(problem.dtype), problem.shape, x=x, y=first)
+    for level, y in enumerate(parts):
+        winners = _winners(job, buffers, level) if job.train else {}
+        lower(Forward(problem, train=job.train), program, {"x": x, "y": y, **winners})
+        x = y
+
+
+@lower.register
+def _backward(job: PyramidBackward, program: Program, buffers: Buffers) -> None:
+    problem, whole = job.problem, in_order(program, buffers["dy"])
+    *parts, dy = (whole.part(job.dim, n, job.levels + 1) for n in range(job.levels + 1))
+    # Levels take turns at two arrays, and the first level writes the one that is dx.
+    arrays = buffers["dx"], program.temporary(problem.shape, problem.dtype)
+    add = functools.partial(Added, name="dx", dtype=problem.dtype)
+    for level, part in reversed(list(enumerate(parts))):
+        dx = arrays[level % 2]
+        summed = dx._replace(fusion=Fusion(add, {"addend": part}))
+        lower(Backward(problem), program, {"dy": dy, "dx": summed, **_winners(job, buffers, level)})
+        dy = dx
