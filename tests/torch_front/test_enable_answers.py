@@ -231,6 +231,20 @@ def test_nan_and_infinities(trial, device, name):
     trial.assert_no_mismatch_in(2)
 
 
+def test_a_window_of_only_padding_is_left_to_pytorch(trial, device):
+    layer = layer_of("max_pool2d", kernel_size=2, stride=1, dilation=3, return_indices=True)
+    trial.compare("dilated", functools.partial(layer, whole_numbers((1, 4, 2), device)), 0)
+    trial.assert_no_mismatch_in(1)
+
+
+def test_the_first_of_several_nans_wins(device):
+    """PyTorch's kernels choose the last."""
+    x = torch.tensor([[[1.0, math.nan], [2.0, math.nan]]], device=device)
+    with poolkit.torch.enabled():
+        y, index = F.max_pool2d(x, 2, return_indices=True)
+    assert y.isnan().item() and index.item() == 1
+
+
 def test_each_tensor_may_be_the_misaligned_one(trial, device):
     def shifted(tensor):
         return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view(tensor.shape)

@@ -19,6 +19,7 @@ from poolkit.torch._adapter import ADAPTER
 
 INTERNALS = Path(_internals.__file__)
 NAMES = re.findall(r'_find\(\s*"([\w.]+)"', INTERNALS.read_text())
+SYMBOLS = {name: symbol for name, (_, symbol, *_) in _internals._CPP_FUNCTIONS.items()}
 
 # The calls in `without_names.py` that are refused without each name. All others must work.
 LOST = {
@@ -30,12 +31,12 @@ LOST = {
         "forward_mode",
         "transforms",
         "make_fx",
-        "jit_trace",
         "odd_tensors",
     },
     "torch.autograd.forward_ad._set_fwd_grad_enabled": {"transforms"},
     "torch._functorch.utils.enable_single_level_autograd_function": {"transforms"},
     "torch.autograd.function._SingleLevelFunction": {"transforms"},
+    SYMBOLS["raise_through"]: {"enable"},
 }
 
 
@@ -56,7 +57,7 @@ def test_private_names_are_in_one_file():
 
 
 def test_this_pytorch_has_every_name():
-    assert len(NAMES) == 22
+    assert (len(NAMES), len(SYMBOLS)) == (23, 5)
     assert not _internals._missing
 
 
@@ -75,6 +76,11 @@ def check_without(names, device):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="each name is removed in a forked child")
 def test_a_missing_name_costs_speed_or_one_feature():
     check_without([name for name in NAMES if "cuda" not in name], "cpu")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="each symbol is removed in a forked child")
+def test_a_missing_symbol_costs_speed_or_enable():
+    check_without([*SYMBOLS.values()], "cpu")
 
 
 @pytest.mark.gpu

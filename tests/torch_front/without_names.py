@@ -4,12 +4,15 @@ A child process imports poolkit while the name is gone, and then puts it back fo
 It prints a line of JSON: the name, the import's warnings, and the calls that were refused.
 """
 
+import contextlib
+import ctypes
 import importlib
 import json
 import multiprocessing
 import pkgutil
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -55,6 +58,15 @@ def odd_tensors(module, x):
     return pool(module, escaped[0]), pool(module, torch.zeros_like(x) if module is F else zeros)
 
 
+def enable(module, x):
+    if module is F:
+        return training(F, x), pool(F, x), pool(F, x.long())
+    with poolkit.torch.enabled():
+        gradient = training(F, x)
+        with torch.inference_mode():
+            return gradient, pool(F, x), pool(F, x.long())
+
+
 CALLS = {
     "inference": pool,
     "training": training,
@@ -66,11 +78,12 @@ CALLS = {
     "make_fx": lambda m, x: make_fx(lambda x: pool(m, x))(x)(-x),
     "jit_trace": lambda m, x: torch.jit.trace(lambda x: pool(m, x), x, check_trace=False)(-x),
     "odd_tensors": odd_tensors,
+    "enable": enable,
 }
 
 
-def import_without(name):
-    """Import `poolkit.torch` while the name is gone, and give the warnings."""
+@contextlib.contextmanager
+def without_attribute(name):
     path, attribute = name.rsplit(".", 1)
     home = pkgutil.resolve_name(path)
     kept = getattr(home, attribute)
@@ -80,9 +93,26 @@ def import_without(name):
     else:
         kept = vars(home)[attribute]
         delattr(home, attribute)
-    with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
-        importlib.import_module("poolkit.torch")
+    yield
     setattr(home, attribute, kept)
+
+
+def without_symbol(symbol):
+    find = ctypes.CDLL.__getitem__
+    return mock.patch.object(
+        ctypes.CDLL,
+        "__getitem__",
+        lambda library, name: find(library, "no_such_symbol" if name == symbol else name),
+    )
+
+
+def import_without(name):
+    """Import `poolkit.torch` while the name or the C++ symbol is gone, and give the warnings."""
+    with (
+        without_attribute(name) if "." in name else without_symbol(name),
+        warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught,
+    ):
+        importlib.import_module("poolkit.torch")
     return [str(each.message) for each in caught if each.category is RuntimeWarning]
 
 

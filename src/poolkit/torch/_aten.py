@@ -76,9 +76,12 @@ def _layer(name: str, x: Tensor, values: tuple[Any, ...]) -> Layer:
     """The layer of the function in `torch.nn.functional`, under its kernel's stricter rules."""
     _check_input(name, x)
     layer = _arguments.layer_for(name, x, values)
-    for axis, window, padding in zip(layer.axes, layer.window, layer.padding[::2], strict=False):
+    steps = zip(layer.axes, layer.window, layer.padding[::2], layer.dilation, strict=False)
+    for axis, window, padding, dilation in steps:
         if padding > window // 2:
             raise Declined("the padding is more than half of the window")
+        if padding and dilation > x.shape[axis]:
+            raise Declined("a window may hold only padding, and PyTorch gives it some index")
         if name == "avg_pool3d" and x.shape[axis] < window:
             raise Declined("the input is smaller than the window")
     if max([*layer.window, *layer.stride, *layer.dilation], default=0) >= 1 << 31:

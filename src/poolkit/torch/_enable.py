@@ -33,10 +33,14 @@ def enable() -> None:
             return
         kernels = _kernels()
         _libtorch.silence_overriding()
-        for key, addresses in kernels.items():
-            _registrations.append(registration := _libtorch.Registration("aten", key))
-            for name, address in addresses.items():
-                registration.add(name, address)
+        try:
+            for key, addresses in kernels.items():
+                _registrations.append(registration := _libtorch.Registration("aten", key))
+                for name, address in addresses.items():
+                    registration.add(name, address)
+        except BaseException:
+            disable()
+            raise
 
 
 def disable() -> None:

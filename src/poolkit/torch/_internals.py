@@ -11,6 +11,7 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -128,6 +129,11 @@ def _refuse_operators() -> Any:
 # Unlike the public call, this does not import Dynamo until the function is called.
 hidden_from_dynamo = _find("torch._compile._disable_dynamo", torch.compiler.disable)
 below_autograd = _find("torch._C._AutoDispatchBelowAutograd", _refuse_operators, _NO_OPERATORS)
+without_torch_function = _find(
+    "torch._C.DisableTorchFunction",
+    contextlib.nullcontext,
+    "function modes and tensor subclasses see poolkit's planning",
+)
 
 set_forward_mode = _find(
     "torch.autograd.forward_ad._set_fwd_grad_enabled", contextlib.nullcontext, _NO_TRANSFORMS
@@ -268,9 +274,10 @@ def unusual_keys() -> int:
 @functools.cache
 def keys_offset() -> int:
     """Where a `TensorImpl` holds its dispatch keys, found by looking at two, or 0 if unknown."""
-    if None in (keys_of_tensor, keys_below, _implementation) or dispatch_mode_count():
+    if None in (keys_of_tensor, keys_below, _implementation):
         return 0
-    tensors = [torch.empty(0, device=device) for device in ("cpu", "meta")]
+    with ThreadPoolExecutor(1) as thread:  # in which none of the caller's modes is active
+        tensors = [*thread.map(lambda device: torch.empty(0, device=device), ("cpu", "meta"))]
     wanted = [keys_of_tensor(tensor).raw_repr() for tensor in tensors]
     for offset in range(8, 8 * _TENSOR_WORDS, 8):
         if wanted == [ctypes.c_uint64.from_address(t._cdata + offset).value for t in tensors]:

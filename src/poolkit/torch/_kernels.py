@@ -107,6 +107,11 @@ class Kernel:
 
     def _run(self, words: list[int], *values: Any) -> list[Tensor]:
         """Do a call in Python, and let the native kernel do the next one that has this key."""
+        # A subclass or a mode could misstate a size, and the plan would serve every later call.
+        with _internals.without_torch_function():
+            return self._bind_and_run(words, values)
+
+    def _bind_and_run(self, words: list[int], values: Sequence[Any]) -> list[Tensor]:
         key = *words, self._setting and self._setting()
         bound = self._bound.get(key, _UNSEEN)
         if bound is _UNSEEN:
