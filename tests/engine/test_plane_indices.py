@@ -91,6 +91,30 @@ def test_only_an_index_in_its_own_window_passes_a_gradient(name, device, generic
     assert_same(bench.run(job, dy, moved)[0], scattered(problem, dy, moved), exact=True)
 
 
+@pytest.mark.parametrize("generic", [False, True], ids=["specialised", "generic, channels last"])
+@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize(
+    ("pool", "shape"),
+    [
+        (Pool("max", (13, 13), 1, 6), (2, 3, 20, 20)),
+        (Pool("max", (13, 13), 1, 6), (1, 2, 1, 20)),
+        (Pool("max", (11, 15), 1, (5, 3), dilation=(1, 2)), (1, 2, 25, 40)),
+        (Pool("max", (7, 7, 7), 1, 3), (1, 2, 9, 8, 10)),
+    ],
+    ids=["square", "one row", "dilated", "volume"],
+)
+def test_a_gpu_takes_crowded_windows_an_axis_at_a_time(pool, shape, device, generic):
+    problem = pool._forward(shape, FLOAT32).problem
+    x, dy = (
+        cases.values(1, shape, FLOAT32, special=True),
+        cases.values(2, problem.out_shape, FLOAT32),
+    )
+    bench = bench_for(problem, device, generic)
+    (dx,) = bench.run(BackwardFromIndices(problem), dy, _reference.indices(problem, x))
+    assert_same(dx, _reference.backward(problem, x, dy))
+    assert len(bench.ran) == 2 * len(problem.axes)
+
+
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 @pytest.mark.parametrize("generation", [min(GENERATIONS), 90])
 def test_the_gpus_code_assembles(generation, tmp_path):

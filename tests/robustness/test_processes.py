@@ -130,6 +130,21 @@ def test_pytorchs_workers_are_not_ended_and_started_again(tmp_path, ours):
     assert run(tmp_path, code, OMP_WAIT_POLICY="passive") == "0"
 
 
+@pytest.mark.parametrize("pytorchs", [1, 3], ids=["own workers", "OpenMP's"])
+def test_workers_flush_subnormals_just_when_the_caller_does(tmp_path, pytorchs):
+    code = f"""
+    import torch
+
+    torch.set_num_threads({pytorchs})
+    poolkit.set_num_threads(3)
+    x = numpy.full((4096, 1024), 1e-40, "float32")
+    for flush in False, True, False:
+        torch.set_flush_denormal(flush)
+        print(*numpy.unique(poolkit.sum_pool(x, (2, 2)).view("int32") != 0))
+    """
+    assert run(tmp_path, code).split() == ["True", "False", "True"]
+
+
 @on_linux
 def test_100_000_kernels_take_few_mappings(tmp_path):
     code = """

@@ -9,7 +9,7 @@ GENERATIONS = (90, 80, OLDEST)
 
 
 def target_for(capability: int) -> Target:
-    """For a compute capability written as in "sm_86"."""
+    """The target for a compute capability written as in "sm_86"."""
     if capability < OLDEST:
         raise RuntimeError(
             f"this GPU has compute capability {capability / 10}, but poolkit needs {OLDEST / 10} "

@@ -6,9 +6,8 @@ from typing import NamedTuple
 class Weights(NamedTuple):
     """What each thing that a kernel does adds to its predicted time.
 
-    The defaults were fitted to 5,500 timed tiles of 90 layers on an H200. Among those, the tile
-    with the lowest estimate was 2 to 5% slower than the fastest. `tools/fit_gpu_costs.py` times
-    tiles on another GPU and fits the weights again.
+    The defaults were fitted on an H200. `tools/fit_gpu_costs.py` times tiles on a GPU, says how
+    well these weights choose among them, and fits new ones.
     """
 
     # Instructions that one thread issues for its tile. A register is 4 bytes of the rule's state.

@@ -5,15 +5,14 @@ are the job's outputs and then an array of bytes for scratch. The key holds the 
 every buffer's dtype and shape, so a call finds only a plan that Python has checked against them.
 """
 
-import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from poolkit._ir.builder import VOID, State
+from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import I32, I64, Number, Value, ceil_div, compare, equal
+from poolkit._ir.values import I32, Number, Value, ceil_div, compare, equal
 from poolkit._native import launches, lookup
 from poolkit._native.function import Function, Record, Words, address_of, compiled, immortal
 from poolkit._problem.problem import MAX_RANK
@@ -26,7 +25,6 @@ _MOST_BUFFERS, _MOST_TEXT = 32, 2048
 _KEY_WORDS = 6 + _MOST_TEXT // 8 + _MOST_BUFFERS * (2 + MAX_RANK)
 _ALIGN = 16  # the most that XLA's allocator promises
 _ONE = 0x3FF0_0000_0000_0000  # the bits of the double
-_DEFAULT_MXCSR = 0x1F80
 
 _REFUSALS = immortal(
     {
@@ -128,30 +126,6 @@ def _read_arrays(f: Function, frame: Any, call: Any) -> None:
     call.scratch, call.scratch_bytes = words[launches.ARRAYS + count - 1], key[end - 1]
 
 
-@contextlib.contextmanager
-def _keeping_denormals(f: Function) -> Iterator[None]:
-    """XLA flushes them to zero, a mode that kernels, and any threads they start, would inherit."""
-    if f.target.triple.startswith("x86"):
-
-        def mxcsr(move: str, word: Pointer) -> None:
-            f.declare(f"declare void @llvm.x86.sse.{move}mxcsr(ptr)")
-            f.effect(VOID, f"call void @llvm.x86.sse.{move}mxcsr(ptr {{0.name}})", word.value)
-
-        modes = f.words(2)
-        modes[1] = _DEFAULT_MXCSR
-        mxcsr("st", modes.pointer(0))
-        mxcsr("ld", modes.pointer(1))
-        yield
-        mxcsr("ld", modes.pointer(0))
-    else:
-        f.declare("declare i64 @llvm.aarch64.get.fpcr()")
-        f.declare("declare void @llvm.aarch64.set.fpcr(i64)")
-        mode = f.effect(I64, "call i64 @llvm.aarch64.get.fpcr()")
-        f.effect(VOID, "call void @llvm.aarch64.set.fpcr(i64 0)")
-        yield
-        f.effect(VOID, "call void @llvm.aarch64.set.fpcr(i64 {0.name})", mode)
-
-
 def _in_python(f: Function, call: Any, callback: str) -> None:
     call.answered = 0
     f.invoke(callback, call.address)
@@ -212,7 +186,8 @@ def emitter(on_gpu: bool, recorded: bool) -> Callable[[Function, Value], Value]:
         def unexplained(fault: Value) -> Number:
             return _is_set(fault) & equal(call.error, 0) & _is_set(call.answered)
 
-        with gate.if_open(f), _keeping_denormals(f):
+        # XLA flushes subnormals to zero, and poolkit's kernels keep them.
+        with gate.if_open(f), f.in_float_mode(None):
             call.answered = 1
             _attempt(f, call)
             if not recorded:

@@ -4,9 +4,10 @@ They are written as Python that emits IR, as kernels are. Every parameter and re
 word, which on x86-64 and AArch64 also passes a pointer or a narrower integer.
 """
 
+import contextlib
 import ctypes
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from poolkit._ir.builder import VOID, Builder
@@ -16,6 +17,8 @@ from poolkit._ir.values import I32, I64, Number, Type, Value
 
 from . import linker, loader
 from .host import baseline
+
+_DEFAULT_MXCSR = 0x1F80
 
 Emit = Callable[..., Number | None]
 """Takes a `Function` and a value for each parameter, and gives the result, or None for 0."""
@@ -66,9 +69,46 @@ class Function(Builder):
         """A `Record` on the stack."""
         return Record(self.words(-(-ctypes.sizeof(layout) // 8)).address, layout)
 
+    @contextlib.contextmanager
+    def in_float_mode(self, mode: Value | None) -> Iterator[None]:
+        """Run a block under another thread's `float_mode`, or for None under the default one."""
+        own, default = self.float_mode(), _DEFAULT_MXCSR if self._is_x86 else 0
+        self._set_float_mode(self.word(default if mode is None else mode))
+        yield
+        self._set_float_mode(own)
+
+    def float_mode(self) -> Value:
+        """This thread's control word, which says among other things if subnormals are flushed."""
+        if not self._is_x86:
+            self.declare("declare i64 @llvm.aarch64.get.fpcr()")
+            return self.effect(I64, "call i64 @llvm.aarch64.get.fpcr()")
+        word = self.words(1)
+        word[0] = 0
+        self._move_mxcsr("st", word)
+        return word[0]
+
+    def _set_float_mode(self, mode: Value) -> None:
+        if self._is_x86:
+            word = self.words(1)
+            word[0] = mode
+            self._move_mxcsr("ld", word)
+        else:
+            self.declare("declare void @llvm.aarch64.set.fpcr(i64)")
+            self.effect(VOID, "call void @llvm.aarch64.set.fpcr(i64 {0.name})", mode)
+
+    def _move_mxcsr(self, move: str, word: "Words") -> None:
+        self.declare(f"declare void @llvm.x86.sse.{move}mxcsr(ptr)")
+        self.effect(
+            VOID, f"call void @llvm.x86.sse.{move}mxcsr(ptr {{0.name}})", word.pointer().value
+        )
+
+    @property
+    def _is_x86(self) -> bool:
+        return self.target.triple.startswith("x86")
+
     def relax(self) -> None:
         """Tell the processor that this thread is spinning."""
-        if self.target.triple.startswith("x86"):
+        if self._is_x86:
             self.declare("declare void @llvm.x86.sse2.pause()")
             self.effect(VOID, "call void @llvm.x86.sse2.pause()")
         else:

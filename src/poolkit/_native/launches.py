@@ -84,3 +84,17 @@ def entry_from_python() -> Callable[[int, bytes, int], int]:
     """`entry` as a Python function, which lets go of the GIL."""
     pointer = ctypes.c_void_p
     return ctypes.CFUNCTYPE(ctypes.c_int, pointer, ctypes.c_char_p, pointer)(entry())
+
+
+def _install(f: Function, table: Value, launches: Value) -> None:
+    Record(table, Table).pointer("launches").atomic("xchg", launches)
+
+
+@functools.cache
+def _installer() -> Callable[[int, int], None]:
+    return ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 2)(compiled("install", _install, {}))
+
+
+def install(table: Table, launches: "ctypes.Array[Launch]") -> None:
+    """Point a table at its launches, so that a thread which sees the pointer sees them whole."""
+    _installer()(ctypes.addressof(table), ctypes.addressof(launches))

@@ -1,5 +1,6 @@
 """LLVM IR -> a function in this process."""
 
+import contextlib
 import os
 import struct
 import sys
@@ -38,6 +39,7 @@ def _place(symbol: str, image: bytes) -> int:
     # Python's own switch for Linux's perf, which looks for generated code's names in this file.
     if sys.platform == "linux" and os.environ.get("PYTHONPERFSUPPORT", "0") != "0":
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-        with open(os.open(f"/tmp/perf-{os.getpid()}.map", flags, 0o600), "w") as names:
+        path = f"/tmp/perf-{os.getpid()}.map"
+        with contextlib.suppress(OSError), open(os.open(path, flags, 0o600), "w") as names:
             names.write(f"{address:x} {len(image):x} {symbol}\n")
     return address

@@ -91,7 +91,7 @@ class Plan:
             self.is_long = any(launch.burst for launch in ready)
             self._is_threaded = not device.target.is_gpu and any(n.threads > 1 for n in ready)
             self._launches.append((Launch * len(ready))(*ready))
-            self.table.launches = ctypes.addressof(self._launches[-1])
+            launches.install(self.table, self._launches[-1])
             self._is_final = all(special) or allowed >= HOT_SHAPES
             self.table.hot_calls = NEVER if self._is_final else self.table.calls + HOT_CALLS
 
@@ -122,6 +122,7 @@ class Plan:
         frame = self._pack(alpha, beta, scratch, *addresses)
         queue = threads.prepare() if self._is_threaded else stream
         if self.is_long:
+            self.table.calls += 1
             for burst in self._bursts(max(queue, 1)):
                 self._enter(ctypes.addressof(burst), frame, queue)
         elif status := self._enter(self._address, frame, queue):

@@ -1,6 +1,7 @@
 """The passes of unpooling."""
 
 import math
+from collections.abc import Sequence
 
 from poolkit._problem.dtypes import INT32, INT64
 from poolkit._problem.unpool import Unpool, UnpoolBackward
@@ -13,7 +14,7 @@ from .program import Buffer, Buffers, Program
 @lower.register
 def _unpool(job: Unpool, program: Program, buffers: Buffers) -> None:
     owners = _owners(job, program, buffers["indices"])
-    plane, y = _indexed(job, "y", buffers["y"])
+    plane, y = indexed(job.dims, "y", buffers["y"])
     rule = Gather(owners.layout.dtype, plane)
     program.map(rule, job.out_shape, indices=owners, y=y, gathered=buffers["x"])
 
@@ -21,11 +22,13 @@ def _unpool(job: Unpool, program: Program, buffers: Buffers) -> None:
 @lower.register
 def _unpool_backward(job: UnpoolBackward, program: Program, buffers: Buffers) -> None:
     unpool, indices = job.unpool, buffers["indices"]
-    values, dx = _indexed(unpool, "dx", buffers["dx"])
+    values, dx = indexed(unpool.dims, "dx", buffers["dx"])
     operands = {"indices": indices, "dx": dx, "gathered": buffers["dy"]}
     owners = None
     if not job.every_source:
-        owners, operands["owners"] = _indexed(unpool, "owners", _owners(unpool, program, indices))
+        owners, operands["owners"] = indexed(
+            unpool.dims, "owners", _owners(unpool, program, indices)
+        )
     rule = Gather(unpool.index_dtype, values, owners)
     program.map(rule, unpool.shape, unpool.dims if owners else (), **operands)
 
@@ -35,15 +38,15 @@ def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:
     sources = math.prod(job.shape[dim] for dim in job.dims)
     owners = program.temporary(job.out_shape, INT32 if sources < 1 << 31 else INT64)
     program.map(Fill(owners.layout.dtype), job.out_shape, owners=owners)
-    plane, planes = _indexed(job, "owners", owners)
+    plane, planes = indexed(job.dims, "owners", owners)
     rule = Claim(job.index_dtype, plane)
     program.map(rule, job.shape, job.dims, indices=indices, owners=planes)
     return owners
 
 
-def _indexed(job: Unpool, name: str, buffer: Buffer) -> tuple[Plane, Buffer]:
-    """Split a buffer into its pooled dimensions, which a rule indexes, and the others."""
+def indexed(dims: Sequence[int], name: str, buffer: Buffer) -> tuple[Plane, Buffer]:
+    """Split a buffer into `dims`, which a rule indexes, and the others."""
     shape, strides, dtype = buffer.layout
-    plane = Plane.of(name, dtype, [shape[d] for d in job.dims], [strides[d] for d in job.dims])
-    across = tuple(0 if dim in job.dims else stride for dim, stride in enumerate(strides))
+    plane = Plane.of(name, dtype, [shape[d] for d in dims], [strides[d] for d in dims])
+    across = tuple(0 if dim in dims else stride for dim, stride in enumerate(strides))
     return plane, buffer._replace(layout=buffer.layout._replace(strides=across))

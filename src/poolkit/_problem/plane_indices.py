@@ -11,7 +11,8 @@ from .problem import Problem
 class BackwardFromIndices(Job):
     """dy and indices that are flat over the pooled axes of x -> dx.
 
-    An output whose index is not in its own window passes no gradient on.
+    An output whose index is not in its own window passes no gradient on. Where over 81 windows
+    cover an element, a GPU needs the indices to be those of some array's maxima.
     """
 
     problem: Problem

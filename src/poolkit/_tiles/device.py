@@ -20,7 +20,7 @@ class Kernel(Protocol):
 
     @property
     def kept_states(self) -> int:
-        """The bytes of that which grow with the problem, and not with the number of threads."""
+        """The bytes of its workspace that grow with the problem, and not with the threads."""
 
     @property
     def summary(self) -> str:

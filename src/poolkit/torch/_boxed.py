@@ -2,7 +2,7 @@
 
 One kernel serves every operator, and reads what it must know from a `Signature`. It makes a key of
 the arguments, finds the plan under that key, allocates the outputs and calls the native entry. On
-a miss, and on any trouble, it hands the arguments to the operator's twin in Python instead, which
+a miss, and on any trouble, it hands the arguments to the operator's Python half instead, which
 does the work or raises the right exception.
 """
 
@@ -37,7 +37,7 @@ class Signature(ctypes.Structure):
     """What the kernel knows of its operator.
 
     number: the first word of its keys.
-    twin: the name of its Python twin, which takes the key first and gives a list of tensors.
+    half: the name of its Python half, which takes the key first and gives a list of tensors.
     kinds, count: the `Kind` of each argument.
     results: how many tensors it returns, or 0 for a list of them.
     other_keys: 0 for a backend's kernel. A kernel higher up in the dispatcher serves only a first
@@ -47,7 +47,7 @@ class Signature(ctypes.Structure):
     """
 
     _fields_ = (
-        ("twin", ctypes.c_char_p),
+        ("half", ctypes.c_char_p),
         ("kinds", ctypes.POINTER(ctypes.c_int64)),
         *word_fields("number count results other_keys keys_offset raise_keys raise_tensor"),
     )
@@ -246,7 +246,7 @@ def _launch(f: Function, entry_address: Value, tensors: Value, handles: Value) -
                 frame[select(is_scratch, launches.SCRATCH, slot)] = data
                 large = (details.gpu < 0) & (output.extent >= pages.LARGE)
                 with f.when(large & _nonzero(f.imported("madvise"))):
-                    page = data + (mmap.PAGESIZE - 1) & -mmap.PAGESIZE
+                    page = data + (f.imported("page_bytes") - 1) & -f.imported("page_bytes")
                     f.invoke("madvise", page, data + output.extent - page, pages.MADV_HUGEPAGE)
 
     f.loop(0, details.inputs, locate)
@@ -279,7 +279,7 @@ def _is_unwatched(f: Function, handle: Value, signature_address: Value) -> Value
     return equal((flags & 1) | ask("aoti_torch_is_defined", tangent), 0)
 
 
-def _call_twin(
+def _call_python(
     f: Function, stack: Value, signature_address: Value, key: Value, length: Value, handles: Value
 ) -> Value:
     """Hand the arguments to Python. Give the number of outputs, which is 0 for an exception."""
@@ -287,7 +287,7 @@ def _call_twin(
     longer, no_overload = f.words(signature.count + 1), f.words(1)
     longer[0], no_overload[0] = _listed(f, ask, Words(key), length), 0
     (longer + 1).copy_from(Words(stack), signature.count)
-    arguments = signature.twin, no_overload.address, longer.address, ABI_VERSION
+    arguments = signature.half, no_overload.address, longer.address, ABI_VERSION
     with f.when(_nonzero(f.status("torch_call_dispatcher", *arguments))):
         f.leave(f.index(0))
     count = ask("torch_list_size", longer[0])
@@ -339,7 +339,7 @@ def _kernel(f: Function, stack: Value, signature_address: Value, _: Value) -> No
         f.invoke("release", stack, signature_address)
     with f.when(equal(count[0], 0)):
         arguments = stack, signature_address, key.address, length[0], handles.address
-        count[0] = f.invoke("call_twin", *arguments)
+        count[0] = f.invoke("call_python", *arguments)
         with f.when(equal(count[0], 0)):
             f.jump("raise_through", signature.raise_keys, signature.raise_tensor, 0)
     with f.when(equal(signature.results, 0)):
@@ -353,8 +353,13 @@ def _entry(f: Function, stack: Value, argument_count: Value, result_count: Value
 
 def parts(libtorch: Mapping[str, int]) -> dict[str, int]:
     """The addresses of LibTorch's functions, and of the native ones that call them."""
-    imports = {**libtorch, "run": launches.entry(), "pin": lookup.pin()}
-    for emit in _read, _release, _launch, _serve, _is_unwatched, _call_twin, _kernel:
+    imports = {
+        **libtorch,
+        "run": launches.entry(),
+        "pin": lookup.pin(),
+        "page_bytes": mmap.PAGESIZE,
+    }
+    for emit in _read, _release, _launch, _serve, _is_unwatched, _call_python, _kernel:
         imports[emit.__name__.strip("_")] = compiled(f"torch{emit.__name__}", emit, imports)
     return imports
 

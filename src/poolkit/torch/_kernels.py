@@ -1,4 +1,4 @@
-"""An operator's native kernel, and its twin in Python that plans for it."""
+"""An operator's native kernel, and its Python half that plans for it."""
 
 import array
 import ctypes
@@ -22,7 +22,7 @@ from poolkit._problem.layout import Layout
 from . import _boxed, _internals, _libtorch
 from ._boxed import Kind
 
-_TWINS = torch.library.Library("poolkit", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("poolkit", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 _numbers = itertools.count(1)
 _UNSEEN: Any = object()
@@ -86,15 +86,15 @@ class Kernel:
         number, libtorch = next(_numbers), _libtorch.functions()
         assert libtorch is not None
         listed = ", ".join(f"{kind} {name}" for kind, name in self._parameters)
-        twin = f"_python{number}_{self._name.strip('_')}"
-        _TWINS.define(f"{twin}(int[] key, {listed}) -> Tensor[]")  # type: ignore[no-untyped-call]
+        half = f"_python{number}_{self._name.strip('_')}"
+        _LIBRARY.define(f"{half}(int[] key, {listed}) -> Tensor[]")  # type: ignore[no-untyped-call]
         kernels = {"Autograd": torch.library.fallthrough_kernel}
         for key, kernel in (kernels | dict.fromkeys(keys, _catching(serve))).items():
-            _TWINS.impl(twin, kernel, key)  # type: ignore[no-untyped-call]
+            _LIBRARY.impl(half, kernel, key)  # type: ignore[no-untyped-call]
         kinds = [_kind_of(kind) for kind, _ in self._parameters]
         assert sum(kind & ~Kind.OPTIONAL == Kind.TENSOR for kind in kinds) <= _boxed.MAX_TENSORS
         signature = _boxed.Signature(
-            f"poolkit::{twin}".encode(),
+            f"poolkit::{half}".encode(),
             (ctypes.c_int64 * len(kinds))(*kinds),
             number,
             len(kinds),
@@ -163,7 +163,7 @@ def publish(key: bytes, bound: Bound, tensors: Sequence[Tensor]) -> None:
     lookup.publish(key, table, details, plan)
 
 
-# An exception cannot cross LibTorch's C interface. So a twin keeps it and gives no outputs, and the
+# An exception cannot cross LibTorch's C interface. So Python keeps it and gives no outputs, and the
 # native kernel leaves for a C++ function that calls `_raise_kept` and lets exceptions through.
 
 _kept = threading.local()
@@ -172,7 +172,7 @@ _kept = threading.local()
 def _catching(serve: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
     hidden = _internals.hidden_from_dynamo(lambda *values: serve(*values))
 
-    def twin(*values: Any) -> list[Tensor]:
+    def caught(*values: Any) -> list[Tensor]:
         try:
             # Hiding imports Dynamo, which takes seconds.
             return (hidden if "torch._dynamo" in sys.modules else serve)(*values)
@@ -180,7 +180,7 @@ def _catching(serve: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]
             _kept.error = error
             return []
 
-    return twin
+    return caught
 
 
 def _raise_kept(_: Tensor) -> None:

@@ -1,1 +1,1 @@
-"""Loads machine code into this process, and runs it on threads."""
+"""Runs a CPU's kernels on threads, and asks for large pages."""

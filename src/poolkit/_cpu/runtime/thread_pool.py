@@ -37,10 +37,11 @@ _IDLE, _OFFERED, _WORKING, _ASLEEP = range(4)
 class _Work(ctypes.Structure):
     """Units `first` to `end`, in a `share` for each of so many `threads`.
 
-    `claimed` points to a counter for each share, a cache line apart.
+    `claimed` points to a counter for each share, a cache line apart. Every thread works in the
+    caller's `float_mode`, so that flushing subnormals does not depend on who took a unit.
     """
 
-    _fields_ = word_fields("kernel words first end share chunk threads claimed")
+    _fields_ = word_fields("kernel words first end share chunk threads claimed float_mode")
 
 
 class _Worker(ctypes.Structure):
@@ -76,7 +77,8 @@ def _drain(f: Function, work: Record, thread: Value) -> None:
 
         f.repeat(claim)
 
-    f.loop(0, work.threads, take_share)
+    with f.in_float_mode(work.float_mode):
+        f.loop(0, work.threads, take_share)
 
 
 def _openmp_worker(f: Function, address: Value) -> None:
@@ -166,6 +168,7 @@ def _start(f: Function, address: Value, words: Value, asked: Value) -> None:
         f.loop(0, count, lambda owner: claimed.__setitem__(owner * (LINE // 8), 0))
         work.kernel, work.words, work.claimed = launch.code, words, claimed.address
         work.first, work.end, work.threads = launch.first, launch.end, count
+        work.float_mode = f.float_mode()
         work.share = ceil_div(launch.end - launch.first, count)
         work.chunk = ceil_div(work.share, _CHUNKS_A_THREAD)
         with f.when((count > 1) & compare("ne", settings.GOMP_parallel, 0)):  # noqa: SIM117
