@@ -8,6 +8,7 @@ import importlib
 import warnings
 
 from ._arrays import Adapter, register
+from ._arrays.registry import NAMED, NamedPooler
 from ._import_hook import after_import
 
 
@@ -38,6 +39,15 @@ def _dask() -> Adapter:
     from ._dask import ADAPTER
 
     return ADAPTER
+
+
+def _xarray() -> NamedPooler:
+    from ._xarray import pool_named
+
+    return pool_named
+
+
+NAMED["xarray", "DataArray"] = _xarray
 
 
 def serve_exported_programs() -> None:

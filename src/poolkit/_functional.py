@@ -6,7 +6,7 @@ from typing import Any
 
 from ._arrays import is_traced
 from ._arrays.base import Array
-from ._options import Ints, OutputSize, Padding
+from ._options import Axes, Ints, OutputSize, Padding
 from ._pool import Pool
 from ._problem.bounded_cache import BoundedCache
 
@@ -51,7 +51,7 @@ def max_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
-    axes: Ints | None = None,
+    axes: Axes | None = None,
     nan: str = "propagate",
     return_indices: bool = False,
     out: Array | None = None,
@@ -66,7 +66,8 @@ def max_pool(
     padding: an integer, an integer or (before, after) pair for each axis, "valid", "same" or
         "same_lower". Padding never wins.
     ceil_mode: let a last window overhang, unless it would start past the input.
-    axes: the axes to pool; by default the last `len(window)`.
+    axes: the axes to pool; by default the last `len(window)`. Names of a DataArray's dimensions
+        give a DataArray.
     nan: "propagate", or "skip" to leave NaN out.
     return_indices: give (y, indices) too: int64, flat over the pooled axes, the first on a tie.
     out: an array to hold y.
@@ -90,7 +91,7 @@ def min_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
-    axes: Ints | None = None,
+    axes: Axes | None = None,
     nan: str = "propagate",
     return_indices: bool = False,
     out: Array | None = None,
@@ -116,7 +117,7 @@ def avg_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
-    axes: Ints | None = None,
+    axes: Axes | None = None,
     nan: str = "propagate",
     count_include_pad: bool = False,
     divisor: float | None = None,
@@ -151,7 +152,7 @@ def sum_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
-    axes: Ints | None = None,
+    axes: Axes | None = None,
     nan: str = "propagate",
     dtype: Any = None,
     out: Array | None = None,
@@ -177,7 +178,7 @@ def lp_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
-    axes: Ints | None = None,
+    axes: Axes | None = None,
     nan: str = "propagate",
     p: float = 2,
     out: Array | None = None,
@@ -199,7 +200,7 @@ def adaptive_max_pool(
     x: Array,
     output_size: OutputSize,
     *,
-    axes: Ints | None = None,
+    axes: Axes | None = None,
     nan: str = "propagate",
     return_indices: bool = False,
     out: Array | None = None,
@@ -224,7 +225,7 @@ def adaptive_avg_pool(
     x: Array,
     output_size: OutputSize,
     *,
-    axes: Ints | None = None,
+    axes: Axes | None = None,
     nan: str = "propagate",
     dtype: Any = None,
     out: Array | None = None,

@@ -12,6 +12,7 @@ from ._problem.kinds import KINDS
 from ._problem.prologue import ACTIVATIONS
 
 Ints = int | Sequence[int]
+Axes = Ints | str | Sequence[str]
 Padding = int | str | Sequence[int | Sequence[int]]
 OutputSize = int | Sequence[int | None]
 
@@ -30,6 +31,18 @@ def sizes(value: Any, name: str, least: int = 1) -> int | tuple[int, ...]:
 def axes(value: Any, name: str) -> tuple[int, ...]:
     numbers = sizes(value, name, least=-LARGEST)
     return numbers if isinstance(numbers, tuple) else (numbers,)
+
+
+def axes_or_names(value: Any, name: str) -> tuple[int, ...] | tuple[str, ...]:
+    given = arguments.entries(value, name) if arguments.is_sequence(value) else [value]
+    names = tuple([str(entry) for entry in given if isinstance(entry, str)])
+    if not names:
+        return axes(value, name)
+    if len(names) < len(given):
+        raise TypeError(f"{name} is {value!r}, but must be all numbers or all names")
+    if len(set(names)) < len(names):
+        raise ValueError(f"{name} is {value!r}, but must not name an axis twice")
+    return names
 
 
 def shape(value: Any) -> tuple[int, ...]:
@@ -81,7 +94,7 @@ CLEANERS: dict[str, Callable[[Any, str], Any]] = {
     "output_size": _output_size,
     "dilation": sizes,
     "ceil_mode": arguments.flag,
-    "axes": axes,
+    "axes": axes_or_names,
     "nan": lambda value, name: arguments.choice(value, name, ("propagate", "skip")),
     "return_indices": arguments.flag,
     "count_include_pad": arguments.flag,

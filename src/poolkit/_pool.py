@@ -8,8 +8,9 @@ from typing import Any
 from . import _engine, _options
 from ._arrays import adapter_for
 from ._arrays.base import Array
+from ._arrays.registry import named_pooler
 from ._explanation import explanation
-from ._options import Ints, OutputSize, Padding
+from ._options import Axes, Ints, OutputSize, Padding
 from ._problem import arguments
 from ._problem.axis import Axis, Bins, padded_windows, same_windows
 from ._problem.bounded_cache import BoundedCache
@@ -44,7 +45,7 @@ class Pool:
     output_size: OutputSize | None = None
     dilation: Ints = 1
     ceil_mode: bool = False
-    axes: Ints | None = None
+    axes: Axes | None = None
     nan: str = "propagate"
     return_indices: bool = False
     count_include_pad: bool = False
@@ -98,6 +99,9 @@ class Pool:
         shift: Array | None = None,
     ) -> Any:
         """Pool `x`, and give y, or with `return_indices` (y, indices)."""
+        if self.axes and type(self.axes[0]) is str:  # type: ignore[index]
+            operands = {"scale": scale, "shift": shift}
+            return named_pooler(x, self.axes)(self, x, out, operands)
         if not (scale is shift is self.activation is None):
             return self._call_fused(x, scale, shift, out)
         adapter = adapter_for(x)
@@ -241,6 +245,8 @@ class Pool:
         return problem
 
     def _dims(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.axes and type(self.axes[0]) is str:  # type: ignore[index]
+            raise TypeError(f"axes is {self.axes}, but only a call on a DataArray takes names")
         name = "output_size" if self.window is None else "window"
         return arguments.pooled_dims(self.axes, getattr(self, name), name, shape)
 

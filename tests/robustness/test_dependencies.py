@@ -16,6 +16,7 @@ def test_pooling_a_numpy_array_imports_no_framework(tmp_path):
     code = "import sys; check_on_threads(); print(*{name.split('.')[0] for name in sys.modules})"
     imported = set(run(tmp_path, code).split())
     optional = {"torch", "jax", "cupy", "cuda", "dask", "onnx", "ml_dtypes", "scipy", "matplotlib"}
+    optional |= {"xarray", "pandas"}
     assert "llvmlite" in imported and not imported & optional
 
 
