@@ -202,8 +202,9 @@ class Fused:
         inputs: Sequence[Array],
         out: Array | None = None,
         order: Order | None = None,
+        bind: type[Call] = Call,
     ) -> None:
-        self.job, self.forward = job, Call(job, expanded(job, inputs), out, order)
+        self.job, self.forward = job, bind(job, expanded(job, inputs), out, order)
         self._backwards: BoundedCache[Hashable, Call] = BoundedCache(16)
 
     def vjp(self, inputs: Sequence[Array]) -> tuple[Any, Callable[..., Any]]:

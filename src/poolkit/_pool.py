@@ -9,6 +9,7 @@ from . import _engine, _options
 from ._arrays import adapter_for
 from ._arrays.base import Array
 from ._arrays.registry import named_pooler
+from ._blocks.swapped import call_type
 from ._explanation import explanation
 from ._options import Axes, Ints, OutputSize, Padding
 from ._problem import arguments
@@ -107,7 +108,7 @@ class Pool:
         adapter = adapter_for(x)
         if adapter.takes_over(x):
             return adapter.pool(self, x, out)
-        x = adapter.adopt(x, "x")
+        x = adapter.view(x, "x")
         key = adapter.signature(x)
         if out is not None:
             key = key, _engine.signature_of_out(adapter, out, "x")
@@ -122,7 +123,7 @@ class Pool:
 
     def _bind(self, x: Array, out: Array | None = None, train: bool = False) -> _engine.Call:
         layout = adapter_for(x).layout(x, "x")
-        return _engine.Call(self._forward(layout.shape, layout.dtype, train), [x], out)
+        return call_type(x)(self._forward(layout.shape, layout.dtype, train), [x], out)
 
     def _call_fused(self, x: Array, scale: Any, shift: Any, out: Array | None) -> Any:
         adapter, operands = adapter_for(x), _operands(x, scale, shift)
@@ -136,14 +137,17 @@ class Pool:
     ) -> tuple[_engine.Fused, list[Array]]:
         """The bound call with a prologue, and its adopted inputs."""
         adapter, named = adapter_for(x), {"x": x, **operands}
-        inputs = [adapter.adopt(array, name) for name, array in named.items()]
+        inputs = [adapter.adopt(x, "x") if train else adapter.view(x, "x")]
+        inputs += [adapter.adopt(array, name) for name, array in operands.items()]
         key: Any = "fused", train, *operands, *map(adapter.signature, inputs)
         if out is not None:
             key = key, _engine.signature_of_out(adapter, out, "x")
         fused = self._calls.get(key)
         if fused is None:
             job = self._fused_forward(dict(zip(named, inputs, strict=True)), train)
-            fused = self._calls.keep(key, _engine.Fused(job, inputs, out))
+            fused = self._calls.keep(
+                key, _engine.Fused(job, inputs, out, bind=call_type(inputs[0]))
+            )
         return fused, inputs
 
     def vjp(

@@ -11,14 +11,14 @@ from support.checks import assert_same
 
 import poolkit
 from poolkit import Pool, _engine, _reference
+from poolkit._blocks.block import Block
+from poolkit._blocks.stretches import pooled_stretches
 from poolkit._problem.axis import Bins, padded_windows
 from poolkit._problem.dtypes import FLOAT32, FLOAT64, as_dtype
 from poolkit._problem.problem import Problem, Reduction
 
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
-
-
-from poolkit._dask.stretches import pooled_stretches  # noqa: E402
 
 
 def random_chunks(rng, size, most):
@@ -80,12 +80,81 @@ def test_equals_the_result_in_memory(pool, shape, dtype):
     chunks = tuple(
         random_chunks(rng, n, 3) if n < 4 else (n // 3, 1, 0, n - n // 3 - 1) for n in shape
     )
-    lazy, expected = pool(da.from_array(x, chunks)), pool(x)
+    assert_lazy_equals(pool, x, chunks)
+
+
+def assert_lazy_equals(pool, x, chunks, **operands):
+    lazy, expected = pool(da.from_array(x, chunks), **operands), pool(x, **operands)
     if not pool.return_indices:
         lazy, expected = [lazy], [expected]
     for each, wanted in zip(lazy, expected, strict=True):
         assert (each.shape, each.dtype) == (wanted.shape, wanted.dtype)
         assert_same(each.compute(scheduler="sync"), wanted, exact=pool.kind in ("max", "min"))
+
+
+@pytest.fixture
+def never_gathers(monkeypatch):
+    monkeypatch.delattr(Block, "gathered")
+    with dask.config.set({"array.chunk-size": 1}):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("pool", "dtype"),
+    [
+        (Pool("max", output_size=(1, 1), return_indices=True), "float32"),
+        (Pool("min", output_size=(3, 2), return_indices=True, nan="skip"), "float64"),
+        (Pool("max", output_size=(1, 10), return_indices=True), "bool"),
+        (Pool("min", output_size=(2, None), nan="skip"), "bfloat16"),
+        (Pool("avg", output_size=(2, 3), nan="skip"), "float16"),
+        (Pool("avg", output_size=(3, 1), nan="skip", divisor=3), "float32"),
+        (Pool("avg", output_size=(3, 10), dtype="uint8"), "uint8"),
+        (Pool("avg", (8, 2), (9, 6)), "int16"),
+        (Pool("sum", output_size=(1, 3), dtype="int8"), "int64"),
+        (Pool("sum", output_size=(1, 3), dtype="int8"), "float32"),
+        (Pool("lp", output_size=(2, 1), p=3, nan="skip"), "float32"),
+        (Pool("lp", output_size=(2, 1), p=numpy.inf), "float16"),
+    ],
+    ids=str,
+)
+def test_partial_results_merge_into_the_result_in_memory(pool, dtype, never_gathers):
+    x = cases.values(0, (5, 17, 20), as_dtype(dtype, "dtype"))
+    if as_dtype(dtype, "dtype").is_float:
+        x[1], x[2, :, :12], x[3] = -numpy.inf, numpy.nan, 0
+        x[3, 9, 2] = x[3, 8, 19] = numpy.inf  # a tie whose first is in the later chunk
+        x[4, 9, 2] = x[4, 8, 19] = numpy.nan
+    assert_lazy_equals(pool, x, ((5,), (7, 0, 7, 3), (3, 2, 3, 3, 3, 3, 3)))
+
+
+def test_partial_results_come_after_the_prologue(never_gathers):
+    x, scale = cases.values(0, (4, 20), FLOAT32), numpy.array([[-1.0], [2], [0], [numpy.nan]])
+    pool = Pool("max", output_size=3, axes=1, activation="relu", return_indices=True)
+    assert_lazy_equals(pool, x, (2, 5), scale=scale, shift=0.5)
+
+
+def test_a_mean_of_large_integers_stays_exact():
+    x = numpy.arange(12) + (1 << 60)
+    assert_lazy_equals(Pool("avg", output_size=1, dtype="int64"), x, 5)
+
+
+def test_a_global_pool_of_terabytes_has_only_small_tasks():
+    x = da.ones((1 << 19, 1 << 19), chunks=1 << 13)
+    graph = dict(poolkit.adaptive_avg_pool(x, 1).dask)
+    assert max(len(task.dependencies) for task in graph.values()) == 4
+    assert len(graph) < 3 * x.npartitions
+
+
+def test_a_graph_grows_with_the_chunks_and_not_with_the_window():
+    x = da.ones((3650, 2), chunks=(1, 2))
+    for window in 30, 365, 3000:
+        y = poolkit.avg_pool(x, window, 1, [(window - 1, 0)], axes=0)
+        assert y.chunks == x.chunks
+        assert sum(len(task.dependencies) for task in dict(y.dask).values()) < 8 * x.npartitions
+
+
+def test_a_window_across_many_chunks():
+    x = cases.values(0, (60, 3), FLOAT32)
+    assert_lazy_equals(Pool("max", 25, 1, "same", axes=0, return_indices=True), x, (1, 2))
 
 
 def test_chunks_follow_those_of_the_input():
@@ -159,7 +228,7 @@ def test_what_cannot_be_lazy_is_refused_by_name():
         (TypeError, "x's dtype is complex128", lambda: pool(x + 1j)),
         (ValueError, "compute_chunk_sizes", lambda: pool(x[x > 0])),
         (ValueError, "window spans 9", lambda: poolkit.max_pool(x, 9)),
-        (ValueError, "needs blocks of shape", lambda: poolkit.adaptive_avg_pool(terabytes, 1)),
+        (ValueError, "needs blocks of shape", lambda: poolkit.avg_pool(terabytes, 1 << 17, 1)),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -59,6 +59,10 @@ class Adapter:
         """An input as an array whose memory holds its values, or an error that names it."""
         return array
 
+    def view(self, array: Any, name: str) -> Array:
+        """Like `adopt`, except that the bytes may be left in the other order."""
+        return self.adopt(array, name)
+
     def check_output(self, array: Any, name: str) -> None:
         """Refuse what cannot be written in place."""
 

@@ -30,9 +30,11 @@ class NumpyAdapter(Adapter):
     kind = "NumPy array"
 
     def adopt(self, array: Any, name: str) -> Array:
-        if type(array) is not numpy.ndarray:
-            array = plain_input(array, name)
+        array = self.view(array, name)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def view(self, array: Any, name: str) -> Array:
+        return array if type(array) is numpy.ndarray else plain_input(array, name)
 
     def operand(self, value: Any, x: Array) -> Any:
         return float(value) if is_number(value) else value

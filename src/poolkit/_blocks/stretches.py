@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from poolkit._problem.axis import Axis, Windows
 
+# A halo is at most this many times the rest of its stretch. So however long a window is, only a few
+# stretches read each chunk, and none is much longer than the window.
+_HALO_RATIO = 4
+
 
 class Piece(NamedTuple):
     """The elements `taken` of one `chunk` go to `place` in a stretch."""
@@ -33,16 +37,27 @@ def unpooled_stretches(chunks: Sequence[int]) -> list[Stretch]:
     ]
 
 
-def pooled_stretches(axis: Axis, chunks: Sequence[int]) -> list[Stretch]:
-    """The stretches of a pooled axis: at most one a chunk, and none without an output."""
-    edges = list(itertools.accumulate(chunks, initial=0))
+def output_edges(axis: Axis, chunks: Sequence[int]) -> list[int]:
+    """Where a pooled axis's outputs are cut: at most once a chunk, and into no empty part."""
     inputs, outputs = axis.period
     periods = axis.out // outputs
     # Each period goes with the chunk that it starts in, padding aside.
-    ends = {min(-(-edge // inputs), periods) for edge in edges[:-1]} | {periods}
+    starts = itertools.accumulate(chunks[:-1], initial=0)
+    ends = {min(-(-start // inputs), periods) for start in starts} | {periods}
+    return [end * outputs for end in sorted(ends)]
+
+
+def pooled_stretches(axis: Axis, chunks: Sequence[int]) -> list[Stretch]:
+    """The stretches of a pooled axis, which end at some of its `output_edges`."""
+    least = axis.regular.span // (_HALO_RATIO * axis.regular.stride) if axis.regular else 0
+    ends = [0]
+    for end in output_edges(axis, chunks)[1:]:
+        if end - ends[-1] >= least or end == axis.out:
+            ends.append(end)
+    edges = list(itertools.accumulate(chunks, initial=0))
     stretches = []
-    for first, end in itertools.pairwise(sorted(ends)):
-        start, part = axis.cropped(first * outputs, (end - first) * outputs)
+    for first, end in itertools.pairwise(ends):
+        start, part = axis.cropped(first, end - first)
         stretches.append(Stretch(start, part, tuple(_pieces(start, start + part.size, edges))))
     return stretches
 
