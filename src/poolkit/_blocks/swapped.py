@@ -41,7 +41,8 @@ class SwappedCall(_engine.Call):
         overlaps = out is not None and any(numpy.may_share_memory(out, each) for each in inputs)
         if x.nbytes <= CHUNK_BYTES or overlaps:
             return super().__call__([self.adapter.adopt(x, "x"), *inputs[1:]], out)
-        outputs = [out] * (out is not None) + [allocate() for allocate in self._allocators]
+        outputs: list[Array] = [] if out is None else [out]
+        outputs += [allocate() for allocate in self._allocators]
         chunks = _chunks(job, self.order)
         tiling, runner = Tiling(job, chunks, 0), _Now(_engine.expanded(job, inputs), chunks)
         edges = [_edges([each.axis.out for each in along]) for along in tiling.stretches]
