@@ -88,6 +88,8 @@ class _Step:
     def seconds(self, count: int) -> float:
         """The mean of so many steps by the wall clock."""
         with self._context():
+            if count > 1:
+                self._run()  # a short step would feel the caches that the last way left
             self._wait()
             start = time.perf_counter()
             for _ in range(count):
