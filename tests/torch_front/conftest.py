@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+collect_ignore = ["opinfo.py"]  # a script, which must not be imported in the search for doctests
+
 
 @pytest.fixture(autouse=True)
 def _seeded_on_one_thread():
