@@ -15,7 +15,9 @@ from ._functional import (
     lp_pool,
     max_pool,
     min_pool,
+    std_pool,
     sum_pool,
+    var_pool,
 )
 from ._pool import Pool
 from ._unpool import max_unpool, max_unpool_vjp
@@ -34,7 +36,9 @@ __all__ = [
     "max_unpool_vjp",
     "min_pool",
     "set_num_threads",
+    "std_pool",
     "sum_pool",
+    "var_pool",
 ]
 
 

@@ -216,7 +216,7 @@ class Fused:
         def backward(dy: Array, *, out: Array | None = None) -> Any:
             check_kind(adapter, dy, "dy", "x")
             dx, *others = self.backward(gradient, [adapter.adopt(dy, "dy"), *kept], out)
-            triples = zip(self.job.prologue.operands, others, shapes, strict=True)
+            triples = zip(self.job.prologue.operands, others, shapes[: len(others)], strict=True)
             return vjp_gradients(
                 dx, {spec.name: each.reshape(like) for spec, each, like in triples}
             )

@@ -6,16 +6,18 @@ from typing import Any
 
 from ._arrays import is_traced
 from ._arrays.base import Array
-from ._options import Axes, Ints, OutputSize, Padding
+from ._options import Axes, Border, Ints, OutputSize, Padding
 from ._pool import Pool
 from ._problem.bounded_cache import BoundedCache
 
-_WINDOWED = "window", "stride", "padding", "dilation", "ceil_mode", "axes", "nan", "activation"
+_COMMON = "axes", "nan", "activation", "min_count", "empty"
+_WINDOWED = "window", "stride", "padding", "dilation", "ceil_mode", "border", "cval", *_COMMON
 _SELECTING = *_WINDOWED, "return_indices"
 _AVERAGING = *_WINDOWED, "count_include_pad", "divisor", "dtype"
 _SUMMING = *_WINDOWED, "dtype"
 _NORMING = *_WINDOWED, "p"
-_ADAPTIVE = "output_size", "axes", "nan", "activation"
+_SPREADING = *_WINDOWED, "ddof"
+_ADAPTIVE = "output_size", *_COMMON
 
 _pools: BoundedCache[Hashable, Pool] = BoundedCache(256)
 
@@ -25,6 +27,7 @@ def _pool(
     out: Array | None,
     scale: Array | None,
     shift: Array | None,
+    where: Array | None,
     kind: str,
     names: Sequence[str],
     values: Sequence[Any],
@@ -40,7 +43,7 @@ def _pool(
         if key:
             _pools.keep(key, pool)
     # Unlike `pool(...)`, this spares the interpreter a tuple and a dict of arguments.
-    return pool.__call__(x, out=out, scale=scale, shift=shift)
+    return pool.__call__(x, out=out, scale=scale, shift=shift, where=where)
 
 
 def max_pool(
@@ -51,8 +54,13 @@ def max_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
     axes: Axes | None = None,
     nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
     return_indices: bool = False,
     out: Array | None = None,
     scale: Array | None = None,
@@ -63,12 +71,18 @@ def max_pool(
 
     window, stride, dilation: an integer for every pooled axis, or one each. The stride defaults
         to the window.
-    padding: an integer, an integer or (before, after) pair for each axis, "valid", "same" or
-        "same_lower". Padding never wins.
+    padding: an integer, an integer or (before, after) pair for each axis, "valid", "same",
+        "same_lower", or "causal" for windows that end at their own element. Without a border,
+        padding never wins.
     ceil_mode: let a last window overhang, unless it would start past the input.
+    border, cval: fill the padding, as SciPy's mode "constant" (with `cval`), "nearest", "reflect",
+        "mirror" or "wrap" does. One for every pooled axis, or for each a mode or None.
     axes: the axes to pool; by default the last `len(window)`. Names of a DataArray's dimensions
         give a DataArray.
     nan: "propagate", or "skip" to leave NaN out.
+    where: booleans that broadcast to x. An element is left out where they are false.
+    min_count, empty: a window with fewer elements, or with none, gives `empty` if that is set.
+        Otherwise one with too few gives NaN.
     return_indices: give (y, indices) too: int64, flat over the pooled axes, the first on a tie.
     out: an array to hold y.
     scale, shift, activation: pool `activation(x * scale + shift)` without storing it. The first
@@ -79,8 +93,9 @@ def max_pool(
     >>> poolkit.max_pool(numpy.array([1, 5, 2, 4, 3]), 3, stride=2, padding=1)
     array([5, 5, 4])
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation, return_indices
-    return _pool(x, out, scale, shift, "max", _SELECTING, values)
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty, return_indices
+    return _pool(x, out, scale, shift, where, "max", _SELECTING, values)
 
 
 def min_pool(
@@ -91,8 +106,13 @@ def min_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
     axes: Axes | None = None,
     nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
     return_indices: bool = False,
     out: Array | None = None,
     scale: Array | None = None,
@@ -105,8 +125,9 @@ def min_pool(
     >>> poolkit.min_pool(numpy.array([1, 5, 4, 2]), 2, return_indices=True)
     (array([1, 2]), array([0, 3]))
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation, return_indices
-    return _pool(x, out, scale, shift, "min", _SELECTING, values)
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty, return_indices
+    return _pool(x, out, scale, shift, where, "min", _SELECTING, values)
 
 
 def avg_pool(
@@ -117,8 +138,13 @@ def avg_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
     axes: Axes | None = None,
     nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
     count_include_pad: bool = False,
     divisor: float | None = None,
     dtype: Any = None,
@@ -138,9 +164,10 @@ def avg_pool(
     >>> poolkit.avg_pool(numpy.array([1.0, 3.0, 5.0]), 2, ceil_mode=True)
     array([2., 5.])
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty
     return _pool(
-        x, out, scale, shift, "avg", _AVERAGING, (*values, count_include_pad, divisor, dtype)
+        x, out, scale, shift, where, "avg", _AVERAGING, (*values, count_include_pad, divisor, dtype)
     )
 
 
@@ -152,8 +179,13 @@ def sum_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
     axes: Axes | None = None,
     nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
     dtype: Any = None,
     out: Array | None = None,
     scale: Array | None = None,
@@ -166,8 +198,9 @@ def sum_pool(
     >>> poolkit.sum_pool(numpy.array([200, 100, 3, 4], "uint8"), 2)
     array([300,   7], dtype=uint64)
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation, dtype
-    return _pool(x, out, scale, shift, "sum", _SUMMING, values)
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty, dtype
+    return _pool(x, out, scale, shift, where, "sum", _SUMMING, values)
 
 
 def lp_pool(
@@ -178,8 +211,13 @@ def lp_pool(
     *,
     dilation: Ints = 1,
     ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
     axes: Axes | None = None,
     nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
     p: float = 2,
     out: Array | None = None,
     scale: Array | None = None,
@@ -192,8 +230,76 @@ def lp_pool(
     >>> poolkit.lp_pool(numpy.array([3.0, -4.0]), 2)
     array([5.])
     """
-    values = window, stride, padding, dilation, ceil_mode, axes, nan, activation, p
-    return _pool(x, out, scale, shift, "lp", _NORMING, values)
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty, p
+    return _pool(x, out, scale, shift, where, "lp", _NORMING, values)
+
+
+def var_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
+    axes: Axes | None = None,
+    nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
+    ddof: float = 0,
+    out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
+) -> Any:
+    """The variance of each window, whose dtype is the mean's. See `max_pool`.
+
+    ddof: the sum of squared deviations is divided by the count less this. The result is NaN unless
+        that is above 0.
+
+    >>> import numpy, poolkit
+    >>> poolkit.var_pool(numpy.array([1.0, 3.0, 5.0, 5.0]) + 1e9, 2)
+    array([1., 0.])
+    """
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty, ddof
+    return _pool(x, out, scale, shift, where, "var", _SPREADING, values)
+
+
+def std_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
+    axes: Axes | None = None,
+    nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
+    ddof: float = 0,
+    out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
+) -> Any:
+    """The standard deviation of each window. The arguments are `var_pool`'s.
+
+    >>> import numpy, poolkit
+    >>> poolkit.std_pool(numpy.array([1.0, 3.0, 5.0, 7.0]), 3, 1, "causal", ddof=1, min_count=3)
+    array([nan, nan,  2.,  2.])
+    """
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty, ddof
+    return _pool(x, out, scale, shift, where, "std", _SPREADING, values)
 
 
 def adaptive_max_pool(
@@ -202,6 +308,9 @@ def adaptive_max_pool(
     *,
     axes: Axes | None = None,
     nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
     return_indices: bool = False,
     out: Array | None = None,
     scale: Array | None = None,
@@ -217,8 +326,8 @@ def adaptive_max_pool(
     >>> poolkit.adaptive_max_pool(numpy.array([1, 5, 2, 4, 3]), 2)
     array([5, 4])
     """
-    values = output_size, axes, nan, activation, return_indices
-    return _pool(x, out, scale, shift, "max", (*_ADAPTIVE, "return_indices"), values)
+    values = output_size, axes, nan, activation, min_count, empty, return_indices
+    return _pool(x, out, scale, shift, where, "max", (*_ADAPTIVE, "return_indices"), values)
 
 
 def adaptive_avg_pool(
@@ -227,6 +336,9 @@ def adaptive_avg_pool(
     *,
     axes: Axes | None = None,
     nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
     dtype: Any = None,
     out: Array | None = None,
     scale: Array | None = None,
@@ -239,5 +351,5 @@ def adaptive_avg_pool(
     >>> poolkit.adaptive_avg_pool(numpy.array([[1.0, 2.0], [3.0, 6.0]]), 1)
     array([[3.]])
     """
-    values = output_size, axes, nan, activation, dtype
-    return _pool(x, out, scale, shift, "avg", (*_ADAPTIVE, "dtype"), values)
+    values = output_size, axes, nan, activation, min_count, empty, dtype
+    return _pool(x, out, scale, shift, where, "avg", (*_ADAPTIVE, "dtype"), values)

@@ -2,11 +2,12 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ._problem import arguments
 from ._problem.axis import LARGEST
+from ._problem.borders import MODES
 from ._problem.dtypes import BOOL, as_dtype
 from ._problem.kinds import KINDS
 from ._problem.prologue import ACTIVATIONS
@@ -14,10 +15,24 @@ from ._problem.prologue import ACTIVATIONS
 Ints = int | Sequence[int]
 Axes = Ints | str | Sequence[str]
 Padding = int | str | Sequence[int | Sequence[int]]
+Border = str | Sequence[str | None]
 OutputSize = int | Sequence[int | None]
 
-OF_WINDOWS = ("stride", "padding", "dilation", "ceil_mode")
-MAY_BE_NONE = ("window", "stride", "output_size", "axes", "divisor", "dtype", "activation")
+OF_WINDOWS = ("stride", "padding", "dilation", "ceil_mode", "border", "cval")
+MAY_BE_NONE = (
+    "window",
+    "stride",
+    "output_size",
+    "axes",
+    "divisor",
+    "dtype",
+    "activation",
+    "border",
+    "empty",
+)
+
+OF_REDUCTION = ("cval", "min_count", "empty", "ddof")
+"""The options that are fields of `Reduction` too. PyTorch and JAX carry any that is listed here."""
 
 
 def sizes(value: Any, name: str, least: int = 1) -> int | tuple[int, ...]:
@@ -86,6 +101,45 @@ def _result_dtype(value: Any, name: str) -> str:
     return dtype.name
 
 
+def _border(value: Any, name: str) -> str | tuple[str | None, ...]:
+    if not arguments.is_sequence(value):
+        return arguments.choice(value, name, MODES)
+    modes = arguments.entries(value, name)
+    return tuple([None if mode is None else arguments.choice(mode, name, MODES) for mode in modes])
+
+
+def _ddof(value: Any, name: str) -> float:
+    ddof = arguments.element(value, name)
+    if not 0 <= ddof <= LARGEST:
+        raise ValueError(f"{name} is {value!r}, but must be from 0 to 2**40")
+    return ddof
+
+
+def as_text(options: Mapping[str, Any]) -> str:
+    """Clean options as in "border=wrap,None, cval=0.5", which has nothing that C++ must escape."""
+
+    def spelled(value: Any) -> str:
+        return "".join([f"{each}," for each in value]) if isinstance(value, tuple) else f"{value}"
+
+    return " ".join([f"{name}={spelled(value)}" for name, value in options.items()])
+
+
+def from_text(text: str) -> dict[str, Any]:
+    """The options that `as_text` spelled. They have yet to be cleaned."""
+
+    def meant(word: str) -> Any:
+        if word.endswith(","):
+            return tuple([meant(each) for each in word.split(",")[:-1]])
+        if word.removeprefix("-").isdigit():
+            return int(word)
+        if word in ("nan", "inf") or not word[:1].isalpha():
+            return float(word)
+        return None if word == "None" else word
+
+    pairs = [pair.partition("=") for pair in text.split()]
+    return {name: meant(word) for name, _, word in pairs}
+
+
 CLEANERS: dict[str, Callable[[Any, str], Any]] = {
     "kind": lambda value, name: arguments.choice(value, name, tuple(KINDS)),
     "window": sizes,
@@ -101,5 +155,10 @@ CLEANERS: dict[str, Callable[[Any, str], Any]] = {
     "divisor": _divisor,
     "dtype": _result_dtype,
     "p": norm_order,
+    "border": _border,
+    "cval": arguments.element,
+    "min_count": lambda value, name: arguments.integer(value, name, 0),
+    "empty": arguments.element,
+    "ddof": _ddof,
     "activation": lambda value, name: arguments.choice(value, name, tuple(ACTIVATIONS)),
 }

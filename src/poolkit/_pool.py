@@ -11,9 +11,9 @@ from ._arrays.base import Array
 from ._arrays.registry import named_pooler
 from ._blocks.swapped import call_type
 from ._explanation import explanation
-from ._options import Axes, Ints, OutputSize, Padding
+from ._options import Axes, Border, Ints, OutputSize, Padding
 from ._problem import arguments
-from ._problem.axis import Axis, Bins, padded_windows, same_windows
+from ._problem.axis import Axis, Bins, causal_windows, padded_windows, same_windows
 from ._problem.bounded_cache import BoundedCache
 from ._problem.dtypes import FLOAT32, DType, as_dtype
 from ._problem.jobs import Forward, Indices, Spec
@@ -26,7 +26,7 @@ from ._problem.prologue import FusedForward, Prologue
 
 @dataclass(frozen=True, repr=False)
 class Pool:
-    """A frozen pooling layer of `kind` "max", "min", "avg", "sum" or "lp".
+    """A frozen pooling layer of `kind` "max", "min", "avg", "sum", "lp", "var" or "std".
 
     It has a `window` or, to be adaptive, an `output_size`. The other options are those of
     `max_pool`, `avg_pool` and their siblings.
@@ -54,6 +54,11 @@ class Pool:
     dtype: Any = None
     p: float = 2
     activation: str | None = None
+    border: Border | None = None
+    cval: float = 0
+    min_count: int = 0
+    empty: float | None = None
+    ddof: float = 0
 
     def __post_init__(self) -> None:
         for name, clean in _options.CLEANERS.items():
@@ -65,7 +70,16 @@ class Pool:
                 f"window is {self.window} and output_size is {self.output_size}, "
                 "but exactly one of them must be given"
             )
-        allowed = ["kind", "window", "output_size", "axes", "nan", "activation"]
+        allowed = [
+            "kind",
+            "window",
+            "output_size",
+            "axes",
+            "nan",
+            "activation",
+            "min_count",
+            "empty",
+        ]
         allowed += KINDS[self.kind].options
         if self.window is not None:
             allowed += _options.OF_WINDOWS
@@ -73,6 +87,9 @@ class Pool:
             if name not in allowed:
                 layer = f"{'adaptive ' * (self.window is None)}{self.kind} pooling"
                 raise ValueError(f"{name} is {value!r}, but {layer} does not take it")
+        modes = self.border if isinstance(self.border, tuple) else (self.border,)
+        if self.cval != 0 and not any(modes):
+            raise ValueError(f"cval is {self.cval!r}, but needs border='constant'")
 
     def _given(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
@@ -98,13 +115,14 @@ class Pool:
         out: Array | None = None,
         scale: Array | None = None,
         shift: Array | None = None,
+        where: Array | None = None,
     ) -> Any:
         """Pool `x`, and give y, or with `return_indices` (y, indices)."""
         if self.axes and type(self.axes[0]) is str:  # type: ignore[index]
-            operands = {"scale": scale, "shift": shift}
+            operands = {"scale": scale, "shift": shift, "where": where}
             return named_pooler(x, self.axes)(self, x, out, operands)
-        if not (scale is shift is self.activation is None):
-            return self._call_fused(x, scale, shift, out)
+        if not (scale is shift is where is self.activation is None):
+            return self._call_fused(x, _operands(x, scale, shift, where), out)
         adapter = adapter_for(x)
         if adapter.takes_over(x):
             return adapter.pool(self, x, out)
@@ -125,8 +143,8 @@ class Pool:
         layout = adapter_for(x).layout(x, "x")
         return call_type(x)(self._forward(layout.shape, layout.dtype, train), [x], out)
 
-    def _call_fused(self, x: Array, scale: Any, shift: Any, out: Array | None) -> Any:
-        adapter, operands = adapter_for(x), _operands(x, scale, shift)
+    def _call_fused(self, x: Array, operands: Mapping[str, Array], out: Array | None) -> Any:
+        adapter = adapter_for(x)
         if _is_taken_over(x, operands):
             return adapter.fused(self, x, operands, out)
         fused, inputs = self._fused(x, operands, out)
@@ -151,12 +169,17 @@ class Pool:
         return fused, inputs
 
     def vjp(
-        self, x: Array, *, scale: Array | None = None, shift: Array | None = None
+        self,
+        x: Array,
+        *,
+        scale: Array | None = None,
+        shift: Array | None = None,
+        where: Array | None = None,
     ) -> tuple[Any, Callable[..., Array]]:
         """What a call gives, and `backward(dy, *, out=None)`, which gives dx any number of times.
 
         With a scale or a shift it gives (dx, dscale, dshift), and None for an absent one's.
-        For "lp", a sum or mean that skips NaN, and a prologue, `backward` rereads the inputs.
+        Unless the pool is a plain max, min, sum or mean, `backward` rereads the inputs.
 
         >>> import numpy, poolkit
         >>> y, backward = poolkit.Pool("avg", 2).vjp(numpy.array([1.0, 3.0]))
@@ -164,8 +187,8 @@ class Pool:
         array([0.5, 0.5])
         """
         adapter = adapter_for(x)
-        if not (scale is shift is self.activation is None):
-            operands = _operands(x, scale, shift)
+        if not (scale is shift is where is self.activation is None):
+            operands = _operands(x, scale, shift, where)
             if _is_taken_over(x, operands):
                 return adapter.fused_vjp(self, x, operands)
             fused, inputs = self._fused(x, operands, train=True)
@@ -196,6 +219,7 @@ class Pool:
         code: str | None = None,
         scale: Array | None = None,
         shift: Array | None = None,
+        where: Array | None = None,
     ) -> str:
         """How `x` would be pooled: each pass's schedule and tile, then why others declined.
 
@@ -208,11 +232,11 @@ class Pool:
         """
         backward = arguments.flag(backward, "backward")
         language = None if code is None else arguments.choice(code, "code", ("llvm", "asm"))
-        adapter, named = adapter_for(x), {"x": x, **_operands(x, scale, shift)}
+        adapter, named = adapter_for(x), {"x": x, **_operands(x, scale, shift, where)}
         named = {name: adapter.stand_in(array) for name, array in named.items()}
         inputs = list(named.values())
         training: _engine.Training | _engine.Fused
-        if scale is shift is self.activation is None:
+        if scale is shift is where is self.activation is None:
             training = _engine.Training(self._bind(inputs[0], train=backward))
         else:
             training = _engine.Fused(self._fused_forward(named, backward), inputs)
@@ -227,6 +251,7 @@ class Pool:
 
     def _forward(self, shape: tuple[int, ...], dtype: DType, train: bool = False) -> Forward:
         problem = self._problem(shape, dtype)
+        problem.check_constants()
         if train and not (dtype.is_float and problem.result.is_float):
             raise TypeError(
                 f"x has dtype {dtype} and y {problem.result}, but only floats have gradients"
@@ -234,14 +259,13 @@ class Pool:
         return Forward(problem, Indices() if self.return_indices else None, train)
 
     def _fused_forward(self, inputs: Mapping[str, Array], train: bool = False) -> FusedForward:
-        """The job for "x" and any "scale" and "shift", of which it reads only shapes and dtypes."""
+        """The job for "x" and any "scale", "shift" and "where", from their shapes and dtypes."""
         x, *operands = [
             Spec(name, tuple(array.shape), as_dtype(array.dtype, f"{name}'s dtype"))
             for name, array in inputs.items()
         ]
         job = self._forward(x.shape, x.dtype, train)
-        prologue = Prologue.of(self.activation, operands, job.problem)
-        return FusedForward(job.problem, job.indices, train, prologue=prologue)
+        return FusedForward.of(job, Prologue.of(self.activation, operands, job.problem))
 
     def _problem(self, shape: tuple[int, ...], dtype: DType) -> Problem:
         problem = self._unchecked_problem(shape, dtype)
@@ -257,7 +281,9 @@ class Pool:
     def _unchecked_problem(self, shape: tuple[int, ...], dtype: DType) -> Problem:
         dims = self._dims(shape)
         axes = dict(zip(dims, self._axes([shape[dim] for dim in dims]), strict=True))
+        modes = dict(zip(dims, arguments.per_axis(self.border, len(dims), "border"), strict=True))
         dims = tuple(sorted(dims))
+        borders = tuple([modes[dim] for dim in dims])
         return Problem(
             shape,
             dims,
@@ -265,6 +291,7 @@ class Pool:
             self._reduction(),
             dtype,
             self._result(dtype),
+            borders if any(borders) else (),
         )
 
     def _axes(self, sizes: list[int]) -> list[Axis]:
@@ -281,6 +308,8 @@ class Pool:
             each("dilation", self.dilation),
             strict=True,
         )
+        if self.padding == "causal":
+            return [causal_windows(*step) for step in steps]
         if isinstance(self.padding, str):
             return [same_windows(*step, lower=self.padding == "same_lower") for step in steps]
         sides = [
@@ -293,7 +322,8 @@ class Pool:
 
     def _reduction(self) -> Reduction:
         counted: Divisor = "padded" if self.count_include_pad else "real"
-        return Reduction(self.kind, self.nan == "skip", self.divisor or counted, self.p)
+        options = {name: getattr(self, name) for name in _options.OF_REDUCTION}
+        return Reduction(self.kind, self.nan == "skip", self.divisor or counted, self.p, **options)
 
     def _result(self, dtype: DType) -> DType:
         if self.dtype is not None:
@@ -301,10 +331,10 @@ class Pool:
         return KINDS[self.kind].result(dtype)
 
 
-def _operands(x: Array, scale: Any, shift: Any) -> dict[str, Array]:
-    """The scale and the shift that are given, by name, as arrays of x's kind."""
+def _operands(x: Array, scale: Any, shift: Any, where: Any) -> dict[str, Array]:
+    """The scale, the shift and the mask that are given, by name, as arrays of x's kind."""
     adapter, operands = adapter_for(x), {}
-    for name, value in ("scale", scale), ("shift", shift):
+    for name, value in ("scale", scale), ("shift", shift), ("where", where):
         if value is not None:
             operands[name] = adapter.operand(value, x)
             _engine.check_kind(adapter, operands[name], name, "x")

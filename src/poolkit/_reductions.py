@@ -7,8 +7,9 @@ To add a reduction:
 2. Add its row here. `Pool` then runs it, forward and backward, on every array type and device.
 3. Specify it in `_reference.py`, which shares no code with the kernels that it judges.
 
-A new option is also a field of `Pool` and of `Reduction`, with a cleaner in `_options.py`. If the
-gradient reads x, PyTorch's forward mode needs a formula in `torch/_nonlinear.py`.
+A new option is also a field of `Pool` and of `Reduction`, and in `_options.py` has a cleaner and a
+place in `OF_REDUCTION`. Borders, masks and `min_count` need nothing of a reduction. If the gradient
+reads x, PyTorch's forward mode needs a formula in `torch/_nonlinear.py`.
 """
 
 from typing import TYPE_CHECKING
@@ -43,6 +44,12 @@ def _norms() -> "Lowering":
     return norms.LOWERING
 
 
+def _variances() -> "Lowering":
+    from ._plan.reductions import variances
+
+    return variances.LOWERING
+
+
 def _sum_residual(reduction: Reduction) -> Residual:
     """Only x tells which elements were skipped."""
     return "input" if reduction.skip_nan else "nothing"
@@ -56,6 +63,15 @@ _EXTREMUM = Kind(
     selects=lambda _: True,
     monotone=True,
     separable=True,
+)
+
+_SPREAD = Kind(
+    options=("ddof",),
+    result=mean_dtype,
+    residual=lambda _: "input",
+    lowering=_variances,
+    curved=True,
+    skips=False,
 )
 
 KINDS.update(
@@ -78,4 +94,6 @@ KINDS.update(
         separable=True,
         curved=True,
     ),
+    var=_SPREAD,
+    std=_SPREAD,
 )

@@ -19,7 +19,10 @@ Array = Any
 
 
 class _Window(NamedTuple):
-    """A window's place in the output, and the indices of its real taps in row-major order."""
+    """A window's place in the output, and the indices of its real taps in row-major order.
+
+    With a border, padding is real, and the index of `cval` is -1.
+    """
 
     at: tuple[int, ...]
     in_plane: Array
@@ -38,15 +41,35 @@ def _taps(axis: Axis, output: int) -> range:
     return range(first, first + axis.window * axis.dilation, axis.dilation)
 
 
+_NUMPY_MODES = {"nearest": "edge", "reflect": "symmetric", "mirror": "reflect", "wrap": "wrap"}
+
+
+def _elements(axis: Axis, mode: str | None) -> tuple[int, Array]:
+    """The first position that is real, and the element at each from there on."""
+    elements = numpy.arange(axis.size)
+    if not mode or isinstance(axis, Bins):
+        return 0, elements
+    sides = max(axis.before, 0), max(axis.after, 0)
+    if mode == "constant":
+        return -sides[0], numpy.pad(elements, sides, constant_values=-1)
+    numpy_mode: Any = _NUMPY_MODES[mode]
+    return -sides[0], numpy.pad(elements, sides, numpy_mode)
+
+
 def _windows(problem: Problem) -> Iterator[_Window]:
     rule = problem.reduction.divisor
+    extended = [_elements(*pair) for pair in itertools.zip_longest(problem.axes, problem.borders)]
     for at in itertools.product(*[range(axis.out) for axis in problem.axes]):
         in_plane = in_window = numpy.zeros(1, numpy.int64)
         counts = {"real": 1, "padded": 1, "window": 1}
-        for axis, output in zip(problem.axes, at, strict=True):
+        for axis, output, (first, elements) in zip(problem.axes, at, extended, strict=True):
             taps = numpy.array(_taps(axis, output))
-            real = (taps >= 0) & (taps < axis.size)
-            in_plane = numpy.add.outer(in_plane * axis.size, taps[real]).ravel()
+            real = (taps >= first) & (taps < first + len(elements))
+            read = elements[taps[real] - first]
+            constant = numpy.logical_or.outer(in_plane < 0, read < 0)
+            in_plane = numpy.where(
+                constant, -1, numpy.add.outer(in_plane * axis.size, read)
+            ).ravel()
             in_window = numpy.add.outer(in_window * axis.window, real.nonzero()[0]).ravel()
             counts["real"] *= int(real.sum())
             counts["padded"] *= int((taps < axis.size + getattr(axis, "after", 0)).sum())
@@ -54,15 +77,16 @@ def _windows(problem: Problem) -> Iterator[_Window]:
         yield _Window(at, in_plane, in_window, counts[rule] if isinstance(rule, str) else rule)
 
 
+def _exact(array: Array) -> Array:
+    """The array in long doubles or Python's integers."""
+    if array.dtype.kind in "fV":
+        return array.astype(numpy.float64).astype(numpy.longdouble)
+    return array.astype(object)
+
+
 def _planes(problem: Problem, array: Array) -> Array:
-    """The array as a list of pooled planes, in long doubles or Python's integers."""
-    array = numpy.asarray(array)
-    exact = (
-        array.astype(numpy.float64).astype(numpy.longdouble)
-        if array.dtype.kind in "fV"
-        else array.astype(object)
-    )
-    moved = numpy.moveaxis(exact, problem.dims, range(-len(problem.dims), 0))
+    """The array as a list of pooled planes, which are exact."""
+    moved = numpy.moveaxis(_exact(numpy.asarray(array)), problem.dims, range(-len(problem.dims), 0))
     return moved.reshape(-1, *moved.shape[-len(problem.dims) :])
 
 
@@ -74,6 +98,44 @@ def _restored(problem: Problem, planes: Array, shape: tuple[int, ...]) -> Array:
 
 def _flat(problem: Problem, x: Array) -> Array:
     return _planes(problem, x).reshape(-1, math.prod(axis.size for axis in problem.axes))
+
+
+def _with_cval(problem: Problem, x: Array) -> Array:
+    """The flat planes, each followed by `cval`, so that the index -1 reads it."""
+    planes = _flat(problem, x)
+    cval = problem.reduction.cval if "constant" in problem.borders else 0
+    return numpy.hstack(
+        [planes, numpy.full((len(planes), 1), _exact(numpy.array([cval], problem.dtype.numpy)))]
+    )
+
+
+def _masked_windows(
+    problem: Problem, planes: Array, where: Array
+) -> Iterator[tuple[Array, _Window, bool]]:
+    """Each window, once for every set of planes that keep the same taps of it.
+
+    It comes with those planes' numbers, has only those taps, and is short or not.
+    """
+    reduction, rows = problem.reduction, numpy.arange(len(planes))
+    if not problem.counts:
+        yield from ((rows, window, False) for window in _windows(problem))
+        return
+    kept = numpy.ones(planes.shape, bool)
+    if reduction.masked:
+        kept[:, :-1] = _flat(problem, numpy.broadcast_to(where, problem.shape))
+    if reduction.skip_nan:
+        kept &= planes == planes
+    for window in _windows(problem):
+        sets: dict[bytes, list[int]] = {}
+        for row, taps in enumerate(kept[:, window.in_plane]):
+            sets.setdefault(taps.tobytes(), []).append(row)
+        for pattern, numbers in sets.items():
+            taps = numpy.frombuffer(pattern, bool)
+            count, lost = int(taps.sum()), int((~taps).sum())
+            divisor = window.divisor - lost * isinstance(reduction.divisor, str)
+            divisor = math.nan if lost and not count else divisor
+            rest = _Window(window.at, window.in_plane[taps], window.in_window[taps], divisor)
+            yield rows[numbers], rest, count < reduction.least_count
 
 
 def _kept(problem: Problem, values: Array) -> Array:
@@ -99,6 +161,12 @@ def _extremes(problem: Problem, values: Array) -> tuple[Array, Array]:
         lost = (column < 0) | (best <= dtype.lowest)
         best, column = numpy.where(lost, dtype.lowest, best), numpy.where(lost, -1, column)
     return best, column
+
+
+def _extreme_values(problem: Problem, values: Array, window: _Window) -> Array:
+    best = _extremes(problem, values)[0]
+    all_skipped = problem.skips_nan and math.isnan(window.divisor) and not problem.reduction.finite
+    return numpy.full_like(best, math.nan) if all_skipped else best
 
 
 def _norms(problem: Problem, values: Array, window: _Window) -> Array:
@@ -127,9 +195,30 @@ def _means(problem: Problem, values: Array, window: _Window) -> Array:
     if problem.dtype.is_float:
         return totals / _divisors(problem, values, window)
     return [
-        Fraction(total) / Fraction(window.divisor) if window.divisor else math.nan
+        Fraction(total) / Fraction(window.divisor) if abs(window.divisor) > 0 else math.nan
         for total in totals
     ]
+
+
+def _deviations(values: Array) -> Array:
+    """Each element less its row's mean. The first is subtracted beforehand, which is exact."""
+    near = (values - values[:, :1]).astype(numpy.longdouble)
+    return near - near.sum(axis=1, keepdims=True) / values.shape[1]
+
+
+def _spreads(problem: Problem, values: Array, window: _Window) -> Array:
+    freedom = values.shape[1] - problem.reduction.ddof
+    variances = (_deviations(values) ** 2).sum(axis=1) / (freedom if freedom > 0 else math.nan)
+    return numpy.sqrt(variances) if problem.reduction.kind == "std" else variances
+
+
+def _spread_gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
+    freedom = values.shape[1] - problem.reduction.ddof
+    if freedom <= 0:
+        return numpy.zeros_like(values)
+    spreads, shares = _spreads(problem, values, window)[:, None], dy * _deviations(values) / freedom
+    gradients = 2 * shares if problem.reduction.kind == "var" else shares / spreads
+    return numpy.where(spreads != spreads, math.nan, numpy.where(spreads == 0, 0, gradients))
 
 
 def _extreme_gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
@@ -167,15 +256,16 @@ class _Definition(NamedTuple):
     gradients: Callable[[Problem, Array, Array, _Window], Array]
 
 
-_EXTREMUM = _Definition(
-    lambda problem, values, _: _extremes(problem, values)[0], _extreme_gradients
-)
+_EXTREMUM = _Definition(_extreme_values, _extreme_gradients)
+_SPREAD = _Definition(_spreads, _spread_gradients)
 _DEFINITIONS = {
     "max": _EXTREMUM,
     "min": _EXTREMUM,
     "avg": _Definition(_means, _mean_gradients),
     "sum": _Definition(_sums, _sum_gradients),
     "lp": _Definition(_norms, _norm_gradients),
+    "var": _SPREAD,
+    "std": _SPREAD,
 }
 
 
@@ -200,35 +290,40 @@ def _stored(numbers: Array, dtype: DType, wraps: bool, truncate: bool) -> Array:
 
 
 @numpy.errstate(all="ignore")
-def forward(problem: Problem, x: Array) -> Array:
-    planes, results = _flat(problem, x), _definition(problem).results
+def forward(problem: Problem, x: Array, where: Array = True) -> Array:
+    reduction, results = problem.reduction, _definition(problem).results
+    planes = _with_cval(problem, x)
     y: Array = numpy.zeros((len(planes), *[axis.out for axis in problem.axes]), planes.dtype)
-    for window in _windows(problem):
-        y[:, *window.at] = results(problem, planes[:, window.in_plane], window)
-    wraps = problem.reduction.kind == "sum" and not problem.dtype.is_float
-    y = _stored(y, problem.result, wraps, problem.reduction.truncate)
+    for rows, window, short in _masked_windows(problem, planes, where):
+        if short:
+            y[rows, *window.at] = math.nan if reduction.empty is None else reduction.empty
+        else:
+            y[rows, *window.at] = results(problem, planes[rows[:, None], window.in_plane], window)
+    wraps = reduction.kind == "sum" and not problem.dtype.is_float
+    y = _stored(y, problem.result, wraps, reduction.truncate)
     return _restored(problem, y, problem.out_shape)
 
 
 @numpy.errstate(all="ignore")
-def indices(problem: Problem, x: Array, within: str = "plane") -> Array:
-    planes = _flat(problem, x)
+def indices(problem: Problem, x: Array, within: str = "plane", where: Array = True) -> Array:
+    planes = _with_cval(problem, x)
     found: Array = numpy.zeros((len(planes), *[axis.out for axis in problem.axes]), numpy.int64)
-    for window in _windows(problem):
+    for rows, window, short in _masked_windows(problem, planes, where):
         numbers = window.in_plane if within == "plane" else window.in_window
-        column = _extremes(problem, planes[:, window.in_plane])[1]
-        found[:, *window.at] = numpy.append(numbers, -1)[column]
+        column = _extremes(problem, planes[rows[:, None], window.in_plane])[1]
+        found[rows, *window.at] = -1 if short else numpy.append(numbers, -1)[column]
     return _restored(problem, found, problem.out_shape)
 
 
 @numpy.errstate(all="ignore")
-def backward(problem: Problem, x: Array, dy: Array) -> Array:
-    planes, dy = _flat(problem, x), _planes(problem, dy)
+def backward(problem: Problem, x: Array, dy: Array, where: Array = True) -> Array:
+    planes, dy = _with_cval(problem, x), _planes(problem, dy)
     dx, gradients = numpy.zeros_like(planes), _definition(problem).gradients
-    for window in _windows(problem):
-        values = planes[:, window.in_plane]
-        dx[:, window.in_plane] += gradients(problem, values, dy[:, *window.at, None], window)
-    return _restored(problem, _stored(dx, problem.dtype, False, False), problem.shape)
+    for rows, window, short in _masked_windows(problem, planes, where):
+        if not short:
+            read, own = (rows[:, None], window.in_plane), dy[rows, *window.at][:, None]
+            numpy.add.at(dx, read, gradients(problem, planes[read], own, window))
+    return _restored(problem, _stored(dx[:, :-1], problem.dtype, False, False), problem.shape)
 
 
 def _logistic(u: Array) -> Array:

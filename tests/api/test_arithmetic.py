@@ -58,7 +58,7 @@ def test_a_nan_or_infinity_reaches_only_its_own_large_windows(kind, nan):
     check_pool(Pool(kind, 41, 1, 20, nan=nan), x)
 
 
-def test_a_masked_array_pools_as_its_error_advises():
+def test_a_skipped_nan_is_as_a_masked_element():
     masked = numpy.ma.masked_greater([1.0, 99.0, 3.0, 5.0], 9)
     equal(avg_pool(masked.filled(NAN), 2, nan="skip"), masked.reshape(2, 2).mean(1).data)
 

@@ -120,7 +120,7 @@ def test_whatever_numpy_takes_is_taken(tmp_path):
         (3.0, ValueError, r"an array of shape \(\) has only 0 axes"),
         ([[1, 2], [3]], ValueError, "x is not a rectangular array"),
         (numpy.ones((2, 0)), ValueError, "pooled axis 1 must not be empty"),
-        (numpy.ma.masked_less([1.0, 2.0], 2), TypeError, "x is a NumPy masked array.*nan='skip'"),
+        ([numpy.ma.masked_less([1.0, 2.0], 2)], TypeError, "of x is a NumPy masked.*nan='skip'"),
     ],
 )
 def test_an_unusable_x_is_named(x, error, message):

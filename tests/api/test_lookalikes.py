@@ -120,7 +120,7 @@ MASKED = {
 }
 
 
-@pytest.mark.parametrize("called", MASKED)
+@pytest.mark.parametrize("called", [name for name in MASKED if "astropy" in name])
 def test_a_mask_is_refused_with_a_recipe_that_works_on_integers(called):
     x = MASKED[called]()
     with pytest.raises(TypeError, match=f"^x is {called}, whose mask would be lost") as refusal:

@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NoReturn
 
 import numpy
 
@@ -12,6 +12,7 @@ from poolkit._problem.layout import Layout
 
 from .base import Adapter, Array, is_number
 from .lookalikes import plain_input, plain_output
+from .masked import is_masked_array, pool_masked, vjp_masked
 
 _pointer_at = ctypes.c_size_t.from_address
 _HEADER = object.__basicsize__
@@ -28,6 +29,34 @@ def permuted(empty: Callable[..., Array], layout: Layout) -> Callable[[], Array]
 
 class NumpyAdapter(Adapter):
     kind = "NumPy array"
+
+    def takes_over(self, array: Array) -> bool:
+        return type(array) is not numpy.ndarray and is_masked_array(array)
+
+    def pool(self, pool: Any, x: Array, out: Array | None) -> Any:
+        return pool_masked(pool, x, {}, out)
+
+    def vjp(self, pool: Any, x: Array) -> tuple[Any, Callable[..., Array]]:
+        return vjp_masked(pool, x, {})
+
+    def fused(self, pool: Any, x: Array, operands: Mapping[str, Array], out: Array | None) -> Any:
+        return pool_masked(pool, x, self._adopted(operands), out)
+
+    def fused_vjp(
+        self, pool: Any, x: Array, operands: Mapping[str, Array]
+    ) -> tuple[Any, Callable[..., Any]]:
+        return vjp_masked(pool, x, self._adopted(operands))
+
+    def _adopted(self, operands: Mapping[str, Array]) -> dict[str, Array]:
+        """Only x may have a mask."""
+        return {name: self.adopt(array, name) for name, array in operands.items()}
+
+    def unpool(self, job: Any, y: Array, indices: Array, check: bool | None) -> NoReturn:
+        self._adopted({"y": y, "indices": indices})
+        raise AssertionError("only masked arrays are taken over, and those are refused")
+
+    def stand_in(self, array: Any) -> Array:
+        return super().stand_in(array.data if is_masked_array(array) else array)
 
     def adopt(self, array: Any, name: str) -> Array:
         array = self.view(array, name)

@@ -57,8 +57,11 @@ class Tiling:
     def __init__(self, job: Forward, chunks: Chunks, most_gathered: int) -> None:
         problem = job.problem
         self._job, axes = job, dict(zip(problem.dims, problem.axes, strict=True))
+        borders = dict(zip(problem.dims, problem.borders, strict=False))
         self.stretches = [
-            pooled_stretches(axes[dim], along) if dim in axes else unpooled_stretches(along)
+            pooled_stretches(axes[dim], along, borders.get(dim))
+            if dim in axes
+            else unpooled_stretches(along)
             for dim, along in enumerate(chunks)
         ]
         chunk = [max(along) for along in chunks]

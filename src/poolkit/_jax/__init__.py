@@ -39,6 +39,7 @@ def _job(pool: Pool, x: Array, train: bool = False) -> Forward:
         raise TypeError(f"x has shape {x.shape}, but its sizes must be numbers and not symbols")
     job = pool._forward(x.shape, as_dtype(x.dtype, "x's dtype"), train)
     problem = replace(job.problem, result=_narrowed(job.problem.result))
+    problem.check_constants()
     if not job.indices:
         return Forward(problem)
     dtype = _narrowed(job.indices.dtype)
@@ -78,9 +79,9 @@ def _pool(pool: Pool, x: Array) -> Any:
 @functools.partial(jax.jit, static_argnums=0)
 def _fused_pool(pool: Pool, x: Array, operands: Mapping[str, Array]) -> Any:
     plain, prologue = _job(pool, x), pool._fused_forward({"x": x, **operands}).prologue
-    job = FusedForward(plain.problem, plain.indices, prologue=prologue)
+    job = FusedForward.of(plain, prologue)
     x = _sharded_for(x, job.problem.out_shape)
-    return job.results(fused.forward(job, x, list(operands.values())))
+    return job.results(fused.forward(job, x, [operands[each.name] for each in prologue.arrays]))
 
 
 def _refuse_out(out: Array | None) -> None:
@@ -129,7 +130,8 @@ class JaxAdapter(Adapter):
             _engine.check_kind(self, dy, "dy", "x")
             check_like("dy", dy.dtype, dy.shape, spec.dtype.numpy, spec.shape)
             dx, *others = pull_back(dy)
-            return vjp_gradients(dx, *others) if others else dx
+            found = {name: each[name] for each in others for name in each if name != "where"}
+            return vjp_gradients(dx, found)
 
         result = (y, *indices) if has_indices else y
         return result, backward

@@ -66,6 +66,8 @@ def _of_problem(problem: Problem) -> dict[str, Any]:
         "divisor": None if isinstance(reduction.divisor, str) else reduction.divisor,
         "dtype": problem.result.name if "dtype" in reduction.row.options else None,
         "p": reduction.p,
+        "border": problem.borders or None,
+        **{name: getattr(reduction, name) for name in _options.OF_REDUCTION},
     }
     if windows := [axis.regular for axis in problem.axes if axis.regular]:
         steps = [(w.size, w.window, w.stride, w.dilation, w.before, w.after) for w in windows]
@@ -86,7 +88,7 @@ def _of_problem(problem: Problem) -> dict[str, Any]:
 
 def _of_prologue(prologue: Prologue) -> dict[str, Any]:
     operands = {
-        name: {"shape": shape, "dtype": dtype.name} for name, shape, dtype in prologue.operands
+        name: {"shape": shape, "dtype": dtype.name} for name, shape, dtype in prologue.arrays
     }
     return {"activation": prologue.activation_name, **operands}
 
@@ -126,17 +128,16 @@ def _forward(indices: Any, train: Any, **fields: Any) -> Forward:
 
 
 def _fused_forward(
-    activation: Any, scale: Any = None, shift: Any = None, **fields: Any
+    activation: Any, scale: Any = None, shift: Any = None, where: Any = None, **fields: Any
 ) -> FusedForward:
     def spec(name: str, /, shape: Any, dtype: Any) -> Spec:
         return Spec(name, _options.shape(shape), _dtype(dtype, "dtype"))
 
-    plain, given = _forward(**fields), {"scale": scale, "shift": shift}
+    plain, given = _forward(**fields), {"scale": scale, "shift": shift, "where": where}
     operands = [spec(name, **each) for name, each in given.items() if each is not None]
     if activation is not None:
         activation = arguments.choice(activation, "activation", [*ACTIVATIONS])
-    prologue = Prologue.of(activation, operands, plain.problem)
-    return FusedForward(plain.problem, plain.indices, plain.train, prologue=prologue)
+    return FusedForward.of(plain, Prologue.of(activation, operands, plain.problem))
 
 
 def _fused_backward(of_operands: Any, **fields: Any) -> FusedBackward:

@@ -17,7 +17,7 @@ from .primitive import run, sharding_for
 def forward(job: FusedForward, x: Array, operands: Sequence[Array]) -> list[Array]:
     """y, and the indices if the job has them."""
     inputs = [x]
-    for operand, spec in zip(operands, job.prologue.operands, strict=True):
+    for operand, spec in zip(operands, job.prologue.arrays, strict=True):
         # Reshaping and resharding here lets JAX bring each gradient back to its operand's form.
         operand = operand.reshape(spec.shape)
         sharding = sharding_for(x, spec.shape)
@@ -49,7 +49,7 @@ def _pull(job: FusedForward, residuals: Any, cotangents: Sequence[Any]) -> tuple
     if isinstance(dy, jax.custom_derivatives.SymbolicZero) or 0 in dy.shape:
         return (None,) * len(job.inputs)
     dx, *others = run(job.gradient(wanted is not None), dy, *kept)
-    return dx, *(others or [None] * len(job.prologue.operands))
+    return dx, *others, *[None] * (len(job.prologue.arrays) - len(others))
 
 
 _differentiable: Any = jax.custom_vjp(run, nondiff_argnums=(0,))

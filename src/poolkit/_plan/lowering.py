@@ -7,6 +7,7 @@ from poolkit._problem.layout import innermost
 from poolkit._rules.elementwise import Copy
 from poolkit._stencil.rule import Output
 
+from .counting import with_counting
 from .program import Buffer, Buffers, Program
 from .reductions import lowering_of
 from .reductions.winners import find_winners, winner_rule, winner_tangent
@@ -20,7 +21,7 @@ def lower(job: object, program: Program, buffers: Buffers) -> None:
 
 @lower.register
 def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
-    problem = job.problem
+    problem, buffers = job.problem, with_counting(job.problem, buffers)
     y: Output | None = Output("y", problem.result, job.blend)
     if job.indices:
         indices = Output("indices", job.indices.dtype)
@@ -37,7 +38,9 @@ def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
 @lower.register
 def _backward(job: Backward, program: Program, buffers: Buffers) -> None:
     dy = in_order(program, buffers["dy"])
-    lowering_of(job.problem).gradient(job, program, buffers | {"dy": dy})
+    lowering_of(job.problem).gradient(
+        job, program, with_counting(job.problem, buffers | {"dy": dy})
+    )
 
 
 def in_order(program: Program, dy: Buffer) -> Buffer:

@@ -16,6 +16,7 @@ from poolkit._stencil.rule import Rule
 from poolkit._stencil.stencil import SCRATCH, BufferRef, Dim, Stencil
 from poolkit._tiles.device import Device
 
+from . import borders
 from .pipeline import Pipeline
 from .slices import slicings
 from .step import Step
@@ -44,10 +45,25 @@ class Buffer(NamedTuple):
 
     def part(self, dim: int, number: int, count: int) -> "Buffer":
         """One of `count` equal parts of the array along a dimension."""
+        size = self.layout.shape[dim] // count
+        return self.cropped({dim: range(number * size, (number + 1) * size)})
+
+    def cropped(self, ranges: Mapping[int, range]) -> "Buffer":
+        """The elements in those ranges along some dimensions."""
         shape, strides, _ = self.layout
-        size = shape[dim] // count
-        ref = replace(self.ref, offset=self.ref.offset + number * size * strides[dim])
-        return Buffer(ref, self.layout._replace(shape=(*shape[:dim], size, *shape[dim + 1 :])))
+        sizes = [len(ranges[dim]) if dim in ranges else size for dim, size in enumerate(shape)]
+        offset = self.ref.offset + sum(each.start * strides[dim] for dim, each in ranges.items())
+        return Buffer(replace(self.ref, offset=offset), self.layout._replace(shape=tuple(sizes)))
+
+    def broadcast(self, shape: tuple[int, ...]) -> "Buffer":
+        strides = tuple(self.stride(dim, uniform=True) for dim in range(len(shape)))
+        return Buffer(self.ref, Layout(shape, strides, self.layout.dtype))
+
+    def fused(self, wrap: Callable[[Rule], Rule], buffers: "Buffers") -> "Buffer":
+        """The array with one more fusion, whose wrapper lies inside that of any it has."""
+        outer = self.fusion or Fusion(lambda rule: rule, {})
+        both = Fusion(lambda rule: outer.wrap(wrap(rule)), outer.buffers | buffers)
+        return self._replace(fusion=both)
 
     def stride(self, dim: int, uniform: bool) -> int:
         """A `uniform` operand is broadcast along the dimensions in which it has one element."""
@@ -97,6 +113,10 @@ class Program:
 
     def forward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's inputs to its outputs."""
+        rule, buffers = _wrapped(rule, buffers)
+        if problem.borders:
+            borders.forward(self, rule, problem, buffers)
+            return
         axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}
         stencil = self._stencil(rule, problem.shape, problem.out_shape, axes, buffers)
         states = math.prod(problem.shape) * rule.state_bytes
@@ -104,11 +124,28 @@ class Program:
 
     def backward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's outputs to its inputs."""
+        rule, buffers = _wrapped(rule, buffers)
+        if problem.borders:
+            borders.backward(self, rule, problem, buffers)
+            return
         axes = {
             dim: (_backward_access(entry, rule), entry)
             for dim, entry in _pooled(problem, rule).items()
         }
         self._add(self._stencil(rule, problem.out_shape, problem.shape, axes, buffers))
+
+    def along(
+        self,
+        rule: Rule,
+        sources: tuple[int, ...],
+        targets: tuple[int, ...],
+        accesses: Mapping[int, Access],
+        /,
+        **buffers: Buffer,
+    ) -> None:
+        """Add one pass between two shapes, which has those accesses along some dimensions."""
+        axes = {dim: (access, access.pooled) for dim, access in accesses.items()}
+        self.steps.append(Step(self._stencil(rule, sources, targets, axes, buffers), self.device))
 
     def reduce(
         self, rule: Rule, shape: tuple[int, ...], kept: tuple[int, ...], /, **buffers: Buffer
@@ -164,8 +201,7 @@ class Program:
         buffers: Buffers,
     ) -> Stencil:
         """The stencil with a loop for each of the arrays' dimensions."""
-        for fusion in filter(None, [buffers[operand.name].fusion for operand in rule.operands]):
-            rule, buffers = fusion.wrap(rule), buffers | fusion.buffers
+        rule, buffers = _wrapped(rule, buffers)
         used = [(buffers[operand.name], operand.is_uniform) for operand in rule.operands]
         dims = tuple(
             Dim(
@@ -178,6 +214,13 @@ class Program:
         )
         refs = tuple(buffer.ref for buffer, _ in used)
         return Stencil(rule, dims, refs, math.gcd(self._align, *[ref.offset for ref in refs]))
+
+
+def _wrapped(rule: Rule, buffers: Buffers) -> tuple[Rule, Buffers]:
+    """The rule inside its operands' fusions, and its buffers, which then have none."""
+    for fusion in filter(None, [buffers[operand.name].fusion for operand in rule.operands]):
+        rule, buffers = fusion.wrap(rule), buffers | fusion.buffers
+    return rule, {name: buffers[name]._replace(fusion=None) for name, _, _ in rule.operands}
 
 
 def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:

@@ -39,11 +39,8 @@ def _forward(job: FusedForward, program: Program, buffers: Buffers) -> None:
     operands = _operands(job, program, buffers)
 
     def pool(plain: Forward, activation: Activation | None, y: Buffer) -> None:
-        pooled = _transformed(x, activation, operands)
-        if _is_cheaper_apart(problem, program, activation, operands):
-            stored = program.temporary(problem.shape, problem.dtype)
-            program.map(Copy(problem.dtype), problem.shape, x=pooled, y=stored)
-            pooled = stored
+        apart = _is_cheaper_apart(problem, program, activation, operands)
+        pooled = _pooled_elements(problem, program, x, activation, operands, apart)
         lower(plain, program, buffers | {"x": pooled, "y": y})
 
     if not prologue.clips_results(problem):
@@ -86,7 +83,9 @@ def _backward(job: FusedBackward, program: Program, buffers: Buffers) -> None:
     buffers = buffers | {"dy": in_order(program, buffers["dy"])}
     plain = {spec.name: buffers[spec.name] for spec in Backward(problem).inputs}
     if "x" in plain:
-        plain["x"] = _transformed(plain["x"], job.activation, operands)
+        plain["x"] = _pooled_elements(problem, program, plain["x"], job.activation, operands)
+    if job.prologue.mask:
+        plain["where"] = buffers["where"]
     transform = _transform(problem.dtype, job.activation, operands)
     chain = operands | ({"input": x} if x else {})
 
@@ -103,7 +102,7 @@ def _backward(job: FusedBackward, program: Program, buffers: Buffers) -> None:
         chain |= _add_sums(job, program, buffers, transform, operands | sources)
         sums_left = False
     changes = bool(transform.activation or transform.scale)
-    crowded = _overlap(problem) > _MOST_CHAINED_OVERLAP
+    crowded = _overlap(problem) > _MOST_CHAINED_OVERLAP or problem.borders
     if changes and not (sums_left or crowded):
         lower(Backward(problem), program, plain | {"dx": chained("dx")})
         return
@@ -125,7 +124,8 @@ def _has_few_winners(job: FusedBackward) -> bool:
     """Whether one array names all the elements that have a gradient, and they are the fewer."""
     problem = job.problem
     few = 2 * math.prod(problem.out_shape) <= math.prod(problem.shape)
-    return few and problem.residual == "winners" and len(problem.axis_groups()) == 1
+    plain = not problem.borders  # or cval may win
+    return few and plain and problem.residual == "winners" and len(problem.axis_groups()) == 1
 
 
 def _operands(job: FusedForward | FusedBackward, program: Program, buffers: Buffers) -> Buffers:
@@ -166,6 +166,23 @@ def _transformed(x: Buffer, activation: Activation | None, operands: Buffers) ->
         return x
     transform = _transform(x.layout.dtype, activation, operands)
     return x._replace(fusion=Fusion(functools.partial(Transformed, transform=transform), operands))
+
+
+def _pooled_elements(
+    problem: Problem,
+    program: Program,
+    x: Buffer,
+    activation: Activation | None,
+    operands: Buffers,
+    apart: bool = False,
+) -> Buffer:
+    """x as it is pooled. That is stored if it is to be `apart`, or to meet a constant border."""
+    pooled = _transformed(x, activation, operands)
+    if not pooled.fusion or not (apart or "constant" in problem.borders):
+        return pooled
+    stored = program.temporary(problem.shape, problem.dtype)
+    program.map(Copy(problem.dtype), problem.shape, x=pooled, y=stored)
+    return stored
 
 
 def _add_sums(

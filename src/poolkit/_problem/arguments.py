@@ -120,6 +120,14 @@ def real(value: Any, name: str) -> float:
         return -math.inf if plain < 0 else math.inf
 
 
+def element(value: Any, name: str) -> float:
+    """A value for an array to hold. An integer stays exact, and every NaN is one object."""
+    number, plain = real(value, name), _plain(value)
+    if isinstance(plain, numbers.Integral) and abs(number) <= 2.0**64:
+        return int(plain)
+    return number if number == number else math.nan
+
+
 def flag(value: Any, name: str) -> bool:
     if not isinstance(_plain(value), int) or value not in (0, 1):
         raise TypeError(f"{name} is {value!r}, but must be True or False")
@@ -148,7 +156,7 @@ def check_like(name: str, dtype: Any, shape: Any, wanted_dtype: Any, wanted_shap
 def padding(value: Any) -> str | int | tuple[tuple[int, int], ...]:
     """A named rule, one amount for every side, or a (before, after) pair an axis."""
     if isinstance(value, str):
-        rule = choice(value, "padding", ("valid", "same", "same_lower"))
+        rule = choice(value, "padding", ("valid", "same", "same_lower", "causal"))
         return 0 if rule == "valid" else rule
     if not is_sequence(value):
         return integer(value, "padding", 0)

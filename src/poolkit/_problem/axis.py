@@ -243,3 +243,8 @@ def same_windows(size: int, window: int, stride: int, dilation: int, lower: bool
     total = max((out - 1) * stride + dilation * (window - 1) + 1 - size, 0)
     before = (total + int(lower)) // 2
     return Windows(size, out, window, stride, dilation, before, total - before)
+
+
+def causal_windows(size: int, window: int, stride: int, dilation: int) -> Windows:
+    """Windows that end at the first element, and then at every `stride`-th."""
+    return padded_windows(size, window, stride, dilation, before=dilation * (window - 1))

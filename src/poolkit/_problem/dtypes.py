@@ -94,3 +94,18 @@ def sum_dtype(dtype: DType) -> DType:
     if dtype.is_float:
         return dtype
     return UINT64 if dtype.kind == "uint" else INT64
+
+
+def holds(dtype: DType, number: float) -> bool:
+    """Whether the number is one of an integer type's, or rounds to a float that is as finite."""
+    if dtype.is_float:
+        return abs(number) <= dtype.largest or not math.isfinite(number)
+    return dtype.lowest <= number <= dtype.largest and number == int(number)
+
+
+def bits_of(number: float, dtype: DType) -> int:
+    """The element nearest to a number that the dtype `holds`, read as an unsigned integer."""
+    if dtype is BFLOAT16:  # without ml_dtypes, which PyTorch's users need not have
+        single = bits_of(number, FLOAT32)
+        return (single + 0x7FFF + (single >> 16 & 1)) >> 16
+    return int(numpy.array(number, dtype.numpy).view(f"u{dtype.size}"))

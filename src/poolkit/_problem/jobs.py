@@ -154,7 +154,8 @@ class Forward(_Pooling):
 
     def tangent(self) -> Job:
         self._check_piecewise_linear()
-        return Select(self.problem) if self.problem.residual == "winners" else Forward(self.problem)
+        problem = self.problem.linear
+        return Select(problem) if problem.residual == "winners" else Forward(problem)
 
     def transposed(self) -> Job:
         if self.problem.residual != "nothing":

@@ -25,6 +25,7 @@ class Kind:
     monotone: along an axis, a later window's winner never lies before an earlier window's.
     separable: the winner can be found one axis at a time.
     curved: the gradient varies smoothly with x, so that there is a second derivative.
+    skips: its rule leaves NaN out when asked to. Any other gets a wrapper that does.
     """
 
     options: tuple[str, ...]
@@ -35,6 +36,7 @@ class Kind:
     monotone: bool = False
     separable: bool = False
     curved: bool = False
+    skips: bool = True
 
 
 KINDS: dict[str, Kind] = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .axis import MAX_VOLUME, Axis
-from .dtypes import INT32, INT64, UINT8, DType
+from .dtypes import INT32, INT64, UINT8, DType, holds
 from .kinds import KINDS, Kind, Residual
 
 MAX_RANK = 32
@@ -28,6 +28,9 @@ class Reduction:
         winner.
     all_ties: a max's or min's gradient goes to every element equal to it, not only to the first.
     truncate: an integer mean rounds towards zero, not half to even.
+    masked: the job has an array "where", and leaves out the elements for which that is false.
+
+    The other fields are `Pool`'s options of the same names.
     """
 
     kind: str
@@ -37,6 +40,11 @@ class Reduction:
     finite: bool = False
     all_ties: bool = False
     truncate: bool = False
+    masked: bool = False
+    cval: float = 0
+    min_count: int = 0
+    empty: float | None = None
+    ddof: float = 0
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -57,10 +65,23 @@ class Reduction:
         """What the backward pass needs from the forward pass."""
         return self.row.residual(self)
 
+    @property
+    def least_count(self) -> int:
+        """A window with fewer elements gives `empty`, or NaN, and has no gradient."""
+        return max(self.min_count, int(self.empty is not None))
+
+    @property
+    def counts(self) -> bool:
+        """Whether an option needs the number of each window's elements."""
+        return self.masked or self.least_count > 0
+
 
 @dataclass(frozen=True)
 class Problem:
-    """`axes[i]` pools dimension `dims[i]` of `shape`; `dims` ascend. `result` is y's type."""
+    """`axes[i]` pools dimension `dims[i]` of `shape`; `dims` ascend. `result` is y's type.
+
+    borders: each axis's mode, or None where its padding is absent. Empty if all would be None.
+    """
 
     shape: tuple[int, ...]
     dims: tuple[int, ...]
@@ -68,6 +89,7 @@ class Problem:
     reduction: Reduction
     dtype: DType
     result: DType
+    borders: tuple[str | None, ...] = ()
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -93,6 +115,28 @@ class Problem:
         return self.reduction.skip_nan and self.dtype.is_float
 
     @property
+    def counts(self) -> bool:
+        """Whether its rules need the wrapper that leaves elements out and counts the rest."""
+        return self.reduction.counts or (self.skips_nan and not self.reduction.row.skips)
+
+    @property
+    def linear(self) -> "Problem":
+        """The problem whose constants are 0, as they are for a tangent."""
+        empty = 0 if self.reduction.least_count else None
+        return replace(self, reduction=replace(self.reduction, cval=0, empty=empty))
+
+    @property
+    def padded(self) -> "Problem":
+        """The problem of an input that already has its borders."""
+        shape, axes = list(self.shape), list(self.axes)
+        for number, (axis, mode) in enumerate(zip(self.axes, self.borders, strict=False)):
+            if mode and axis.regular:
+                size = axis.size + axis.regular.before + axis.regular.after
+                axes[number] = replace(axis.regular, size=size, before=0, after=0)
+                shape[self.dims[number]] = size
+        return replace(self, shape=tuple(shape), axes=tuple(axes), borders=())
+
+    @property
     def winner_dtype(self) -> DType:
         """The type that holds a winner's tap within its window, or -1 (all ones) for no winner."""
         # Bins change with the input's size, and a traced program must keep one type.
@@ -105,7 +149,9 @@ class Problem:
 
         Each keeps its own array of winners, which makes the gradient of crowded windows cheap.
         """
-        if not self.reduction.row.separable:
+        # A later group could not tell an earlier one's empty windows from its elements.
+        gaps = "constant" in self.borders and not all(axis.none_empty for axis in self.axes)
+        if not self.reduction.row.separable or self.counts or gaps:
             return (self,)
         spans, end = [], len(self.axes)
         for first in reversed(range(end - 1)):
@@ -119,9 +165,25 @@ class Problem:
             # Clamping early would let a window with no winner beat a real -inf.
             reduction = replace(self.reduction, finite=self.reduction.finite and span.start == 0)
             dims, axes = self.dims[span], self.axes[span]
-            groups.append(Problem(shape, dims, axes, reduction, self.dtype, self.dtype))
+            borders = self.borders[span] if any(self.borders[span]) else ()
+            groups.append(Problem(shape, dims, axes, reduction, self.dtype, self.dtype, borders))
             shape = groups[-1].out_shape
         return tuple(groups)
+
+    def check_constants(self) -> None:
+        """Refuse a `cval` that x could not hold, and a short window's result that y could not."""
+        reduction = self.reduction
+        if "constant" in self.borders and not holds(self.dtype, reduction.cval):
+            raise ValueError(f"cval is {reduction.cval!r}, but x's dtype {self.dtype} must hold it")
+        if reduction.empty is not None and not holds(self.result, reduction.empty):
+            raise ValueError(
+                f"empty is {reduction.empty!r}, but y's dtype {self.result} must hold it"
+            )
+        if reduction.min_count and reduction.empty is None and not self.result.is_float:
+            raise ValueError(
+                f"min_count is {reduction.min_count}, but y's dtype {self.result} has no NaN "
+                "for a window with fewer elements: set empty"
+            )
 
     def check(self) -> None:
         """Refuse what has no output, or numbers that could overflow an offset."""

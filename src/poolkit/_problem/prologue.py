@@ -1,11 +1,11 @@
 """What happens to each element of x before it is pooled, and the jobs that include that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from .activations import Activation
-from .dtypes import FLOAT32, FLOAT64, DType
+from .dtypes import BOOL, FLOAT32, FLOAT64, DType
 from .jobs import Array, Backward, Forward, Job, Spec
 from .problem import Problem
 
@@ -47,22 +47,40 @@ class Prologue:
     """`activation(norm(x) * scale + shift)`, rounded once to x's type. Any part may be absent.
 
     operands: "scale", "shift" or both, of x's rank and with a size of 1 along the pooled axes.
+    mask: "where", of x's rank, if the problem's reduction is masked.
     """
 
     activation: Activation | None = None
     operands: tuple[Spec, ...] = ()
     norm: Norm | None = None
+    mask: Spec | None = None
 
     @staticmethod
     def of(
         activation: str | None, operands: Sequence[Spec], problem: Problem, norm: Norm | None = None
     ) -> "Prologue":
         """The prologue of a user's arguments, whose shapes have yet to be broadcast."""
-        if not problem.dtype.is_float:
+        mask = next((_checked(spec, problem) for spec in operands if spec.name == "where"), None)
+        operands = [spec for spec in operands if spec.name != "where"]
+        if (activation or operands or norm) and not problem.dtype.is_float:
             name = operands[0].name if operands else "activation"
             raise TypeError(f"x has dtype {problem.dtype}, but must be a float if {name} is given")
         expanded = tuple(_checked(spec, problem) for spec in operands)
-        return Prologue(ACTIVATIONS[activation] if activation else None, expanded, norm)
+        return Prologue(ACTIVATIONS[activation] if activation else None, expanded, norm, mask)
+
+    @property
+    def arrays(self) -> tuple[Spec, ...]:
+        """The operands, and then any mask."""
+        return (*self.operands, self.mask) if self.mask else self.operands
+
+    def masking(self, problem: Problem) -> Problem:
+        """The problem, which is masked if this has a mask."""
+        return replace(problem, reduction=replace(problem.reduction, masked=bool(self.mask)))
+
+    def _reshaped(self, change: Callable[[tuple[int, ...]], Sequence[int]]) -> "Prologue":
+        specs = [spec._replace(shape=tuple(change(spec.shape))) for spec in self.arrays]
+        mask = specs.pop() if self.mask else None
+        return replace(self, operands=tuple(specs), mask=mask)
 
     @property
     def activation_name(self) -> str | None:
@@ -84,29 +102,26 @@ class Prologue:
         """
         clips = self.activation is not None and self.activation.clips
         selects = problem.residual == "winners" and not problem.reduction.finite
-        return clips and selects and all(axis.none_empty for axis in problem.axes)
+        plain = not (problem.counts or "constant" in problem.borders)
+        return clips and selects and plain and all(axis.none_empty for axis in problem.axes)
 
     def cropped(self, shape: tuple[int, ...]) -> "Prologue":
         """The prologue of a block of x that has this shape."""
-        operands = []
-        for spec in self.operands:
-            sizes = [1 if size == 1 else part for size, part in zip(spec.shape, shape, strict=True)]
-            operands.append(spec._replace(shape=tuple(sizes)))
-        return replace(self, operands=tuple(operands))
+        return self._reshaped(
+            lambda own: [1 if size == 1 else part for size, part in zip(own, shape, strict=True)]
+        )
 
     def batched(self, dim: int, size: int) -> "Prologue":
         assert self.norm is None
-        operands = [
-            spec._replace(shape=(*spec.shape[:dim], size, *spec.shape[dim:]))
-            for spec in self.operands
-        ]
-        return replace(self, operands=tuple(operands))
+        return self._reshaped(lambda own: (*own[:dim], size, *own[dim:]))
 
 
 def _checked(spec: Spec, problem: Problem) -> Spec:
-    """A scale or shift with x's rank, or the error that says why it does not fit x."""
+    """A scale, shift or mask with x's rank, or the error that says why it does not fit x."""
     name, shape, dtype = spec
-    if not dtype.is_float:
+    if name == "where" and dtype is not BOOL:
+        raise TypeError(f"where has dtype {dtype}, but must be bool: pass `where != 0`")
+    if name != "where" and not dtype.is_float:
         raise TypeError(f"{name} has dtype {dtype}, but must be a float")
     expanded = (1,) * (len(problem.shape) - len(shape)) + tuple(shape)
     pairs = zip(expanded, problem.shape, strict=False)
@@ -115,7 +130,7 @@ def _checked(spec: Spec, problem: Problem) -> Spec:
             f"{name} has shape {tuple(shape)}, but must broadcast to x's shape {problem.shape}"
         )
     for dim in problem.dims:
-        if expanded[dim] != 1:
+        if expanded[dim] != 1 and name != "where":
             raise ValueError(
                 f"{name} has shape {tuple(shape)}, but must have a size of 1 along pooled axis "
                 f"{dim} of x, whose shape is {problem.shape}"
@@ -133,7 +148,7 @@ class _Fused(Job):
 
     def tangent(self) -> Job:
         raise NotImplementedError(
-            "a pool with a scale, a shift or an activation has first derivatives only"
+            "a pool with a mask, a scale, a shift or an activation has first derivatives only"
         )
 
     transposed = tangent
@@ -145,11 +160,17 @@ class FusedForward(_Fused, Forward):
 
     prologue: Prologue = field(kw_only=True)
 
+    @staticmethod
+    def of(plain: Forward, prologue: Prologue) -> "FusedForward":
+        return FusedForward(
+            prologue.masking(plain.problem), plain.indices, plain.train, prologue=prologue
+        )
+
     @property
     def inputs(self) -> tuple[Spec, ...]:
         prologue = self.prologue
         given = () if prologue.needs_moments else prologue.statistics(self.problem.dtype)
-        return *super().inputs, *prologue.operands, *given
+        return *super().inputs, *prologue.arrays, *given
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
@@ -195,7 +216,7 @@ class FusedBackward(_Fused, Backward):
         problem, prologue = self.problem, self.prologue
         rereads = problem.residual != "input" and (self.activation or self.needs_sums)
         x = [Spec("x", problem.shape, problem.dtype)] if rereads else []
-        return *super().inputs, *x, *prologue.operands, *prologue.statistics(problem.dtype)
+        return *super().inputs, *x, *prologue.arrays, *prologue.statistics(problem.dtype)
 
     @property
     def outputs(self) -> tuple[Spec, ...]:

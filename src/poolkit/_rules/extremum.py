@@ -104,6 +104,8 @@ class Extremum(Rule):
         comparator, key, builder = self.comparator, state[0], site.builder
         windows = site.windows if self.needs_windows else []
         found = all_of([w.pooled.none_empty or w.count("real") > 0 for w in windows])
+        if site.kept is not None and not comparator.skip_nan:
+            found = site.kept > 0
         if comparator.skip_nan:
             key = select(found, key, comparator.element(builder, comparator.empty))
         if self.finite:
@@ -114,7 +116,7 @@ class Extremum(Rule):
         if self.winners:
             if comparator.skip_nan:
                 found &= negate(comparator.is_worst(key))
-            index = self._index(state, windows, self.winners)
+            index = self._index(state, windows, self.winners, site.kept is not None)
             output = self.winners.output
             signed = arithmetic(output.dtype) if output.dtype.is_float else storage(output.dtype)
             results |= output.write(select(found, index.to(signed), -1), site)
@@ -131,11 +133,11 @@ class Extremum(Rule):
             number = select(nothing, 0, number)
         return self.output.write(number, site)
 
-    def _index(self, state: State, windows: list[Window], winners: Winners) -> Value:
-        """The winner's index as it is stored."""
+    def _index(self, state: State, windows: list[Window], winners: Winners, counted: bool) -> Value:
+        """The winner's index as it is stored. A `counted` window's is always a real tap's."""
         key, index = state
         weights = tap_weights([window.pooled for window in windows], winners.within)
-        if not self.comparator.skip_nan:
+        if not (self.comparator.skip_nan or counted):
             # Among worst keys a masked tap may have won, in the place of the first real one.
             first = sum(w.first_real * weight for w, weight in zip(windows, weights, strict=True))
             blank = key, *self._zero_index(key.builder)

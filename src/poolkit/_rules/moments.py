@@ -12,8 +12,8 @@ from poolkit._stencil.sites import Site
 
 
 @dataclass(frozen=True)
-class Moments(Rule):
-    """The mean and the biased variance, worked out in `total`.
+class Deviations(Rule):
+    """The base of the rules that work out a variance of "x", in `total`.
 
     A state has a count, a pivot, and the sums of the deviations from the pivot and of their
     squares. The pivot is one of the elements, so a constant run has a variance of exactly 0.
@@ -21,12 +21,8 @@ class Moments(Rule):
 
     dtype: DType
     total: Type
-    mean: Output
-    variance: Output
 
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return source("x", self.dtype), self.mean.operand, self.variance.operand
+    counts = True
 
     @property
     def state(self) -> tuple[Type, ...]:
@@ -34,17 +30,32 @@ class Moments(Rule):
 
     def read(self, site: Site) -> State:
         zero, one = (site.builder.constant(self.total, number) for number in (0, 1))
-        return one, widen(site.load("x"), self.dtype).to(self.total), zero, zero
+        return one, widen(site.load("x"), self.dtype).to(self.state[1]), zero, zero
+
+    def _gap(self, other: Value, pivot: Value) -> Value:
+        return other - pivot
 
     def combine(self, a: State, b: State) -> State:
         (count, pivot, deviations, squares), (more, other, more_deviations, more_squares) = a, b
         pivot = select(count > 0, pivot, other)
-        gap = other - pivot
+        gap = self._gap(other, pivot)
         if more.name is None and more.offset == 1:  # one element, as nearly all are
             return count + 1, pivot, deviations + gap, multiply_add(gap, gap, squares)
         moved = multiply_add(more, gap, more_deviations)
         squares += multiply_add(gap, moved + more_deviations, more_squares)
         return count + more, pivot, deviations + moved, squares
+
+
+@dataclass(frozen=True)
+class Moments(Deviations):
+    """The mean and the biased variance."""
+
+    mean: Output
+    variance: Output
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return source("x", self.dtype), self.mean.operand, self.variance.operand
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         count, pivot, deviations, squares = state

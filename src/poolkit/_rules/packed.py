@@ -90,5 +90,5 @@ class PackedExtremum(Extremum):
         bits = select(found, bits, self.comparator.worst(site.builder))
         return super().finish((bits, _TAP_ZERO - (key & 0xFFFF)), site)
 
-    def _index(self, state: State, windows: list[Window], winners: Winners) -> Value:
+    def _index(self, state: State, windows: list[Window], winners: Winners, counted: bool) -> Value:
         return state[1]  # padding loses even to minus infinity

@@ -44,6 +44,15 @@ def share(site: Site, divisor: Divisor, type: Type) -> Value:
     return math.prod(rest, start=first)
 
 
+def _kept_divisor(site: Site, divisor: Divisor, kept: Value) -> Value:
+    """What a window is divided by, of whose real taps so many were `kept`."""
+    if divisor == "real":
+        return kept
+    whole, real = count(site, divisor, kept.type.times(1)), count(site, "real", kept.type.times(1))
+    whole = whole - (real - kept) if isinstance(divisor, str) else whole
+    return select(equal(kept, 0) & (real > 0), math.nan, whole)
+
+
 @dataclass(frozen=True)
 class Sum(Rule):
     """A sum in `total`, or with a `divisor` a mean, divided once in `quotient`.
@@ -97,23 +106,18 @@ class Sum(Rule):
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         if self.divisor is None:
             return self.output.write(state[0], site)
-        result = self.output.dtype
-        if result.is_float and result.bits == 16 and not self.skip_nan:  # hides the last bits
+        result, kept = self.output.dtype, state[1] if self.skip_nan else site.kept
+        if result.is_float and result.bits == 16 and kept is None:  # hides the last bits
             total = state[0].to(self.quotient)
             return self.output.write(total * share(site, self.divisor, self.quotient), site)
         divisor = count(site, self.divisor, self.quotient)
-        if self._shifts(divisor):
+        if kept is None and self._shifts(divisor):
             half = int(divisor.offset) // 2
             shift = half.bit_length()
             odd = (state[0] >> shift) & 1  # a tie rounds up only from an odd quotient
             return self.output.write((state[0] + (half - 1) + odd) >> shift, site)
-        if self.skip_nan:
-            kept, real = state[1].to(self.quotient), count(site, "real", self.quotient)
-            if self.divisor == "real":
-                divisor = kept
-            else:
-                divisor = divisor - (real - kept) if isinstance(self.divisor, str) else divisor
-                divisor = select(equal(kept, 0) & (real > 0), math.nan, divisor)
+        if kept is not None:
+            divisor = _kept_divisor(site, self.divisor, kept.to(self.quotient))
         if self.writes_divisor:
             return self.output.write(divisor, site)
         mean = divide(state[0].to(self.quotient), divisor)
@@ -150,6 +154,8 @@ class LongSum(Sum):
         if not self.exact or self.divisor is None:
             return super().finish((high.to(F64) * 2.0**32 + low.to(F64),), site)
         negative, signed = high < 0, count(site, self.divisor, I64).wrapping()
+        if site.kept is not None and isinstance(self.divisor, str):
+            signed = signed - count(site, "real", I64).wrapping() + site.kept.to(I64)
         high = select(negative, (-low >> 32) - high, high)
         low, divisor = select(negative, -low & _LOW_LIMB, low), maximum(abs(signed), 1)
         rest = ((high % divisor) << 32) | low
@@ -162,6 +168,43 @@ class LongSum(Sum):
         past_64_bits = (high // divisor > _LOW_LIMB) | ((high // divisor > 0) & equal(mean, 0))
         mean = select(past_64_bits, limit, minimum(mean.wrapping().to(U64), limit))
         return self.output.write(select(flipped, -mean, mean), site)
+
+
+@dataclass(frozen=True)
+class Shares(Rule):
+    """Each window's "dy" over its divisor, for a `Counted` wrapper, which does all the counting.
+
+    It has the source "x", of type `skipped`, only so that the wrapper can look for NaN there.
+    """
+
+    dy: DType
+    total: Type
+    divisor: Divisor | None
+    skipped: DType | None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        x = [source("x", self.skipped)] if self.skipped else []
+        return *x, pointwise("dy", self.dy), Operand("shares", self.total, "result")
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return ()
+
+    @property
+    def needs_windows(self) -> bool:
+        return self.divisor is not None
+
+    def read(self, site: Site) -> State:
+        return ()
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        dy = widen(site.load("dy"), self.dy).to(self.total)
+        if self.divisor is None:
+            return {"shares": dy}
+        if site.kept is None:
+            return {"shares": dy / count(site, self.divisor, self.total)}
+        return {"shares": dy / _kept_divisor(site, self.divisor, site.kept.to(self.total))}
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ Every method takes and returns Python ints or generated values alike.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from poolkit._ir.values import Number, ceil_div, equal, maximum, minimum
+from poolkit._ir.values import Number, ceil_div, clamp, equal, maximum, minimum, select
 from poolkit._problem.axis import Axis, Size, Windows
+from poolkit._problem.borders import Extension
 from poolkit._problem.memo import cached_property
 
 from .parameters import Static
@@ -260,6 +261,50 @@ class TransposedTaps(_Access):
             span = self.regular.span if self.regular else window.real_end
             inside, distance = (distance >= 0) & (distance < span), maximum(distance, 0)
         return iteration, distance // axis.dilation, inside & equal(distance % axis.dilation, 0)
+
+
+@dataclass(frozen=True)
+class Repeats(TransposedTaps):
+    """The backward access of an `Extension`: each element reads the positions that repeat it.
+
+    Under a periodic mode it has one in each copy of the axis, of which every second may be turned.
+    """
+
+    shares_loop = False
+
+    @property
+    def _extension(self) -> Extension:
+        assert isinstance(self.axis, Extension)
+        return self.axis
+
+    @property
+    def _copy_length(self) -> Number:
+        axis = self._extension
+        return axis.whole - 1 if axis.mode == "mirror" else axis.whole
+
+    def loop_range(self, target: Number, last: Number) -> tuple[Number, Number]:
+        axis = self._extension
+        if axis.mode != "nearest":
+            end = ceil_div(axis.first + axis.out, self._copy_length)
+            return maximum(axis.first, 0) // self._copy_length, end
+        element = target + axis.origin
+        own = element - axis.first
+        first = select(equal(element, 0), 0, own)
+        end = select(equal(element, axis.whole - 1), axis.out, own + 1)
+        return clamp(first, 0, axis.out), clamp(end, 0, axis.out)
+
+    def source_at(
+        self, target: Number, iteration: Number, alone: bool
+    ) -> tuple[Number, Number, Number]:
+        axis, length = self._extension, self._copy_length
+        if axis.mode == "nearest":
+            return iteration, 0, True
+        within = target + axis.origin
+        if axis.mode != "wrap":
+            within = select(equal(iteration % 2, 0), within, axis.whole - 1 - within)
+        position = iteration * length + within - axis.first
+        valid = (within < length) & (position >= 0) & (position < axis.out)
+        return clamp(position, 0, axis.out - 1), 0, valid
 
 
 Access = Taps | TransposedTaps

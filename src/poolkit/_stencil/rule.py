@@ -93,6 +93,9 @@ class Rule:
     in_place = False
     """Whether a result may be the very memory of a source."""
 
+    counts = False
+    """Whether the first field of its state is the number of sources."""
+
     @property
     def operands(self) -> tuple[Operand, ...]:
         raise NotImplementedError

@@ -66,6 +66,9 @@ class Operands:
 class Site:
     """One source or one target as a rule sees it, with as many lanes as the schedule likes."""
 
+    kept: Value | None = None
+    """How many elements a target's window has, if any but padding may have been left out."""
+
     def __init__(self, operands: Operands, at: Sequence[Index]) -> None:
         self._operands, self._loaded = operands, dict[str, Value]()
         self.at, self.frame, self.builder = at, operands.frame, operands.frame.builder
@@ -82,6 +85,12 @@ class Site:
         """The same site, at which an operand's bits pass through `change` as they are loaded."""
         view = copy.copy(self)
         view._changes = self._changes | {name: change}
+        return view
+
+    def of(self, kept: Value) -> "Site":
+        """The same target, whose window has so many elements."""
+        view = copy.copy(self)
+        view.kept = kept
         return view
 
     def pointer(self, name: str) -> Pointer:

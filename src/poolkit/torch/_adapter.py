@@ -58,7 +58,7 @@ def _differentiable_layer(pool: Pool, x: Tensor) -> Layer:
 def _tensors(x: Tensor, operands: Mapping[str, Tensor]) -> Tensors:
     for name, tensor in {"x": x, **operands}.items():
         refuse_unusable(tensor, name)
-    return Tensors(x, operands.get("scale"), operands.get("shift"))
+    return Tensors(x, **operands)
 
 
 class DifferentiableAdapter(TorchAdapter):

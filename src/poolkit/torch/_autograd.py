@@ -226,8 +226,8 @@ def _pool(x: Tensor, *fields: Any) -> Any:
     """Winners are kept only where a derivative may be wanted, and so stay out of exports."""
     layer = Layer(*fields)
     if layer.is_differentiable(x) and may_record(x):
-        return TRAIN(x, *fields)[: layer.result_count]
-    return call_below_autograd(POOL, x, *fields)
+        return TRAIN(x, *layer)[: layer.result_count]
+    return call_below_autograd(POOL, x, *layer)
 
 
 LIBRARY.impl(POOL, _pool, "Autograd")  # type: ignore[no-untyped-call]

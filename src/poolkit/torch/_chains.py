@@ -160,7 +160,7 @@ def norm_pool(
 
 def _with_offset(tensors: Tensors, offset: Tensor | None, pooling: Pooling) -> Tensors:
     """The inputs of a norm that acts as if x had the offset."""
-    x, _, shift, mean, _ = tensors
+    x, _, shift, mean, _, _ = tensors
     if offset is None:
         return tensors
     needs_gradient = offset.requires_grad and torch.is_grad_enabled()

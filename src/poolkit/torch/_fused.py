@@ -30,7 +30,7 @@ from ._operators import LIBRARY, SAVED, Operator, problem_of, split
 class Tensors(NamedTuple):
     """The inputs of a fused pool. With a norm, all but x have one entry a channel.
 
-    A norm without a mean and a variance uses x's own.
+    A norm without a mean and a variance uses x's own. No norm takes a mask.
     """
 
     x: Tensor
@@ -38,6 +38,7 @@ class Tensors(NamedTuple):
     shift: Tensor | None = None
     mean: Tensor | None = None
     variance: Tensor | None = None
+    where: Tensor | None = None
 
     @property
     def present(self) -> list[Tensor]:
@@ -61,6 +62,8 @@ def _prologue(problem: Problem, tensors: Tensors, activation: str, eps: float | 
     given: Any = tuple(specs.pop(name).dtype for name in ("mean", "variance") if name in specs)
     if len(given) == 1 or (given and eps is None):
         raise ValueError("mean and variance must come together, and with an eps")
+    if eps is not None and "where" in specs:
+        raise ValueError("where is given, but a norm takes no mask")
     if eps is not None and (len(problem.shape) < 2 or 1 in problem.dims):
         raise ValueError(f"x has shape {problem.shape}, but a norm needs an unpooled axis 1")
     named = arguments.choice(activation, "activation", [*ACTIVATIONS]) if activation else None
@@ -71,8 +74,7 @@ def _prologue(problem: Problem, tensors: Tensors, activation: str, eps: float | 
 def _forward(train: bool, *values: Any) -> FusedForward:
     tensors, layer = Tensors(*values[:_TENSORS]), Layer(*values[_TENSORS:-2])
     plain = layer.forward(tensors.x, train)
-    prologue = _prologue(plain.problem, tensors, *values[-2:])
-    return FusedForward(plain.problem, plain.indices, train, prologue=prologue)
+    return FusedForward.of(plain, _prologue(plain.problem, tensors, *values[-2:]))
 
 
 def _backward(dy: Tensor, *values: Any) -> FusedBackward:
@@ -84,7 +86,7 @@ def _backward(dy: Tensor, *values: Any) -> FusedBackward:
     last = saved[len(saved) - statistics - len(given) : len(saved) - statistics]
     inputs = {Tensors._fields[number]: tensor for number, tensor in zip(given, last, strict=True)}
     prologue = _prologue(problem, Tensors(dy, **inputs), activation, eps)
-    return FusedBackward(problem, prologue=prologue, of_operands=of_operands)
+    return FusedBackward(prologue.masking(problem), prologue=prologue, of_operands=of_operands)
 
 
 class FusedOperator(Operator):
@@ -105,7 +107,7 @@ class FusedOperator(Operator):
 
 
 _FORWARD = (
-    "(Tensor x, Tensor? scale, Tensor? shift, Tensor? mean, Tensor? variance, "
+    "(Tensor x, Tensor? scale, Tensor? shift, Tensor? mean, Tensor? variance, Tensor? where, "
     f"{SCHEMA}, str activation, float? eps) -> Tensor[]"
 )
 

@@ -38,7 +38,7 @@ schemas: dict[Any, str] = {}
 def parameters(schema: str) -> list[tuple[str, str]]:
     """Give the type and the name of each of a schema's parameters."""
     listed = schema[schema.index("(") + 1 : schema.index(")")]
-    pairs = [parameter.removesuffix("=None").split() for parameter in listed.split(", ")]
+    pairs = [parameter.partition("=")[0].split() for parameter in listed.split(", ")]
     return [(kind, name) for kind, name in pairs]
 
 

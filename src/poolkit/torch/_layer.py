@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from poolkit._options import OF_REDUCTION, as_text, from_text
 from poolkit._pool import Pool
 from poolkit._problem import arguments
 from poolkit._problem.dtypes import as_dtype
@@ -17,7 +18,8 @@ from poolkit._problem.problem import Problem, Reduction
 SCHEMA = (
     "int[] axes, int[]? dim_order, str kind, int[] window, int[] stride, int[] padding, "
     "int[] dilation, str rounding, SymInt[] output_size, bool skip_nan, bool return_indices, "
-    "bool count_include_pad, float? divisor, float p, ScalarType? dtype, bool truncate"
+    "bool count_include_pad, float? divisor, float p, ScalarType? dtype, bool truncate, "
+    "str options"
 )
 
 
@@ -27,8 +29,9 @@ class Layer(NamedTuple):
     dim_order: the results' dimensions from the outermost in memory inwards; None for x's order.
     window, stride, padding, dilation: empty if the layer is adaptive; otherwise `output_size` is.
     padding: two entries an axis, before and after.
-    rounding: "floor", "ceil", or in the place of any padding "same" or "same_lower".
+    rounding: "floor", "ceil", or in the place of any padding "same", "same_lower" or "causal".
     truncate: an integer mean rounds towards zero, not half to even.
+    options: the others of `Pool`'s that are not at their defaults, as `as_text` spells them.
     """
 
     axes: Sequence[int]
@@ -47,12 +50,14 @@ class Layer(NamedTuple):
     p: float = 2.0
     dtype: torch.dtype | None = None
     truncate: bool = False
+    options: str = ""
 
     def problem(self, shape: Sequence[int], dtype: torch.dtype) -> Problem:
         """State the layer's problem for an input whose sizes may be symbolic."""
         problem = self._pool()._unchecked_problem(tuple(shape), as_dtype(dtype, "x's dtype"))
         if is_concrete(*shape, *self.output_size) or any(axis.out < 1 for axis in problem.axes):
             problem.check()
+        problem.check_constants()
         return replace(problem, reduction=replace(problem.reduction, truncate=self.truncate))
 
     def forward(self, x: torch.Tensor, train: bool = False) -> Forward:
@@ -67,7 +72,9 @@ class Layer(NamedTuple):
     @property
     def residual(self) -> Residual:
         """What the derivatives need from the forward pass."""
-        return Reduction(self.kind, self.skip_nan, p=self.p).residual
+        options = from_text(self.options)
+        options.pop("border", None)
+        return Reduction(self.kind, self.skip_nan, p=self.p, **options).residual
 
     @property
     def is_curved(self) -> bool:
@@ -80,19 +87,20 @@ class Layer(NamedTuple):
     def _pool(self) -> Pool:
         options: dict[str, Any] = {"output_size": self.output_size}
         if self.window:
-            rules = "floor", "ceil", "same", "same_lower"
+            rules = "floor", "ceil", "same", "same_lower", "causal"
             rounding = arguments.choice(self.rounding, "rounding", rules)
             sides = list(zip(self.padding[::2], self.padding[1::2], strict=True))
             options = {
                 "window": self.window,
                 "stride": self.stride,
-                "padding": rounding if rounding.startswith("same") else sides,
+                "padding": sides if rounding in ("floor", "ceil") else rounding,
                 "dilation": self.dilation,
                 "ceil_mode": rounding == "ceil",
             }
         return Pool(
             self.kind,
             **options,
+            **from_text(self.options),
             axes=self.axes,
             nan="skip" if self.skip_nan else "propagate",
             return_indices=self.return_indices,
@@ -117,6 +125,7 @@ def layer_of(pool: Pool, x: torch.Tensor) -> Layer:
         for pad in each("padding", pool.padding):
             sides += pad if isinstance(pad, tuple) else (pad, pad)
     sizes = enumerate(each("output_size", pool.output_size))
+    given = pool._given()
     return Layer(
         [dim - x.dim() for dim in dims],
         None,
@@ -133,6 +142,7 @@ def layer_of(pool: Pool, x: torch.Tensor) -> Layer:
         pool.divisor,
         pool.p,
         None if pool.dtype is None else getattr(torch, pool.dtype),
+        options=as_text({name: given[name] for name in ("border", *OF_REDUCTION) if name in given}),
     )
 
 

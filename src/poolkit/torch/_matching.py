@@ -146,7 +146,7 @@ def _operator_at(node: fx.Node) -> Pool | None:
     last = list(range(-len(layer.axes), 0))
     if layer.kind not in ("max", "avg") or layer.return_indices or list(layer.axes) != last:
         return None
-    return _pool(call.args[0], OPERATOR, layer, call, node)
+    return None if layer.options else _pool(call.args[0], OPERATOR, layer, call, node)
 
 
 def activation_at(root: nn.Module, node: fx.Node) -> Activation | None:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poolkit._options import from_text
+
 from ._layer import Layer
 from ._operators import JVP, POOL, TRAIN, VJP
 
@@ -31,6 +33,10 @@ def curvature(direction: Tensor, x: Tensor, dy: Tensor, layer: Layer) -> Tensor:
 def _formula(formulas: dict[str, Formula], layer: Layer, what: str) -> Formula:
     if layer.kind not in formulas:
         raise NotImplementedError(f"{layer.kind} pooling has no {what}")
+    for name in from_text(layer.options).keys() & {"border", "min_count", "empty"}:
+        raise NotImplementedError(
+            f"{layer.kind} pooling that reads x again has no {what} with {name}"
+        )
     return formulas[layer.kind]
 
 

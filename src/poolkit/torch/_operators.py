@@ -177,7 +177,7 @@ SAVED = ", ".join(f"Tensor? saved{number}=None" for number in range(MAX_POOLED_A
 _LINEAR = f"(Tensor x, {SCHEMA}, SymInt[] input_size, ScalarType input_dtype, {SAVED}) -> Tensor"
 
 POOL = Operator(
-    f"pool(Tensor x, {SCHEMA}) -> Tensor[]", lambda x, *layer: Layer(*layer).forward(x)
+    f"pool(Tensor x, {SCHEMA}='') -> Tensor[]", lambda x, *layer: Layer(*layer).forward(x)
 ).op
 """This operator gives y, then the indices if they are asked for."""
 

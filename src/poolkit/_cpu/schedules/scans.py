@@ -83,7 +83,9 @@ class Scans(CpuKernel):
 def scans(stencil: Stencil, isa: Target) -> CpuKernel | str:
     inner = stencil.dims[-1]
     vectors = (
-        not inner.access and inner.targets > 4 and not stencil.why_not_contiguous(stencil.operands)
+        not inner.access
+        and inner.targets > 4
+        and not stencil.why_not_contiguous(stencil.operands, repeats=True)
     )
     # Without vectors, only a window that no other schedule unrolls is worth it.
     scan = Scan.of(stencil, _MIN_OVERLAP if vectors else MAX_UNROLLED)

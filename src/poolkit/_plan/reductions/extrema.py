@@ -31,7 +31,8 @@ def extremum(
     largest = reduction.kind != "min"
     if magnitude and not compared.is_float:
         compared = float_dtype(arithmetic(compared))
-    if winners and within == "window" and target.half_extremes and not magnitude and packs(problem):
+    plain = not (magnitude or problem.counts)
+    if winners and within == "window" and target.half_extremes and plain and packs(problem):
         halves = HalfComparator(compared, largest, skip_nan=False)
         return PackedExtremum(compared, halves, output, Winners(winners, within, I32))
     inner = innermost(problem.shape, program.order)

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from poolkit._ir.convert import arithmetic, float_dtype
 from poolkit._ir.values import F32, F64, I16, I32, I64, Type
-from poolkit._plan.program import Buffers, Program
+from poolkit._plan.counting import counted
+from poolkit._plan.program import Buffer, Buffers, Program
 from poolkit._problem.jobs import Backward
 from poolkit._problem.problem import Divisor, Problem
-from poolkit._rules.sums import LongSum, Sum, SumGradient
+from poolkit._rules.sums import LongSum, Shares, Sum, SumGradient
 from poolkit._stencil.rule import Output
 
 from . import Lowering
@@ -42,7 +43,8 @@ def _rule(problem: Problem, output: Output, program: Program) -> Sum:
     truncate = problem.reduction.truncate and not result.is_float
     if dtype.is_float:
         total = float_total(problem, [axis.window for axis in problem.axes])
-        return Sum(dtype, total, output, divisor, total, problem.skips_nan, truncate)
+        skips = problem.skips_nan and not problem.counts  # or its wrapper does that
+        return Sum(dtype, total, output, divisor, total, skips, truncate)
     bound = (dtype.largest + 1) * problem.volume
     wraps = divisor is None and not result.is_float
     if bound < 1 << 51 or wraps:
@@ -59,12 +61,29 @@ def _rule(problem: Problem, output: Output, program: Program) -> Sum:
     return LongSum(dtype, I64, output, divisor, truncate=truncate, exact=exact)
 
 
+def _shares(problem: Problem, program: Program, buffers: Buffers, total: Type) -> Buffer:
+    """What each window gives to each of its elements. Only NaN makes this read x."""
+    shares = program.temporary(problem.out_shape, float_dtype(total))
+    skipped = problem.dtype if problem.skips_nan else None
+    rule = Shares(problem.result, total, _divisor(problem), skipped)
+    if skipped:
+        program.forward(rule, problem, shares=shares, **buffers)
+    elif problem.reduction.masked:
+        program.forward(counted(problem, rule), problem, shares=shares, **buffers)
+    else:
+        program.map_outputs(counted(problem, rule), problem.padded, shares=shares, **buffers)
+    return shares
+
+
 def _gradient(job: Backward, program: Program, buffers: Buffers) -> None:
     problem = job.problem
     total = float_total(problem, [axis.overlap for axis in problem.axes])
     dx, divisor = Output("dx", problem.dtype, job.blend), _divisor(problem)
     rule = SumGradient(problem.result, total, dx, divisor, problem.skips_nan)
-    if problem.skips_nan and divisor is not None:
+    if problem.reduction.least_count or (problem.counts and divisor is not None):
+        buffers = buffers | {"dy": _shares(problem, program, buffers, total)}
+        rule = replace(rule, dy=float_dtype(total), divisor=None)
+    elif problem.skips_nan and divisor is not None:
         # Each window's divisor depends on x, so a forward pass works them out first.
         dtype = float_dtype(total)
         buffers = buffers | {"divisors": program.temporary(problem.out_shape, dtype)}

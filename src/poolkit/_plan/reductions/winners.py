@@ -85,7 +85,7 @@ def winner_gradient(
 
 def winner_tangent(job: Select, program: Program, buffers: Buffers) -> None:
     """Gather the elements of "x" that lie at the winners."""
-    x, problem = buffers["x"], job.problem
+    x, problem = buffers["x"], job.problem.linear
     groups = winner_groups(problem, job.window_indices)
     for group, spec in zip(groups, winner_specs(problem, job.window_indices), strict=True):
         y = buffers["y"] if group is groups[-1] else program.temporary(spec.shape, group.dtype)

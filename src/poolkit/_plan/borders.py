@@ -1,0 +1,169 @@
+"""A pass whose padding holds values: the plain pass, and then each edge strip from a padded copy.
+
+A strip is a small problem with no border, so any rule and any schedule serves it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from poolkit._ir.convert import arithmetic
+from poolkit._ir.values import F64
+from poolkit._problem.axis import Windows
+from poolkit._problem.borders import Extension, Part, interior, part
+from poolkit._problem.dtypes import bits_of
+from poolkit._problem.problem import Problem
+from poolkit._rules.borders import AddBack, Extend, Shift, StripIndices, Zeros
+from poolkit._stencil.access import Access, Pooled, Repeats, Taps
+from poolkit._stencil.rule import Rule
+
+if TYPE_CHECKING:
+    from .program import Buffer, Buffers, Program
+
+# A float32 sum of more repeats of one element than this could be off by over 1e-6.
+_LONG_PADDING = 128
+
+
+class _Strip(NamedTuple):
+    """A box of the outputs of `whole`, which has these `parts` of the axes with a border."""
+
+    whole: Problem
+    parts: dict[int, Part]
+
+    @property
+    def problem(self) -> Problem:
+        shape, axes = (
+            list(self.whole.shape),
+            dict(zip(self.whole.dims, self.whole.axes, strict=True)),
+        )
+        for dim, each in self.parts.items():
+            shape[dim], axes[dim] = each.windows.size, each.windows
+        return replace(self.whole, shape=tuple(shape), axes=tuple(axes.values()), borders=())
+
+    def outputs(self, buffer: "Buffer") -> "Buffer":
+        """The strip's part of an array that has an element for each output."""
+        return buffer.cropped({dim: each.outputs for dim, each in self.parts.items()})
+
+    def inputs(self, program: "Program", name: str, buffer: "Buffer") -> "Buffer":
+        """The strip's padded copy of an array that has an element for each input."""
+        accesses: dict[int, Access] = {}
+        for rank, (dim, each) in enumerate(sorted(self.parts.items())):
+            size, positions = self.whole.shape[dim], each.positions
+            if each.mode is None:
+                buffer = buffer.cropped({dim: positions})
+            elif each.mode == "constant":
+                accesses[dim] = Taps(Pooled.of(_shifted(size, positions), rank))
+            else:
+                accesses[dim] = Taps(_pooled(Extension.of(each.mode, size, positions), rank))
+        if not accesses:
+            return buffer
+        dtype, fills = buffer.layout.dtype, {"x": self.whole.reduction.cval, "where": 1}
+        copy = program.temporary(self.problem.shape, dtype)
+        rule = Extend(dtype.bits, bits_of(fills.get(name, 0), dtype))
+        program.along(rule, buffer.layout.shape, copy.layout.shape, accesses, x=buffer, y=copy)
+        return copy
+
+    def add_back(self, program: "Program", gradient: "Buffer", dx: "Buffer") -> None:
+        """Add the `gradient` of each position to that of the element that it repeats."""
+        regions: list[dict[int, range]] = [{}]
+        for dim, each in self.parts.items():
+            runs = each.elements(self.whole.shape[dim])
+            regions = [region | {dim: run} for region in regions for run in runs]
+        dtype = dx.layout.dtype
+        for region in regions:
+            accesses: dict[int, Access] = {}
+            repeats = 1
+            for rank, (dim, each) in enumerate(sorted(self.parts.items())):
+                size, run, positions = self.whole.shape[dim], region[dim], each.positions
+                if each.mode == "constant":
+                    start = run.start - positions.start
+                    gradient_part = _shifted(len(positions), range(start, start + len(run)))
+                    accesses[dim] = Taps(Pooled.of(gradient_part, rank))
+                elif each.mode:
+                    accesses[dim] = Repeats(
+                        _pooled(Extension.of(each.mode, size, positions, run), rank)
+                    )
+                    repeats *= len(positions) - len(run) + 1
+            rule = AddBack(dtype, F64 if repeats > _LONG_PADDING else arithmetic(dtype))
+            target = dx.cropped(region)
+            shapes = gradient.layout.shape, target.layout.shape
+            program.along(rule, *shapes, accesses, strip=gradient, dx=target)
+
+    def correct_indices(self, program: "Program", indices: "Buffer") -> None:
+        axes: list[Extension | Shift] = []
+        for dim in self.whole.dims:
+            size, each = self.whole.shape[dim], self.parts.get(dim)
+            positions = each.positions if each else range(size)
+            if each and each.mode and each.mode != "constant":
+                axes.append(Extension.of(each.mode, size, positions))
+            else:
+                axes.append(Shift(size, len(positions), positions.start))
+        shape, _, dtype = indices.layout
+        program.map(StripIndices(dtype, tuple(axes)), shape, indices=indices)
+
+
+def _shifted(size: int, positions: range) -> Windows:
+    return Windows(size, len(positions), 1, before=-positions.start)
+
+
+def _pooled(extension: Extension, rank: int) -> Pooled:
+    return Pooled.of(extension, rank)  # type: ignore[arg-type]
+
+
+def _bordered(problem: Problem) -> dict[int, tuple[Windows, str]]:
+    """The windows and the mode of each dimension that has a border."""
+    entries = zip(problem.dims, problem.axes, problem.borders, strict=True)
+    return {dim: (axis.regular, mode) for dim, axis, mode in entries if mode and axis.regular}
+
+
+def _strips(problem: Problem, program: "Program") -> Iterator[_Strip]:
+    """The innermost axis's strips take the corners, so that the others copy whole runs."""
+    bordered = _bordered(problem)
+    parts = {dim: part(axis, mode, range(axis.out)) for dim, (axis, mode) in bordered.items()}
+    for dim in [dim for dim in reversed(program.order) if dim in bordered]:
+        axis, mode = bordered[dim]
+        inside = interior(axis)
+        if not inside:
+            yield _Strip(problem, parts)
+            return
+        for outputs in filter(None, [range(inside.start), range(inside.stop, axis.out)]):
+            yield _Strip(problem, parts | {dim: part(axis, mode, outputs)})
+        parts = parts | {dim: part(axis, mode, inside)}
+
+
+def forward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers") -> None:
+    # The plain pass writes the edges too, which keeps its rows whole and aligned.
+    if all(interior(axis) for axis, _ in _bordered(problem).values()):
+        program.forward(rule, replace(problem, borders=()), **buffers)
+    for strip in _strips(problem, program):
+        used = dict(buffers)
+        for name, _, _ in [operand for operand in rule.operands if operand.is_source]:
+            used[name] = strip.inputs(program, name, buffers[name])
+        for name, _, _ in [operand for operand in rule.operands if operand.is_at_target]:
+            used[name] = strip.outputs(buffers[name])
+        program.forward(rule, strip.problem, **used)
+        if rule.numbering == "plane":
+            strip.correct_indices(program, used["indices"])
+
+
+def backward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers") -> None:
+    sources = [operand.name for operand in rule.operands if operand.is_source]
+    (result,) = [operand.name for operand in rule.operands if operand.is_written]
+    dx = buffers[result]
+    inside = {dim: interior(axis) for dim, (axis, _) in _bordered(problem).items()}
+    if all(inside.values()):
+        axes = dict(zip(problem.dims, problem.axes, strict=True))
+        for dim, (axis, _) in _bordered(problem).items():
+            before = -axis.start(inside[dim].start)
+            axes[dim] = replace(axis, out=len(inside[dim]), before=before, after=0)
+        plain = replace(problem, axes=tuple(axes.values()), borders=())
+        program.backward(rule, plain, **buffers | {n: buffers[n].cropped(inside) for n in sources})
+    else:
+        program.map(Zeros(dx.layout.dtype), problem.shape, y=dx)
+    for strip in _strips(problem, program):
+        used = buffers | {name: strip.outputs(buffers[name]) for name in sources}
+        for name, _, _ in [operand for operand in rule.operands if operand.role == "pointwise"]:
+            used[name] = strip.inputs(program, name, buffers[name])
+        used[result] = program.temporary(strip.problem.shape, dx.layout.dtype)
+        program.backward(rule, strip.problem, **used)
+        strip.add_back(program, used[result], dx)
