@@ -28,6 +28,8 @@ def small_chunks(monkeypatch):
         (Pool("avg", 2, 1, "same", axes=0, nan="skip"), "float64"),
         (Pool("avg", output_size=(4, 5), dtype="int16"), "int16"),
         (Pool("min", output_size=(1, 1, 1), return_indices=True), "uint16"),
+        (Pool("max", (3, 3), 1, 1, border="wrap", return_indices=True), "int32"),
+        (Pool("var", output_size=(1, 1)), "float64"),
     ],
     ids=str,
 )
@@ -37,15 +39,16 @@ def test_equals_the_native_result(pool, dtype, small_chunks):
     if not pool.return_indices:
         actual, expected = [actual], [expected]
     for each, wanted in zip(actual, expected, strict=True):
-        assert_same(each, wanted, exact=pool.kind != "avg")
+        assert_same(each, wanted, exact=pool.kind in ("max", "min"))
 
 
-def test_keeps_the_memory_order_and_takes_a_prologue(small_chunks):
+def test_keeps_the_memory_order_and_takes_operands(small_chunks):
     x, pool = cases.values(0, (6, 20, 20), FLOAT32).T, Pool("max", 2, axes=(0, 1))
     scale = other_order(numpy.arange(-3.0, 3.0))
-    y = pool(other_order(x), scale=scale)
+    where = x[..., :1] > 0
+    y = pool(other_order(x), scale=scale, where=where)
     assert y.flags.f_contiguous
-    assert_same(y, pool(x, scale=scale), exact=True)
+    assert_same(y, pool(x, scale=scale, where=where), exact=True)
 
 
 def test_out_is_filled_even_if_it_is_the_memory_of_x(small_chunks):

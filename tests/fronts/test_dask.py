@@ -132,6 +132,86 @@ def test_partial_results_come_after_the_prologue(never_gathers):
     assert_lazy_equals(pool, x, (2, 5), scale=scale, shift=0.5)
 
 
+@pytest.mark.parametrize(
+    ("pool", "dtype", "mask"),
+    [
+        (Pool("max", output_size=(1, 2), return_indices=True), "int8", (4, 1, 20)),
+        (Pool("min", output_size=(2, 1), nan="skip", return_indices=True), "float32", (4, 9, 20)),
+        (
+            Pool("max", output_size=(1, 3), min_count=64, empty=7, return_indices=True),
+            "uint8",
+            None,
+        ),
+        (Pool("avg", output_size=(2, 3), nan="skip", activation="relu"), "float32", (4, 9, 20)),
+        (Pool("sum", output_size=(2, 3), min_count=15), "float32", (4, 9, 20)),
+        (Pool("lp", output_size=(2, 3), empty=-1), "float32", (4, 1, 1)),
+        (Pool("var", output_size=(2, 10), ddof=4, nan="skip"), "float64", (4, 9, 20)),
+        (Pool("std", output_size=(1, 3)), "float32", None),
+    ],
+    ids=str,
+)
+def test_partial_results_of_masks_and_variances(pool, dtype, mask, never_gathers):
+    x = cases.values(0, (4, 9, 20), as_dtype(dtype, "dtype"))
+    where = mask and numpy.random.default_rng(0).random(mask) < 0.5
+    if mask:
+        where[0], where[1, :, :10] = False, False
+    if pool.nan == "skip":
+        x[2, :, 5:] = numpy.nan
+    if dtype == "int8":
+        x[1] = -128  # ties with what an empty part gives
+    assert_lazy_equals(pool, x, (4, (4, 5), 5), where=where)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "offset"),
+    [("float32", 1e7), ("float64", 1e15 / 3), ("int32", 2**31 - 9), ("int64", 2**63 - 9)],
+)
+def test_a_merged_variance_loses_nothing_to_an_offset(dtype, offset, never_gathers):
+    steps = numpy.random.default_rng(0).integers(0, 9, (2, 70)) * [[0], [1]]
+    x = steps.astype(dtype) + numpy.array(offset, dtype)
+    y = Pool("var", output_size=1, axes=1)(da.from_array(x, (2, 11))).compute(scheduler="sync")
+    numpy.testing.assert_allclose(y, steps.var(axis=1, keepdims=True), rtol=1e-6, atol=0)
+
+
+def test_stretches_hold_their_part_of_a_border():
+    modes = {"nearest": "edge", "reflect": "symmetric", "mirror": "reflect", "wrap": "wrap"}
+    for seed in range(400):
+        rng = random.Random(seed)
+        x, mode = numpy.arange(rng.choice([1, 2, 3, 7, 20])), rng.choice(list(modes))
+        axis, chunks = random_axis(rng, len(x)), random_chunks(rng, len(x), 6)
+        axis = axis.regular or padded_windows(len(x), 1, 1, 1, 9, 9)
+        held = numpy.split(x, numpy.cumsum(chunks))
+        padded = numpy.pad(x, (axis.before, axis.after), modes[mode])
+        for start, part, pieces in pooled_stretches(axis, chunks, mode):
+            joined = numpy.full(part.size, -1)
+            for piece in pieces:
+                joined[piece.place] = held[piece.chunk][piece.taken]
+            assert joined.tolist() == padded[start + axis.before :][: part.size].tolist()
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        Pool("max", (3, 5), 1, "same", border=(None, "wrap"), return_indices=True),
+        Pool("min", (2, 4), 2, (1, 13), border=("nearest", "mirror"), return_indices=True),
+        Pool("avg", (3, 3), 2, 2, ceil_mode=True, border=("reflect", "constant"), cval=5),
+        Pool("max", 2, 3, [(7, 9)], axes=1, border="constant", cval=1, return_indices=True),
+        Pool("std", 4, 1, "causal", axes=1, min_count=3, ddof=1),
+    ],
+    ids=str,
+)
+def test_borders_and_masks_cross_chunks(pool):
+    x, chunks = cases.values(0, (6, 12), FLOAT32), (3, (4, 0, 1, 7))
+    where = numpy.random.default_rng(0).random(x.shape) < 0.7
+    assert_lazy_equals(pool, x, chunks, where=where if pool.kind != "min" else None)
+
+
+def test_a_mask_may_be_lazy_with_chunks_of_its_own():
+    x, pool = numpy.arange(24.0).reshape(2, 12), Pool("sum", 3, 1, 1, axes=1, border="wrap")
+    lazy = pool(da.from_array(x, (1, 4)), where=da.arange(12, chunks=5) % 3 > 0)
+    assert_same(lazy.compute(scheduler="sync"), pool(x, where=numpy.arange(12) % 3 > 0))
+
+
 def test_a_mean_of_large_integers_stays_exact():
     x = numpy.arange(12) + (1 << 60)
     assert_lazy_equals(Pool("avg", output_size=1, dtype="int64"), x, 5)

@@ -11,7 +11,7 @@ from poolkit import Pool
 xarray = pytest.importorskip("xarray")
 dask = pytest.importorskip("dask")
 
-METHODS = {"max": "max", "min": "min", "avg": "mean", "sum": "sum"}
+METHODS = {"max": "max", "min": "min", "avg": "mean", "sum": "sum", "std": "std"}
 
 
 @pytest.fixture
@@ -46,7 +46,12 @@ def refuse_to_compute(*_, **__):
 @pytest.mark.parametrize("boundary", ["trim", "pad"])
 @pytest.mark.parametrize(
     ("kind", "windows"),
-    [("avg", {"lon": 2, "lat": 4}), ("max", {"time": 4}), ("sum", {"time": 2, "lon": 3})],
+    [
+        ("avg", {"lon": 2, "lat": 4}),
+        ("max", {"time": 4}),
+        ("sum", {"time": 2, "lon": 3}),
+        ("std", {"lon": 4}),
+    ],
     ids=str,
 )
 def test_equals_coarsen(air, kind, windows, boundary):
@@ -61,13 +66,26 @@ def test_equals_coarsen(air, kind, windows, boundary):
 )
 def test_equals_rolling(air, kind, windows, center):
     air = air.assign_coords(station=("lon", list("abcdefghi")))
-    padding = "same_lower" if center else [(size - 1, 0) for size in windows.values()]
+    padding = "same_lower" if center else "causal"
     pool = Pool(kind, list(windows.values()), 1, padding, axes=list(windows), nan="skip")
     assert_like(pool(air), getattr(air.rolling(windows, 1, center), METHODS[kind])())
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+def test_equals_rolling_where_a_mask_is_true_and_windows_are_full(air, lazy):
+    x, land = air.chunk(time=3) if lazy else air, air.height > 30
+    pooled = poolkit.avg_pool(x, 4, 1, "causal", axes="time", nan="skip", min_count=4, where=land)
+    assert_like(pooled.compute(), air.where(land).rolling(time=4).mean())
+
+
+def test_a_wrapped_border_keeps_the_coordinates(air):
+    pooled = poolkit.max_pool(air.chunk(lon=4), 3, 1, "same", axes="lon", nan="skip", border="wrap")
+    padded = air.pad(lon=1, mode="wrap").rolling(lon=3, min_periods=1, center=True)
+    assert_like(pooled.compute(), padded.max().isel(lon=slice(1, -1)))
+
+
 def test_a_strided_trailing_window_has_the_label_of_its_last_element(air):
-    pooled = poolkit.max_pool(air, 4, 3, [(3, 0)], axes="time", nan="skip")
+    pooled = poolkit.max_pool(air, 4, 3, "causal", axes="time", nan="skip")
     assert_like(pooled, air.rolling(time=4, min_periods=1).max()[::3])
 
 

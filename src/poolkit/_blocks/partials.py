@@ -73,6 +73,7 @@ class Partials:
         """The partial result of the elements at `place`, from a part of each input."""
         job, whole = self.block.job, self.block.job.problem
         x, *operands = [part[region] for part, region in zip(parts, taken, strict=True)]
+        where = numpy.broadcast_to(operands.pop(), x.shape) if whole.reduction.masked else None
         if isinstance(job, FusedForward):
             x = _after_prologue(job, x, operands)
         runs = [
@@ -84,7 +85,9 @@ class Partials:
         for box in itertools.product(*runs):
             part = cropped(Forward(whole), [run.axis for run in box]).problem
             inputs = [slice(run.start, run.start + run.axis.size) for run in box]
-            summary = self.summariser.summary(part, x[_within(inputs, place)])
+            region = _within(inputs, place)
+            mask = None if where is None else where[region]
+            summary = self.summariser.summary(part, x[region], mask)
             if job.indices:
                 summary[1] = moved_indices(summary[1], part, [run.start for run in box], whole)
             result = result or _allocated(summary, outputs)
@@ -118,10 +121,12 @@ class Partials:
         return self.block.results(*self.summariser.outputs(partial.summary))
 
 
-def _after_prologue(job: Forward, x: Array, operands: Sequence[Array]) -> Array:
+def _after_prologue(job: FusedForward, x: Array, operands: Sequence[Array]) -> Array:
     """The elements that are pooled, as the maxima of windows of one."""
+    if not (operands or job.prologue.activation):
+        return x
     problem = replace(job.problem, reduction=Reduction("max"), result=job.problem.dtype)
-    job = replace(job, problem=problem, indices=None)
+    job = replace(job, problem=problem, indices=None, prologue=replace(job.prologue, mask=None))
     return _engine.run(cropped(job, [Windows(n, n, 1) for n in x.shape]), x, *operands)[0]
 
 
@@ -133,7 +138,7 @@ def _within(region: Sequence[slice], outer: Region) -> Region:
 
 def _allocated(like: Summary, region: Region) -> Summary:
     shape = tuple(each.stop - each.start for each in region)
-    return [numpy.empty_like(array, shape=shape) for array in like]
+    return [numpy.empty_like(array, shape=shape, order="C") for array in like]
 
 
 def _cut(summary: Summary, region: Region) -> Summary:
