@@ -264,6 +264,12 @@ def test_names_tell_calls_apart_and_graphs_pickle():
     assert pickle.loads(pickle.dumps(first)).compute().tolist() == [2, 4, 6, 8, 10]
 
 
+def test_keys_stay_apart_when_dask_fuses_tasks():
+    x = da.from_array(numpy.arange(6), 2)
+    assert poolkit.adaptive_max_pool(x, 2).compute().tolist() == [2, 5]
+    assert poolkit.max_pool(x.rechunk(3), 1, 2, [(1, 0)]).compute().tolist()[1:] == [1, 3, 5]
+
+
 def test_a_task_takes_one_thread(monkeypatch):
     counts, run = [], _engine.run
 

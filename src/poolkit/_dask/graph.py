@@ -49,8 +49,9 @@ class Graph:
         # Short windows are quicker gathered. Bins grow with the array, so they never are.
         has_bins = not all(axis.regular for axis in job.problem.axes)
         self._tiling = Tiling(job, x.chunks, 0 if has_bins else self._usual)
-        token = tokenize(repr(job), self._tiling.merges, *[each.name for each in self._inputs])
-        self._name = f"{job.problem.reduction.kind}_pool-{token}"
+        names = [each.name for each in self._inputs]
+        self._token = tokenize(repr(job), self._tiling.merges, *names)
+        self._name = f"{job.problem.reduction.kind}_pool-{self._token}"
         self._tasks: dict[Any, Task] = {}
         self._numbers = itertools.count()
 
@@ -89,7 +90,8 @@ class Graph:
         return self._add("halo", _halo, chunk, taken), ()
 
     def _add(self, prefix: str, function: Callable[..., Any], *arguments: Any) -> TaskRef:
-        key = (f"{prefix}-{self._name}", next(self._numbers))
+        # The prefix before the result's name would be the key that Dask gives to the two fused.
+        key = (f"{prefix}-{self._token}", next(self._numbers))
         self._tasks[key] = Task(key, function, *arguments)
         return TaskRef(key)
 
