@@ -82,7 +82,9 @@ class DaskAdapter(Adapter):
             value = chunks.operand(value, x._meta)
             if adapter_for(value) is not chunks:
                 return value
-            value = dask.array.from_array(chunks.adopt(value, "scale, shift or where"), asarray=False)
+            value = dask.array.from_array(
+                chunks.adopt(value, "scale, shift or where"), asarray=False
+            )
         return value if any(map(math.isnan, value.shape)) else _chunked_as(x, value)
 
     def vjp(self, pool: Pool, x: Array) -> NoReturn:
