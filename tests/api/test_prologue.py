@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy
 import pytest
 from api.common import equal, problem_of, sample
+from robustness import scripts
 from support import prologues
 
 import poolkit
@@ -210,3 +211,30 @@ def test_jax_transforms():
     equal(exported.call(x, scales[0]), jax.grad(apart, 1)(x, scales[0]))
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(fused, (x, scales[0]), (x, scales[0]))
+
+
+def test_jax_shards_the_operands_gradients(tmp_path):
+    pytest.importorskip("jax")
+    code = """
+    import jax, numpy, poolkit
+    from jax.sharding import AxisType, PartitionSpec as P
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    x, scale = (numpy.cos(numpy.arange(n, dtype="float32")) for n in (192, 6))
+    x, scale = x.reshape(4, 6, 8), scale.reshape(6, 1)
+
+    def pool(x, scale):
+        return poolkit.max_pool(x, (2,), scale=scale, activation="relu")
+
+    def gradients(function, x, scale):
+        return jax.grad(lambda *each: function(*each).sum(), (0, 1))(x, scale)
+
+    expected = gradients(pool, *jax.device_put((x, scale)))
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), (AxisType.Explicit,))):
+        mapped = jax.shard_map(pool, in_specs=(P("i"), P()), out_specs=P("i"))
+        for function, spec in (pool, P("i")), (pool, P(None, "i")), (mapped, P("i")):
+            found = gradients(function, jax.device_put(x, spec), jax.device_put(scale, P()))
+            print(all(numpy.allclose(*pair, atol=1e-5) for pair in zip(found, expected)))
+    """
+    assert scripts.finish(scripts.start(tmp_path, code)).split() == ["True"] * 3

@@ -11,9 +11,10 @@ import numpy
 import pytest
 from engine.test_schedules import CASES, DEVICES, FAMILIES, device_and_bench, forced
 from support import cases, prologues
+from support.checks import Bench, assert_same
 
 from poolkit import _reference
-from poolkit._cpu.device import Cpu
+from poolkit._cpu.device import Cpu, host
 from poolkit._cpu.targets import TARGETS
 from poolkit._gpu.device import Gpu
 from poolkit._gpu.kernel import Chip
@@ -26,6 +27,7 @@ from poolkit._problem.jobs import Spec
 from poolkit._problem.layout import dense
 from poolkit._problem.problem import Problem, Reduction
 from poolkit._problem.prologue import ACTIVATIONS, FusedForward, Norm, Prologue
+from poolkit._problem.pyramid import PyramidBackward, PyramidForward
 from poolkit._stencil.parameters import abstract
 
 FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
@@ -146,6 +148,38 @@ def test_moments_do_not_depend_on_the_offset(device, order):
     expected = (x - x[:1, :, :1, :1]).astype("float64").var((0, 2, 3))
     numpy.testing.assert_allclose(variance.ravel(), expected, rtol=1e-6)
     numpy.testing.assert_allclose(mean.ravel(), x.astype("float64").mean((0, 2, 3)), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("problem", "order"),
+    [
+        (layer((2, 19, 9, 7), FLOAT32, window=5, stride=1), FIRST),
+        (layer((2, 3, 5, 7), FLOAT16, window=3, stride=1), FIRST),
+        (layer((2, 12, 6, 8), BFLOAT16, window=7, stride=1), LAST),
+    ],
+)
+@pytest.mark.parametrize("device", DEVICES)
+def test_pyramid(device, problem, order):
+    """Its parts start at addresses that are less aligned than the whole."""
+    device, bench = device_and_bench(device)
+    bench = bench(cases.Case(5, problem, order, "dense"), device)
+    parts = [cases.values(0, problem.shape, problem.dtype)]
+    parts += [_reference.forward(problem, parts[-1])]
+    parts += [_reference.forward(problem, parts[-1])]
+    y, *winners = bench.run(PyramidForward(problem, 2, 1, train=True), parts[0])
+    assert_same(y, numpy.concatenate(parts, 1), exact=True)
+    dy = cases.values(1, y.shape, problem.dtype)
+    *earlier, expected = numpy.split(dy, 3, 1)
+    for part, direct in zip(parts[1::-1], earlier[::-1], strict=True):
+        expected = _reference.backward(problem, part, expected) + direct
+    assert_same(bench.run(PyramidBackward(problem, 2, 1), dy, *winners)[0], expected)
+
+
+def test_small_planes_are_transposed_with_their_operands():
+    problem = layer((3, 37, 9, 10), FLOAT32, window=5, stride=1)
+    assert "transpose in" in str(plan_of(chain(problem), FIRST, host()))
+    for seed in range(4):
+        assert "slabs" in check(Bench, cases.Case(seed, problem, FIRST, "dense"), host())
 
 
 def reads_of_x(plan, job):

@@ -172,6 +172,23 @@ def test_a_hook_that_comes_later_runs():
     assert seen == [1] and "fused_pool" in operators(fused, x)
 
 
+def test_a_module_that_is_replaced_later_runs():
+    model, x = stem().eval(), torch.randn(2, 4, 6, 6)
+    fused = fuse(model)
+    model[3] = nn.AvgPool2d(2)
+    assert_close(fused(x), model(x))
+    model.append(nn.Flatten())
+    assert_close(fused(x), model(x))
+
+
+def test_a_norm_is_shared_with_a_layer_that_is_not_fused():
+    def twice(self, x):
+        return self.norm(x).mean() + functional.max_pool2d(self.norm(x), 2)
+
+    fused, x = assert_alike(Calls(twice, norm=norm()), fuse)
+    assert "fused_pool" in operators(fused, x)
+
+
 def test_branches_on_the_mode_and_on_arguments_stay():
     class Model(nn.Module):
         def forward(self, x, mask=None, *, negate=False):

@@ -24,9 +24,9 @@ from .program import Buffer, Buffers, Fusion, Program
 # With more windows over an element, a gradient has schedules of its own, which take no wrapper.
 _MOST_CHAINED_OVERLAP = 9
 
-# Measured on Zen 5. The first admits 3 x 3 x 3 windows at stride 2, and the second 5 x 5 at 1.
+# Each tile that reads an element transforms it anew. On Zen 5, an exponential is cheaper in a pass
+# of its own once more windows than this share an element.
 _MOST_SMOOTH_OVERLAP = 8
-_MOST_PLANE_OVERLAP = 27
 
 
 @lower.register
@@ -39,7 +39,8 @@ def _forward(job: FusedForward, program: Program, buffers: Buffers) -> None:
     operands = _operands(job, program, buffers)
 
     def pool(plain: Forward, activation: Activation | None, y: Buffer) -> None:
-        apart = _is_cheaper_apart(problem, program, activation, operands)
+        smooth = activation is not None and not activation.clips
+        apart = smooth and _overlap(problem) > _MOST_SMOOTH_OVERLAP
         pooled = _pooled_elements(problem, program, x, activation, operands, apart)
         lower(plain, program, buffers | {"x": pooled, "y": y})
 
@@ -54,21 +55,6 @@ def _forward(job: FusedForward, program: Program, buffers: Buffers) -> None:
         pool(
             Forward(problem, train=job.train), None, buffers["y"]._replace(fusion=Fusion(clip, {}))
         )
-
-
-def _is_cheaper_apart(
-    problem: Problem, program: Program, activation: Activation | None, operands: Buffers
-) -> bool:
-    """Whether windows overlap so much that the prologue should be a pass of its own.
-
-    Each tile that reads an element transforms it anew, which is costly for an exponential. And
-    with channels first, operands keep a CPU from laying small planes side by side in its vectors.
-    """
-    if activation and not activation.clips and _overlap(problem) > _MOST_SMOOTH_OVERLAP:
-        return True
-    channels_first = innermost(problem.shape, program.order) in problem.dims
-    on_cpu = not program.device.target.is_gpu
-    return bool(operands) and channels_first and on_cpu and _overlap(problem) > _MOST_PLANE_OVERLAP
 
 
 def _overlap(problem: Problem) -> int:

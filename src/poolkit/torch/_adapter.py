@@ -98,7 +98,7 @@ class DifferentiableAdapter(TorchAdapter):
     def operand(self, value: Any, x: Tensor) -> Any:
         if not is_number(value):
             return value
-        return torch.full((), value, dtype=torch.float64, device=x.device)
+        return torch.full((), float(value), dtype=torch.float64, device=x.device)
 
     def fused(self, pool: Pool, x: Tensor, operands: Mapping[str, Tensor], out: Any) -> Any:
         outputs = fused_pool(

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import _arguments, _calls, _jit
+from ._eager import is_plain
 from ._fused import Tensors, fused_pool
 from ._internals import check_norm_rank
 from ._layer import Layer
@@ -154,7 +155,10 @@ def norm_pool(
             (running_mean, mean),
             (running_var, variance * (count / (count - 1))),
         ):
-            running.lerp_(latest.to(running.dtype), momentum)
+            # As in PyTorch, this is no change that a graph which saved the statistics must refuse.
+            (running.data if is_plain(running) else running).lerp_(
+                latest.to(running.dtype), momentum
+            )
     return y
 
 

@@ -78,6 +78,18 @@ def _unchanged(model: nn.Module) -> Iterator[None]:
         raise ValueError("its forward pass draws random numbers whose shape is no input's")
 
 
+@contextlib.contextmanager
+def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = training
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 def _untraceable(model: nn.Module, reason: object) -> ValueError:
     return ValueError(
         f"model is a {type(model).__name__} that torch.fx cannot trace ({reason}): "
@@ -88,8 +100,8 @@ def _untraceable(model: nn.Module, reason: object) -> ValueError:
 class FusedModule(nn.Module):
     """What `fuse` gives.
 
-    A trace fixes each branch on a module's mode, on its hooks, and on an argument that is None or a
-    bool. So there is one graph for each combination of those that has been met.
+    A trace depends on each module's mode, hooks and children, and on any argument that is None or
+    a bool. So there is one graph for each combination of those that has been met.
     """
 
     _model: nn.Module
@@ -106,7 +118,10 @@ class FusedModule(nn.Module):
             raise _untraceable(model, "its forward pass takes *args or **kwargs")
         self._count = len(parameters)
         self._watched = list(model.modules())
-        self._forward_for([each.default for each in parameters])
+        defaults = [each.default for each in parameters]
+        for training in True, False:
+            with _in_mode(model, training):
+                self._forward_for(defaults)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._count:
@@ -119,10 +134,18 @@ class FusedModule(nn.Module):
         fixed = tuple(
             [(n, each) for n, each in enumerate(args) if each is None or type(each) is bool]
         )
-        key = fixed, *[(module.training, has_hooks(module)) for module in self._watched]
-        if key not in self._forwards:
-            self._forwards[key] = self._trace(fixed)
-        return self._forwards[key]
+        forward = self._forwards.get(self._key(fixed))
+        if forward is None:
+            if (modules := list(self._model.modules())) != self._watched:
+                self._watched, self._forwards = modules, {}
+            forward = self._forwards[self._key(fixed)] = self._trace(fixed)
+        return forward
+
+    def _key(self, fixed: Hashable) -> Hashable:
+        return fixed, *[
+            (module.training, has_hooks(module), *map(id, module._modules.values()))
+            for module in self._watched
+        ]
 
     def _trace(self, fixed: Any) -> Callable[..., Any]:
         model, names = self._model, list(self._signature.parameters)

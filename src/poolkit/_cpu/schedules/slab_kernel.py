@@ -56,7 +56,8 @@ class Slabs(CpuKernel):
     """A kernel that runs its `passes` over one slab after another.
 
     A slab is `planes` entries of the first dimension, and `channels` of the last unless that is
-    None. The last slab along either is shifted inwards, over its neighbour.
+    None. The last slab along either is shifted inwards, over its neighbour. If the stencil is
+    `batched`, all this holds within each entry of a first dimension of its own.
 
     Each pass finds the slab's operands as the frame's arrays, in order. The passes hand data to
     each other in `scratch` bytes, and each may use `pass_workspace` bytes more.
@@ -67,6 +68,7 @@ class Slabs(CpuKernel):
     passes: tuple[SlabPass, ...]
     scratch: Size
     pass_workspace: Size
+    batched: bool = False
 
     @staticmethod
     def of(
@@ -81,16 +83,21 @@ class Slabs(CpuKernel):
         return Slabs(stencil, planes, channels, tuple(passes), scratch, workspace + LINE)
 
     @property
+    def _entry(self) -> Stencil:
+        return entry_of(self.stencil) if self.batched else self.stencil
+
+    @property
     def grid(self) -> list[Number]:
-        dims = self.stencil.dims
-        grid = [ceil_div(dims[0].targets, self.planes)]
+        dims = self._entry.dims
+        grid = [self.stencil.dims[0].targets] if self.batched else []
+        grid.append(ceil_div(dims[0].targets, self.planes))
         if self.channels is not None:
             grid.append(ceil_div(dims[-1].targets, self.channels))
         return grid
 
     @property
     def summary(self) -> str:
-        slab = [dim.targets for dim in slab_of(self.stencil, self.planes, self.channels).dims]
+        slab = [dim.targets for dim in slab_of(self._entry, self.planes, self.channels).dims]
         lines = [f"slab {format_shape(slab)}, grid {format_shape(self.grid)}"]
         lines += [f"  {each.summary}" for each in self.passes]
         return "\n".join(lines)
@@ -104,14 +111,16 @@ class Slabs(CpuKernel):
         return 2 * len(self.passes) * self.stencil.traffic
 
     def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
-        frame, dims = operands.frame, self.stencil.dims
+        frame, dims = operands.frame, self._entry.dims
         scratch = self.thread_workspace(frame, thread)
 
         def slab(at: list[Value]) -> None:
+            entry, at = at[: self.batched], at[self.batched :]
             corner: list[Number] = [0] * len(dims)
             corner[0] = minimum(at[0] * self.planes, dims[0].targets - self.planes)
             if self.channels is not None:
                 corner[-1] = minimum(at[1] * self.channels, dims[-1].targets - self.channels)
+            corner = [*entry, *corner]
             arrays = [frame.locate(self.stencil, o.name, corner) for o in self.stencil.operands]
             inner = frame.over([scratch, scratch + self.scratch, *arrays])
             for each in self.passes:
@@ -119,6 +128,11 @@ class Slabs(CpuKernel):
                     each.run(inner)
 
         loop_nest(frame.builder, ranges, slab)
+
+
+def entry_of(stencil: Stencil) -> Stencil:
+    """The stencil of one entry of the first dimension."""
+    return replace(stencil, dims=stencil.dims[1:])
 
 
 def slab_of(stencil: Stencil, planes: int, channels: int | None) -> Stencil:

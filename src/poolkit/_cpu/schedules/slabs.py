@@ -20,6 +20,7 @@ from .slab_kernel import (
     SlabPass,
     Slabs,
     StencilPass,
+    entry_of,
     plane_elements,
     slab_of,
     why_slabs_cannot_overlap,
@@ -49,33 +50,38 @@ def _overlaps_by(stencil: Stencil, overlap: int) -> bool:
 
 def _is_worth_transposing(stencil: Stencil, lanes: int) -> bool:
     row, plane = stencil.dims[-1], len(stencil.dims) - 1
-    element = stencil.rule.state_bytes + sum(operand.size for operand in stencil.operands)
+    moved = [*stencil.sources, *stencil.at_target]
+    element = stencil.rule.state_bytes + sum(operand.size for operand in moved)
     return (
         bool(row.access and row.access.periodic)
-        and not stencil.uniforms
         and _overlaps_by(stencil, _TRANSPOSING_OVERLAP)
         and max(row.sources, row.targets) <= _NARROW_VECTORS * lanes
         and stencil.dims[0].targets >= lanes
         and lanes * plane_elements(stencil) * element <= 2 * _CACHE_BUDGET
         and not stencil.why_not_contiguous(stencil.operands, depth=plane)
-        and all(math.prod(stencil.shape(o)[1:]) >= PIECE_BYTES // o.size for o in stencil.operands)
+        and all(math.prod(stencil.shape(o)[1:]) >= PIECE_BYTES // o.size for o in moved)
     )
 
 
 def _transposed(stencil: Stencil, isa: Target, lanes: int) -> Slabs:
     slab, scratch = slab_of(stencil, lanes, None), Scratch()
-    transposes, strides = [], []
+    transposes, refs, strides = [], [], []
     for operand, ref, pitch in zip(slab.operands, slab.refs, slab.dims[0].strides, strict=True):
+        if operand.is_uniform:  # its planes lie side by side already
+            refs.append(ref)
+            strides.append((*slab.strides(operand.name)[1:], pitch))
+            continue
         shape = [*slab.shape(operand)[1:], lanes]
         vectors = BufferRef(SCRATCH, scratch.take(math.prod(shape) * operand.size))
         length, bits = math.prod(shape[:-1]), operand.type.bits
         transposes.append(
             Transpose(ref, vectors, pitch, length, bits, lanes, not operand.is_written)
         )
+        refs.append(vectors)
         strides.append(dense_strides(shape, range(len(shape)), operand.size))
     dims = [*slab.dims[1:], Dim(Static(lanes), Static(lanes), ())]
     dims = [replace(d, strides=s) for d, s in zip(dims, zip(*strides, strict=True), strict=True)]
-    inner = replace(slab, dims=tuple(dims), refs=tuple(each.vectors for each in transposes))
+    inner = replace(slab, dims=tuple(dims), refs=tuple(refs))
     passes: list[SlabPass] = [
         *[each for each in transposes if each.inwards],
         *_passes(inner.canonicalised(), isa, scratch),
@@ -106,8 +112,21 @@ def _fitting(stencil: Stencil) -> int:
     return _CACHE_BUDGET // (plane_elements(stencil) * stencil.rule.state_bytes)
 
 
+def _is_batched(stencil: Stencil) -> bool:
+    """Whether the batch and the channels, which come first, could not be merged into planes.
+
+    A prologue's operands keep them apart, and so does a max on some of an array's channels.
+    """
+    apart = len(stencil.dims) > 2 and not (stencil.dims[1].access or stencil.dims[1].pooled)
+    return apart and (bool(stencil.uniforms) or stencil.rule.idempotent)
+
+
 def declines(stencil: Stencil, isa: Target) -> str | None:
     """Why this schedule does not take the stencil, if it does not."""
+    return _declines(entry_of(stencil) if _is_batched(stencil) else stencil, isa)
+
+
+def _declines(stencil: Stencil, isa: Target) -> str | None:
     if not stencil.windowed or not (stencil.rule.associative or len(stencil.windowed) == 1):
         return "it takes windows that can go one axis at a time"
     if reason := why_slabs_cannot_overlap(stencil):
@@ -125,6 +144,12 @@ def declines(stencil: Stencil, isa: Target) -> str | None:
 def slabs(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if reason := declines(stencil, isa):
         return reason
+    if _is_batched(stencil):
+        return replace(_in_slabs(entry_of(stencil), isa), stencil=stencil, batched=True)
+    return _in_slabs(stencil, isa)
+
+
+def _in_slabs(stencil: Stencil, isa: Target) -> Slabs:
     lanes, inner, fitting = costs.native_lanes(stencil, isa), stencil.dims[-1], _fitting(stencil)
     if _is_worth_transposing(stencil, lanes):
         return _transposed(stencil, isa, lanes)
