@@ -1,6 +1,7 @@
 """Tells whether a call ran poolkit's Python, and whether it ran its kernels."""
 
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -28,14 +29,22 @@ def our_python_calls(function):
     return names
 
 
-def kernel_runs():
-    """How many times any plan in the cache has been run, from Python or natively."""
-    return sum(plan.table.calls for plan in poolkit._plans._plans.values())
+_plans = weakref.WeakSet()
+"""Every plan that is still alive. A bound call keeps using one that has left the cache."""
+
+
+def _count_runs():
+    _plans.update(poolkit._plans._plans.values())
+    return {plan: plan.table.calls for plan in _plans}
 
 
 def kernels_run_by(function):
-    """The function's result, and how many times it ran a plan, even if others left the cache."""
-    before = {plan: plan.table.calls for plan in poolkit._plans._plans.values()}
+    """The function's result, and how many times it ran a plan, from Python or natively."""
+    before = _count_runs()
     result = function()
-    plans = {*before, *poolkit._plans._plans.values()}
-    return result, sum(plan.table.calls - before.get(plan, 0) for plan in plans)
+    return result, sum(calls - before.get(plan, 0) for plan, calls in _count_runs().items())
+
+
+def kernel_runs():
+    """How many times the plans have been run so far."""
+    return sum(_count_runs().values())
