@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from poolkit._ir.convert import arithmetic
 from poolkit._ir.values import F64
 from poolkit._problem.axis import Windows
-from poolkit._problem.borders import Extension, Part, interior, part
+from poolkit._problem.borders import Extension, Part, Run, interior, part, runs
 from poolkit._problem.dtypes import bits_of
+from poolkit._problem.layout import Layout, innermost
 from poolkit._problem.problem import Problem
-from poolkit._rules.borders import AddBack, Extend, Shift, StripIndices, Zeros
+from poolkit._rules.borders import AddBack, Ahead, Extend, Shift, StripIndices, Zeros
 from poolkit._stencil.access import Access, Pooled, Repeats, Taps
 from poolkit._stencil.rule import Rule
 
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 
 # A float32 sum of more repeats of one element than this could be off by over 1e-6.
 _LONG_PADDING = 128
+
+# In elements of a row, and then in rows. Measured on Zen 5.
+_WIDE, _SHORT_ROW = 16, 256
+_ROWS_AHEAD = 12
 
 
 class _Strip(NamedTuple):
@@ -47,20 +52,30 @@ class _Strip(NamedTuple):
     def inputs(self, program: "Program", name: str, buffer: "Buffer") -> "Buffer":
         """The strip's padded copy of an array that has an element for each input."""
         accesses: dict[int, Access] = {}
+        inner, pieces = innermost(self.whole.shape, program.order), None
         for rank, (dim, each) in enumerate(sorted(self.parts.items())):
             size, positions = self.whole.shape[dim], each.positions
             if each.mode is None:
                 buffer = buffer.cropped({dim: positions})
             elif each.mode == "constant":
                 accesses[dim] = Taps(Pooled.of(_shifted(size, positions), rank))
+            elif dim == inner and _copies_runs(program, positions, size):
+                pieces = dim, positions, runs(each.mode, positions, size)
             else:
-                accesses[dim] = Taps(_pooled(Extension.of(each.mode, size, positions), rank))
-        if not accesses:
+                elements = each.elements(size)
+                read = range(elements[0].start, elements[-1].stop)
+                buffer = buffer.cropped({dim: read})
+                accesses[dim] = Taps(_pooled(Extension.of(each.mode, size, positions, read), rank))
+        if not (accesses or pieces):
             return buffer
         dtype, fills = buffer.layout.dtype, {"x": self.whole.reduction.cval, "where": 1}
         copy = program.temporary(self.problem.shape, dtype)
-        rule = Extend(dtype.bits, bits_of(fills.get(name, 0), dtype))
-        program.along(rule, buffer.layout.shape, copy.layout.shape, accesses, x=buffer, y=copy)
+        for source, target in _run_by_run(buffer, copy, *pieces) if pieces else [(buffer, copy)]:
+            rule = Extend(
+                dtype.bits, bits_of(fills.get(name, 0), dtype), _ahead(program, source, copy)
+            )
+            shapes = source.layout.shape, target.layout.shape
+            program.along(rule, *shapes, accesses, x=source, y=target)
         return copy
 
     def add_back(self, program: "Program", gradient: "Buffer", dx: "Buffer") -> None:
@@ -84,8 +99,11 @@ class _Strip(NamedTuple):
                         _pooled(Extension.of(each.mode, size, positions, run), rank)
                     )
                     repeats *= len(positions) - len(run) + 1
-            rule = AddBack(dtype, F64 if repeats > _LONG_PADDING else arithmetic(dtype))
-            target = dx.cropped(region)
+            target, total = (
+                dx.cropped(region),
+                F64 if repeats > _LONG_PADDING else arithmetic(dtype),
+            )
+            rule = AddBack(dtype, total, _ahead(program, target, gradient))
             shapes = gradient.layout.shape, target.layout.shape
             program.along(rule, *shapes, accesses, strip=gradient, dx=target)
 
@@ -100,6 +118,33 @@ class _Strip(NamedTuple):
                 axes.append(Shift(size, len(positions), positions.start))
         shape, _, dtype = indices.layout
         program.map(StripIndices(dtype, tuple(axes)), shape, indices=indices)
+
+
+def _copies_runs(program: "Program", positions: range, size: int) -> bool:
+    """Whether a row is copied in a few passes, with no arithmetic on positions and some vectors."""
+    return not program.device.target.is_gpu and _WIDE <= len(positions) <= 3 * size
+
+
+def _run_by_run(
+    source: "Buffer", copy: "Buffer", dim: int, positions: range, pieces: Iterator[Run]
+) -> Iterator[tuple["Buffer", "Buffer"]]:
+    """For each run along `dim`, a view of the source and the part of the copy that it fills."""
+    for elements, first, length, turned in pieces:
+        start = source.cropped({dim: elements[-1:] if turned else elements[:1]})
+        shape, strides = list(start.layout.shape), list(start.layout.strides)
+        shape[dim] = length
+        strides[dim] *= 0 if len(elements) < length else -1 if turned else 1
+        view = start._replace(layout=Layout(tuple(shape), tuple(strides), start.layout.dtype))
+        at = first - positions.start
+        yield view, copy.cropped({dim: range(at, at + length)})
+
+
+def _ahead(program: "Program", whole: "Buffer", strip: "Buffer") -> Ahead | None:
+    """Some rows on in the `whole` array, if the `strip` has short ones."""
+    dims = [dim for dim in program.order if strip.layout.shape[dim] > 1]
+    if program.device.target.is_gpu or len(dims) < 2 or strip.layout.shape[dims[-1]] > _SHORT_ROW:
+        return None
+    return Ahead(_ROWS_AHEAD * whole.layout.strides[dims[-2]])
 
 
 def _shifted(size: int, positions: range) -> Windows:

@@ -16,11 +16,22 @@ from .elementwise import Elementwise
 
 
 @dataclass(frozen=True)
+class Ahead:
+    """How far ahead a CPU prefetches, where a strip has only a few elements of each row."""
+
+    distance: Bytes
+
+    def prefetch(self, site: Site, name: str) -> None:
+        (site.pointer(name) + self.distance).prefetch()
+
+
+@dataclass(frozen=True)
 class Extend(Rule):
     """Each target copies its one source's `bits`, or takes `fill` if it has none."""
 
     bits: int
     fill: int
+    ahead: Ahead | None = None
 
     @property
     def state(self) -> tuple[Type, ...]:
@@ -34,6 +45,8 @@ class Extend(Rule):
         return (builder.constant(self.state[0], self.fill).wrapping(),)
 
     def read(self, site: Site) -> State:
+        if self.ahead:
+            self.ahead.prefetch(site, "x")
         return (site.load("x"),)
 
     def combine(self, a: State, b: State) -> State:
@@ -49,6 +62,7 @@ class AddBack(Rule):
 
     dtype: DType
     total: Type
+    ahead: Ahead | None = None
 
     @property
     def state(self) -> tuple[Type, ...]:
@@ -62,6 +76,8 @@ class AddBack(Rule):
         return (widen(site.load("strip"), self.dtype).to(self.total),)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
+        if self.ahead:
+            self.ahead.prefetch(site, "dx")
         old = widen(site.load("dx"), self.dtype).to(self.total)
         return {"dx": narrow(old + state[0], self.dtype)}
 

@@ -51,6 +51,10 @@ class Counted(Wrapper):
         return (self.counter, *self.rule.state) if self._adds_field else self.rule.state
 
     @property
+    def counts(self) -> bool:  # type: ignore[override]
+        return self._leaves_out or self.rule.counts
+
+    @property
     def idempotent(self) -> bool:
         return self.rule.idempotent and not self._leaves_out
 

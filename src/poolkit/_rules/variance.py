@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from poolkit._ir.builder import State
 from poolkit._ir.convert import storage, widen
-from poolkit._ir.elementary import multiply_add
+from poolkit._ir.elementary import divide, multiply_add
 from poolkit._ir.values import U64, Type, Value, equal, is_nan, maximum, select
 from poolkit._problem.dtypes import DType
 from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
@@ -24,14 +24,15 @@ class _Spread(Deviations):
     ddof: float
     root: bool
 
-    def _spread(self, state: State, site: Site) -> tuple[Value, Value, Value]:
-        """The result, the count less `ddof`, and how far the mean lies above the pivot."""
+    def _spread(self, state: State, site: Site) -> tuple[Value, Value]:
+        """The result, and the count less `ddof`."""
         count, pivot, deviations, squares = state
-        offset, freedom = deviations / count, count - site.builder.index(self.ddof).to(self.total)
+        freedom = count - site.builder.index(self.ddof).to(self.total)
+        scaled = maximum(0.0, multiply_add(squares, count, -(deviations * deviations)))
         if pivot.is_float:  # an infinity or a NaN gives NaN even if it is alone
-            offset += pivot - pivot
-        variance = maximum(0.0, multiply_add(-offset, deviations, squares)) / freedom
-        return site.builder.intrinsic("sqrt", variance) if self.root else variance, freedom, offset
+            scaled += pivot - pivot
+        variance = divide(scaled, count * freedom)
+        return site.builder.intrinsic("sqrt", variance) if self.root else variance, freedom
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Variance(_Spread):
         return source("x", self.dtype), self.output.operand
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
-        spread, freedom, _ = self._spread(state, site)
+        spread, freedom = self._spread(state, site)
         return self.output.write(select(freedom > 0, spread, math.nan), site)
 
 
@@ -77,15 +78,16 @@ class VarianceLines(_Spread):
         return source("x", self.dtype), pointwise("dy", self.dy), *results
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
-        spread, freedom, offset = self._spread(state, site)
+        (count, pivot, deviations, _), (spread, freedom) = state, self._spread(state, site)
         dy = widen(site.load("dy"), self.dy).to(self.total)
-        slope = (
-            select(equal(spread, 0), 0, dy / (spread * freedom))
+        # The one division, of which the slope and the level are both multiples.
+        unit = divide(dy, count * freedom * (spread if self.root else 0.5))
+        unit = (
+            select(equal(spread, 0), 0, unit)
             if self.root
-            else dy * 2.0 / freedom
+            else select(is_nan(spread), math.nan, unit)
         )
-        slope = select(is_nan(spread), math.nan, slope)
-        fields = zip(LINE, (slope, state[1], -slope * offset), strict=True)
+        fields = zip(LINE, (unit * count, pivot, -unit * deviations), strict=True)
         return {name: select(freedom > 0, value, 0).to(self.line) for name, value in fields}
 
 

@@ -141,9 +141,19 @@ class Stencil:
 
     @cached_property
     def traffic(self) -> int:
-        """The bytes of its operands, but for the few of the uniform ones."""
-        moved = [*self.sources, *self.at_target]
-        return sum(math.prod(self.shape(operand)) * operand.size for operand in moved)
+        """The bytes of its operands, but for the few of the uniform ones.
+
+        The first paces the work, so it alone counts in full where it is broadcast.
+        """
+        first, *others = *self.sources, *self.at_target
+        total: int = math.prod(self.shape(first)) * first.size
+        for operand in others:
+            steps = zip(self.shape(operand), self.strides(operand.name), strict=True)
+            total += (
+                math.prod(n for n, step in steps if step or operand.role == "indexed")
+                * operand.size
+            )
+        return total
 
     def why_not_contiguous(
         self, operands: Sequence[Operand], depth: int = 1, repeats: bool = False

@@ -33,6 +33,10 @@ class Wrapper(Rule):
         return self.rule.in_place
 
     @property
+    def counts(self) -> bool:  # type: ignore[override]
+        return self.rule.counts
+
+    @property
     def state(self) -> tuple[Type, ...]:
         return self.rule.state
 

@@ -20,6 +20,7 @@ from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.tile import tap_weight
 
 from .row_operands import Row, RowOperands
+from .row_scans import scans_rows
 
 _RADIX = 4
 _MIN_OVERLAP = 10
@@ -176,6 +177,8 @@ def doubling(stencil: Stencil, isa: Target) -> CpuKernel | str:
     accesses = [dim.access for dim in stencil.dims if dim.access]
     if len(accesses) != 1 or not accesses[0].forward or not stencil.rule.associative:
         return "it takes one axis of an associative rule"
+    if scans_rows(stencil):
+        return "a rule that counts is quicker in scans"
     row, axis = Row.of(stencil, costs.native_lanes(stencil, isa)), accesses[0].regular
     if isinstance(row, str):
         return row

@@ -1,4 +1,4 @@
-"""The schedule for long overlapping windows along an outer axis: van Herk/Gil-Werman scans."""
+"""The schedule for long overlapping windows along any axis: van Herk/Gil-Werman scans."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,11 @@ from poolkit._tiles.counts import MAX_UNROLLED, power_of_two_up_to
 from poolkit._tiles.scan import Scan
 from poolkit._tiles.splits import Split
 
+from .row_scans import RowScans, scans_rows
 from .shifted import ShiftedOperands
 
 _MIN_OVERLAP = 10
+_MOST_ROW_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Scans(CpuKernel):
 
 
 def scans(stencil: Stencil, isa: Target) -> CpuKernel | str:
+    if scans_rows(stencil):
+        return RowScans(stencil, min(costs.native_lanes(stencil, isa), _MOST_ROW_LANES))
     inner = stencil.dims[-1]
     vectors = (
         not inner.access

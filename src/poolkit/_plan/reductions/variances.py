@@ -14,7 +14,7 @@ from .sums import float_total
 
 # If the pivot is an outlier, as many digits cancel as the window has elements. Up to these
 # volumes, float32 still gives a result of 32 bits to 1e-5, and one of 16 bits to its last.
-_MOST_SINGLE = {32: 25, 16: 256}
+_MOST_SINGLE = {32: 16, 16: 256}
 
 
 def _total(problem: Problem) -> Type:
