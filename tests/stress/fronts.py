@@ -8,13 +8,15 @@ from dataclasses import replace
 
 import numpy
 from engine.test_schedules import device_and_bench, forced
-from support import prologues
+from support import masks, prologues
 from support.cases import FLOATS, KINDS
 
 import poolkit
+from poolkit import _reference
 from poolkit._cpu import device as cpu
 from poolkit._gpu import device as gpu
 from poolkit._problem.axis import Bins
+from poolkit._problem.borders import MODES
 from poolkit._problem.dtypes import BFLOAT16, BOOL, DTYPES, INT8, UINT8
 from poolkit._problem.problem import Reduction
 
@@ -126,6 +128,35 @@ class Fused(Own):
         outputs = outputs if trial.has_indices else [outputs]
         prologues.check_results(*known, *map(self.arrays.get, outputs))
         trial.compared += ["y", "indices"][: len(outputs)]
+
+
+class Masked(Own):
+    """`Pool` with borders, a mask or a least count. Half of the norms become variances."""
+
+    def run(self, trial, ceil):
+        kind, options = self._options(trial, ceil)
+        if kind == "lp" and trial.chance(0.5):
+            kind, options["ddof"] = trial.choice(["var", "std"]), trial.choice([0, 1])
+            del options["p"]
+        if not _is_adaptive(trial.problem) and trial.chance(0.6):
+            border = [trial.choice([*MODES, None]) for _ in trial.problem.axes]
+            options |= {"border": border, "cval": int(any(border))}
+        if trial.chance(0.4):
+            options |= {"min_count": trial.choice([0, 2, 3]), "empty": 1}
+        pool, where = poolkit.Pool(kind, **options), masks.mask_for(trial.case.seed, trial.x.shape)
+        named = {"x": trial.x, "where": where} if trial.chance(0.6) else {"x": trial.x}
+        problem = pool._fused_forward(named).problem
+        given = {name: trial.put(array) for name, array in named.items()}
+        if trial.trains and self._arrays is not Dask:
+            outputs, backward = pool.vjp(**given)
+            dx = backward(trial.put(trial.dy))
+            trial.expect("dx", dx, _reference.backward(problem, trial.x, trial.dy, where))
+        else:
+            outputs = pool(**given)
+        y, *indices = outputs if trial.has_indices else [outputs]
+        trial.expect("y", y, _reference.forward(problem, trial.x, where), kind in ("max", "min"))
+        for each in indices:
+            trial.expect("indices", each, _reference.indices(problem, trial.x, where=where))
 
 
 class TorchFunctional(Front):
@@ -439,6 +470,8 @@ def fronts_on(device):
             Own("jax", device, Jax, share=0.1),
             Fused("fused", device, all_dtypes),
             Fused("fused.jax", device, Jax, share=0.1),
+            Masked("masked", device, all_dtypes, share=0.3),
+            Masked("masked.torch", device, Torch, share=0.1),
             TorchFunctional("torch.functional", device, Torch),
             Cudnn("cudnn", device, all_dtypes),
             CupyHelpers("compat.cupy", device, native),
