@@ -21,7 +21,9 @@ def rows(heading):
 
 def check(row, **names):
     theirs, ours = (eval(side, names | OURS) for side in row)
-    numpy.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12, err_msg=str(names.get("mode")))
+    numpy.testing.assert_allclose(
+        ours, theirs, rtol=1e-9, atol=1e-12, err_msg=str(names.get("mode"))
+    )
 
 
 def noise(*shape):

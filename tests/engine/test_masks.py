@@ -18,7 +18,7 @@ from poolkit._gpu.ptx import ptx
 from poolkit._problem.axis import padded_windows
 from poolkit._problem.borders import MODES
 from poolkit._problem.dtypes import FLOAT32, FLOAT64, as_dtype
-from poolkit._problem.jobs import Backward
+from poolkit._problem.jobs import Backward, Forward
 from poolkit._problem.problem import Problem, Reduction
 from poolkit._stencil.parameters import abstract
 
@@ -89,6 +89,21 @@ def test_long_windows_that_count_are_scanned_in_vectors(kind, window, size, side
     check(bench, case, device)
 
 
+@pytest.mark.parametrize("mode", ["constant", "mirror", "wrap"])
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_a_stream_of_sizes_shares_the_stencils_of_its_strips(device, mode):
+    device, pool = device_and_bench(device)[0], Pool("avg", (3, 3), 1, 1, border=mode)
+
+    def stencils(size):
+        problem = pool._problem((2, 3, size, size), FLOAT32)
+        plans = [plan_of(job(problem), range(4), device) for job in (Forward, Backward)]
+        return {
+            repr(abstract(step.kernel.stencil, False)[0]) for plan in plans for step in plan.steps
+        }
+
+    assert stencils(161) == stencils(177)
+
+
 IMAGES, TOKENS = (96, 3, 192, 640), (256, 512, 768)
 
 
@@ -106,7 +121,7 @@ def training_plans(pool, shape, dtype, mask=None):
 @pytest.mark.parametrize(
     ("layer", "schedule", "most"),
     [
-        ((Pool("avg", (3, 3), 1, 1, border="mirror"), IMAGES, "float32"), "shared", (2.1, 2.1)),
+        ((Pool("avg", (3, 3), 1, 1, border="mirror"), IMAGES, "float32"), "shared", (2.1, 2.2)),
         ((Pool("var", (7, 7), 1, 3), IMAGES, "float32"), "shared", (2, 10)),
         (
             (Pool("avg", output_size=1, axes=1), TOKENS, "bfloat16", (256, 512, 1)),

@@ -84,8 +84,7 @@ class CostTerms(NamedTuple):
 
 def source_share(stencil: Stencil) -> float:
     """The share of a stencil's traffic that its sources make up."""
-    sizes = [math.prod(stencil.shape(operand)) * operand.size for operand in stencil.sources]
-    return float(sum(sizes) / stencil.traffic)
+    return sum(map(stencil.moved, stencil.sources)) / stencil.traffic
 
 
 class WarpAccess(NamedTuple):

@@ -15,7 +15,8 @@ from poolkit._problem.dtypes import bits_of
 from poolkit._problem.layout import Layout, innermost
 from poolkit._problem.problem import Problem
 from poolkit._rules.borders import AddBack, Ahead, Extend, Shift, StripIndices, Zeros
-from poolkit._stencil.access import Access, Pooled, Repeats, Taps
+from poolkit._stencil.access import Access, Pooled, RepeatedTaps, Repeats, Taps
+from poolkit._stencil.parameters import Static
 from poolkit._stencil.rule import Rule
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ _LONG_PADDING = 128
 # In elements of a row, and then in rows. Measured on Zen 5.
 _WIDE, _SHORT_ROW = 16, 256
 _ROWS_AHEAD = 12
+
+# The most taps of a window that reads repeats in place.
+_MOST_IN_PLACE = 49
 
 
 class _Strip(NamedTuple):
@@ -58,14 +62,17 @@ class _Strip(NamedTuple):
             if each.mode is None:
                 buffer = buffer.cropped({dim: positions})
             elif each.mode == "constant":
-                accesses[dim] = Taps(Pooled.of(_shifted(size, positions), rank))
+                # Counted from the first element read, the padding is the same for every size.
+                first = min(max(positions.start, 0), size - 1)
+                buffer = buffer.cropped({dim: range(first, size)})
+                moved = range(positions.start - first, positions.stop - first)
+                accesses[dim] = Taps(Pooled.of(_shifted(size - first, moved), rank))
             elif dim == inner and _copies_runs(program, positions, size):
                 pieces = dim, positions, runs(each.mode, positions, size)
             else:
-                elements = each.elements(size)
-                read = range(elements[0].start, elements[-1].stop)
-                buffer = buffer.cropped({dim: read})
-                accesses[dim] = Taps(_pooled(Extension.of(each.mode, size, positions, read), rank))
+                each_one = Pooled.of(Windows(len(positions), len(positions), 1), rank)
+                extension = Extension.of(each.mode, size, positions)
+                accesses[dim] = RepeatedTaps(each_one, extension=extension, stride=Static(1))
         if not (accesses or pieces):
             return buffer
         dtype, fills = buffer.layout.dtype, {"x": self.whole.reduction.cval, "where": 1}
@@ -77,6 +84,25 @@ class _Strip(NamedTuple):
             shapes = source.layout.shape, target.layout.shape
             program.along(rule, *shapes, accesses, x=source, y=target)
         return copy
+
+    def pool_in_place(self, program: "Program", rule: Rule, buffers: "Buffers") -> None:
+        """Add one pass, whose windows read the elements that their padding repeats."""
+        accesses: dict[int, Access] = {}
+        inside = {dim: each.positions for dim, each in self.parts.items() if not each.mode}
+        shape = [len(inside[d]) if d in inside else n for d, n in enumerate(self.whole.shape)]
+        for rank, (dim, axis) in enumerate(zip(self.whole.dims, self.problem.axes, strict=True)):
+            each, pooled = self.parts.get(dim), Pooled.of(axis, rank)
+            accesses[dim] = Taps(pooled)
+            if each and each.mode:
+                extension = Extension.of(each.mode, shape[dim], each.positions)
+                stride = each.windows.stride * each.outputs.step
+                accesses[dim] = RepeatedTaps(pooled, extension=extension, stride=stride)
+        used = dict(buffers)
+        for name, _, _ in [operand for operand in rule.operands if operand.is_source]:
+            used[name] = buffers[name].cropped(inside)
+        for name, _, _ in [operand for operand in rule.operands if operand.is_at_target]:
+            used[name] = self.outputs(buffers[name])
+        program.along(rule, tuple(shape), self.problem.out_shape, accesses, **used)
 
     def add_back(self, program: "Program", gradient: "Buffer", dx: "Buffer") -> None:
         """Add the `gradient` of each position to that of the element that it repeats."""
@@ -161,8 +187,11 @@ def _bordered(problem: Problem) -> dict[int, tuple[Windows, str]]:
     return {dim: (axis.regular, mode) for dim, axis, mode in entries if mode and axis.regular}
 
 
-def _strips(problem: Problem, program: "Program") -> Iterator[_Strip]:
-    """The innermost axis's strips take the corners, so that the others copy whole runs."""
+def _strips(problem: Problem, program: "Program", paired: bool = False) -> Iterator[_Strip]:
+    """The innermost axis's strips take the corners, so that the others copy whole runs.
+
+    If `paired`, one output at each end of an axis makes one strip.
+    """
     bordered = _bordered(problem)
     parts = {dim: part(axis, mode, range(axis.out)) for dim, (axis, mode) in bordered.items()}
     for dim in [dim for dim in reversed(program.order) if dim in bordered]:
@@ -171,15 +200,34 @@ def _strips(problem: Problem, program: "Program") -> Iterator[_Strip]:
         if not inside:
             yield _Strip(problem, parts)
             return
-        for outputs in filter(None, [range(inside.start), range(inside.stop, axis.out)]):
+        ends = [range(inside.start), range(inside.stop, axis.out)]
+        if paired and len(ends[0]) == len(ends[1]) == 1:
+            ends = [range(0, axis.out, axis.out - 1)]
+        for outputs in filter(None, ends):
             yield _Strip(problem, parts | {dim: part(axis, mode, outputs)})
         parts = parts | {dim: part(axis, mode, inside)}
+
+
+def _reads_in_place(program: "Program", rule: Rule, problem: Problem) -> bool:
+    """Whether strips need no copy. On a GPU its launch costs more than small windows' taps do."""
+    modes = _bordered(problem).values()
+    return (
+        program.device.target.is_gpu
+        and problem.volume <= _MOST_IN_PLACE
+        and rule.associative
+        and rule.numbering != "plane"
+        and all(mode != "constant" and axis.beyond <= axis.after for axis, mode in modes)
+    )
 
 
 def forward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers") -> None:
     # The plain pass writes the edges too, which keeps its rows whole and aligned.
     if all(interior(axis) for axis, _ in _bordered(problem).values()):
         program.forward(rule, replace(problem, borders=()), **buffers)
+    if _reads_in_place(program, rule, problem):
+        for strip in _strips(problem, program, paired=True):
+            strip.pool_in_place(program, rule, buffers)
+        return
     for strip in _strips(problem, program):
         used = dict(buffers)
         for name, _, _ in [operand for operand in rule.operands if operand.is_source]:

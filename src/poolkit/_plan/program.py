@@ -53,7 +53,10 @@ class Buffer(NamedTuple):
         shape, strides, _ = self.layout
         sizes = [len(ranges[dim]) if dim in ranges else size for dim, size in enumerate(shape)]
         offset = self.ref.offset + sum(each.start * strides[dim] for dim, each in ranges.items())
-        return Buffer(replace(self.ref, offset=offset), self.layout._replace(shape=tuple(sizes)))
+        steps = [n * ranges[dim].step if dim in ranges else n for dim, n in enumerate(strides)]
+        return Buffer(
+            replace(self.ref, offset=offset), Layout(tuple(sizes), tuple(steps), self.layout.dtype)
+        )
 
     def broadcast(self, shape: tuple[int, ...]) -> "Buffer":
         strides = tuple(self.stride(dim, uniform=True) for dim in range(len(shape)))

@@ -25,6 +25,8 @@ from poolkit._problem.problem import Divisor
 from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
 from poolkit._stencil.sites import Site
 
+from .elementwise import Elementwise
+
 _LOW_LIMB = 0xFFFF_FFFF
 
 
@@ -171,40 +173,49 @@ class LongSum(Sum):
 
 
 @dataclass(frozen=True)
-class Shares(Rule):
-    """Each window's "dy" over its divisor, for a `Counted` wrapper, which does all the counting.
+class Divisors(Rule):
+    """What each window is divided by, inside a `Counted` wrapper, which does all the counting.
 
     It has the source "x", of type `skipped`, only so that the wrapper can look for NaN there.
     """
 
-    dy: DType
     total: Type
-    divisor: Divisor | None
+    divisor: Divisor
     skipped: DType | None
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         x = [source("x", self.skipped)] if self.skipped else []
-        return *x, pointwise("dy", self.dy), Operand("shares", self.total, "result")
+        return *x, Operand("divisors", self.total, "result")
 
     @property
     def state(self) -> tuple[Type, ...]:
         return ()
 
-    @property
-    def needs_windows(self) -> bool:
-        return self.divisor is not None
-
     def read(self, site: Site) -> State:
         return ()
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
-        dy = widen(site.load("dy"), self.dy).to(self.total)
-        if self.divisor is None:
-            return {"shares": dy}
         if site.kept is None:
-            return {"shares": dy / count(site, self.divisor, self.total)}
-        return {"shares": dy / _kept_divisor(site, self.divisor, site.kept.to(self.total))}
+            return {"divisors": count(site, self.divisor, self.total)}
+        return {"divisors": _kept_divisor(site, self.divisor, site.kept.to(self.total))}
+
+
+@dataclass(frozen=True)
+class Shares(Elementwise):
+    """`dy / divisors`. A short window's divisor is 0, and so is its share, whatever its dy."""
+
+    dy: DType
+    total: Type
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        divisors = Operand("divisors", self.total, "pointwise")
+        return pointwise("dy", self.dy), divisors, Operand("shares", self.total, "result")
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        dy, divisor = widen(site.load("dy"), self.dy).to(self.total), site.load("divisors")
+        return {"shares": select(equal(divisor, 0), 0, dy / divisor)}
 
 
 @dataclass(frozen=True)

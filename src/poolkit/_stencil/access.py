@@ -4,7 +4,7 @@ Every method takes and returns Python ints or generated values alike.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from poolkit._ir.values import Number, ceil_div, clamp, equal, maximum, minimum, select
 from poolkit._problem.axis import Axis, Size, Windows
@@ -93,6 +93,14 @@ class _Access:
     """What both directions share. `Taps` documents the members that each defines."""
 
     pooled: Pooled
+
+    scattered = False
+    """Whether a target's few sources may lie anywhere along the axis."""
+
+    @property
+    def extent(self) -> int:
+        """A bound on the numbers that are met while locating sources."""
+        return self.axis.extent
 
     @property
     def axis(self) -> Axis:
@@ -186,6 +194,27 @@ class Taps(_Access):
         """
         start = Window(self.pooled, target // self.parts).start
         return start + iteration * self.axis.dilation, iteration, True
+
+
+@dataclass(frozen=True)
+class RepeatedTaps(Taps):
+    """Windows, `stride` apart, over the positions of an `extension` that is never stored."""
+
+    extension: Extension = field(kw_only=True)
+    stride: Size = field(kw_only=True)
+
+    regular = None
+    scattered = True
+
+    @property
+    def extent(self) -> int:
+        return self.extension.extent
+
+    def source_at(
+        self, target: Number, iteration: Number, alone: bool
+    ) -> tuple[Number, Number, Number]:
+        position = target * self.stride + iteration * self.axis.dilation
+        return self.extension.start(position), iteration, True
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,12 @@ class Dim:
         """How many elements an operand has along the dimension."""
         return self.sources if operand.is_source else self.targets
 
+    def touched(self, operand: Operand) -> int:
+        """About how many of those a pass uses."""
+        if operand.is_source and self.access and self.access.scattered:
+            return int(min(self.sources, self.targets * self.length))
+        return int(self.extent(operand))
+
     @property
     def length(self) -> int:
         """The sources of one target, at most."""
@@ -141,19 +147,16 @@ class Stencil:
 
     @cached_property
     def traffic(self) -> int:
-        """The bytes of its operands, but for the few of the uniform ones.
+        """The bytes of its operands, but for the few of the uniform ones."""
+        return sum(map(self.moved, [*self.sources, *self.at_target]))
 
-        The first paces the work, so it alone counts in full where it is broadcast.
-        """
-        first, *others = *self.sources, *self.at_target
-        total: int = math.prod(self.shape(first)) * first.size
-        for operand in others:
-            steps = zip(self.shape(operand), self.strides(operand.name), strict=True)
-            total += (
-                math.prod(n for n, step in steps if step or operand.role == "indexed")
-                * operand.size
-            )
-        return total
+    def moved(self, operand: Operand) -> int:
+        """An operand's bytes. The first paces the work, so it counts in full where it repeats."""
+        in_full = operand == self.operands[0] or operand.role == "indexed"
+        steps = zip(self.dims, self.strides(operand.name), strict=True)
+        return (
+            math.prod(dim.touched(operand) for dim, step in steps if step or in_full) * operand.size
+        )
 
     def why_not_contiguous(
         self, operands: Sequence[Operand], depth: int = 1, repeats: bool = False
@@ -225,6 +228,7 @@ class Stencil:
         volume = math.prod(axis.window for axis in axes)
         axes += [dim.access.axis for dim in dims if dim.access]
         bounds = [*(axis.extent for axis in axes), *(dim.targets for dim in dims)]
+        bounds += [dim.access.extent for dim in dims if dim.access]
         bounds += [max(axis.regular.stride, axis.dilation) for axis in axes if axis.regular]
         return max(*bounds, volume, self.rule.largest_index)
 

@@ -173,4 +173,6 @@ def long_run_declines(stencil: Stencil, length: int) -> str | None:
         return "the innermost axis is not reduced"
     if dim.length < length or dim.access.axis.dilation > 1 or dim.overlap > 3:
         return "windows are short, dilated or overlapping on the innermost axis"
+    if dim.access.scattered:
+        return "a window's taps are not one run of memory"
     return stencil.why_not_contiguous(stencil.sources)

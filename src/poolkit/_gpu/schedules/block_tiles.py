@@ -23,6 +23,8 @@ def why_not_copyable(stencil: Stencil) -> str | None:
     """Why a pass cannot go through shared memory, if it cannot."""
     if not stencil.windowed:
         return "no axis is pooled"
+    if any(dim.access and dim.access.scattered for dim in stencil.dims):
+        return "it reads only the ends of an axis"
     for operand in stencil.operands:
         if any(step % operand.size for step in (stencil.align, *stencil.strides(operand.name))):
             return f"{operand.name} is not aligned to its elements"

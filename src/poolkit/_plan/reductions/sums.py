@@ -9,7 +9,7 @@ from poolkit._plan.counting import counted
 from poolkit._plan.program import Buffer, Buffers, Program
 from poolkit._problem.jobs import Backward
 from poolkit._problem.problem import Divisor, Problem
-from poolkit._rules.sums import LongSum, Shares, Sum, SumGradient
+from poolkit._rules.sums import Divisors, LongSum, Shares, Sum, SumGradient
 from poolkit._stencil.rule import Output
 
 from . import Lowering
@@ -61,18 +61,24 @@ def _rule(problem: Problem, output: Output, program: Program) -> Sum:
     return LongSum(dtype, I64, output, divisor, truncate=truncate, exact=exact)
 
 
-def _shares(problem: Problem, program: Program, buffers: Buffers, total: Type) -> Buffer:
-    """What each window gives to each of its elements. Only NaN makes this read x."""
-    shares = program.temporary(problem.out_shape, float_dtype(total))
-    skipped = problem.dtype if problem.skips_nan else None
-    rule = Shares(problem.result, total, _divisor(problem), skipped)
+def _divisors(problem: Problem, program: Program, buffers: Buffers, total: Type) -> Buffer:
+    """Each window's divisor, or 0 if it is short. Planes that must agree share theirs."""
+    skipped, masked = problem.dtype if problem.skips_nan else None, problem.reduction.masked
+    rule = Divisors(total, _divisor(problem) or 1.0, skipped)
+    if not skipped:
+        strides = buffers["where"].layout.strides if masked else [0] * len(problem.shape)
+        sizes = enumerate(zip(problem.shape, strides, strict=True))
+        shape = [size if step or dim in problem.dims else 1 for dim, (size, step) in sizes]
+        problem = replace(problem, shape=tuple(shape))
+    divisors = program.temporary(problem.out_shape, float_dtype(total))
     if skipped:
-        program.forward(rule, problem, shares=shares, **buffers)
-    elif problem.reduction.masked:
-        program.forward(counted(problem, rule), problem, shares=shares, **buffers)
+        program.forward(rule, problem, divisors=divisors, **buffers)
+    elif masked:
+        where = buffers["where"].broadcast(problem.shape)
+        program.forward(counted(problem, rule), problem, divisors=divisors, where=where)
     else:
-        program.map_outputs(counted(problem, rule), problem.padded, shares=shares, **buffers)
-    return shares
+        program.map_outputs(counted(problem, rule), problem.padded, divisors=divisors)
+    return divisors
 
 
 def _gradient(job: Backward, program: Program, buffers: Buffers) -> None:
@@ -81,7 +87,11 @@ def _gradient(job: Backward, program: Program, buffers: Buffers) -> None:
     dx, divisor = Output("dx", problem.dtype, job.blend), _divisor(problem)
     rule = SumGradient(problem.result, total, dx, divisor, problem.skips_nan)
     if problem.reduction.least_count or (problem.counts and divisor is not None):
-        buffers = buffers | {"dy": _shares(problem, program, buffers, total)}
+        divisors = _divisors(problem, program, buffers, total).broadcast(problem.out_shape)
+        shares = program.temporary(problem.out_shape, float_dtype(total))
+        arrays = {"dy": buffers["dy"], "divisors": divisors, "shares": shares}
+        program.map(Shares(problem.result, total), problem.out_shape, **arrays)
+        buffers = buffers | {"dy": shares}
         rule = replace(rule, dy=float_dtype(total), divisor=None)
     elif problem.skips_nan and divisor is not None:
         # Each window's divisor depends on x, so a forward pass works them out first.
