@@ -31,9 +31,15 @@ def _backward(job: PyramidBackward, program: Program, buffers: Buffers) -> None:
     *parts, dy = (whole.part(job.dim, n, job.levels + 1) for n in range(job.levels + 1))
     # Levels take turns at two arrays, and the first level writes the one that is dx.
     arrays = buffers["dx"], program.temporary(problem.shape, problem.dtype)
-    add = functools.partial(Added, name="dx", dtype=problem.dtype)
+    # A GPU saves a pass by adding as it writes. A CPU, and any long window, has schedules for a
+    # plain gradient that gain more than that pass costs.
+    adds_as_it_writes = program.device.target.is_gpu and len(job.winners) == 1
+    name = "dx" if adds_as_it_writes else "y"
+    add = functools.partial(Added, name=name, dtype=problem.dtype)
     for level, part in reversed(list(enumerate(parts))):
-        dx = arrays[level % 2]
+        dx, sources = arrays[level % 2], {"dy": dy, **_winners(job, buffers, level)}
         summed = dx._replace(fusion=Fusion(add, {"addend": part}))
-        lower(Backward(problem), program, {"dy": dy, "dx": summed, **_winners(job, buffers, level)})
+        lower(Backward(problem), program, sources | {"dx": summed if adds_as_it_writes else dx})
+        if not adds_as_it_writes:
+            program.map(Copy(problem.dtype), problem.shape, x=dx, y=summed)
         dy = dx

@@ -48,6 +48,5 @@ class Added(Wrapper):
         return (pointwise("addend", self.dtype),)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
-        terms = self.rule.finish(state, site)[self.name], site.load("addend")
-        first, second = (widen(bits, self.dtype) for bits in terms)
-        return {self.name: narrow(first + second, self.dtype)}
+        result = site.unrounded(self.rule.finish(state, site)[self.name], self.dtype)
+        return {self.name: narrow(result + widen(site.load("addend"), self.dtype), self.dtype)}

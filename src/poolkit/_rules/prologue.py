@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from poolkit._ir.builder import State
 from poolkit._ir.convert import arithmetic, narrow, storage, widen
 from poolkit._ir.elementary import multiply_add
-from poolkit._ir.values import Type, Value, compare, equal, select
+from poolkit._ir.values import Type, Value, equal, select
 from poolkit._problem.activations import Activation
 from poolkit._problem.dtypes import DType
 from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source, uniform
@@ -141,7 +141,7 @@ class Chained(Wrapper):
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         transform, dtype = self.transform, self.transform.dtype
-        gradient = widen(self.rule.finish(state, site)[self.name], dtype)
+        gradient = site.unrounded(self.rule.finish(state, site)[self.name], dtype)
         if self._reads_input:
             x = widen(site.load("input"), dtype)
             gradient = transform.before_activation(gradient, x, site)
@@ -183,12 +183,13 @@ class OperandGradients(Rule):
 
     def read(self, site: Site) -> State:
         gradient, x = (widen(site.load(name), self.transform.dtype) for name in ("gradient", "x"))
-        if self.winners:
-            none = site.builder.constant(storage(self.winners), -1)
-            gradient = select(compare("ne", site.load("winners"), none), gradient, 0)
         gradient = self.transform.before_activation(gradient, x, site)
-        x = select(equal(gradient, 0), 0, x)  # or a skipped NaN would spoil the sum
-        return gradient.to(self.total) * x.to(self.total), gradient.to(self.total)
+        idle = equal(gradient, 0)  # such as a skipped NaN, which must not spoil the sum
+        if self.winners:
+            idle |= equal(site.load("winners"), site.builder.constant(storage(self.winners), -1))
+        # Selecting any earlier would give AVX-512 masked loads, which are several times slower.
+        gradient = gradient.to(self.total)
+        return select(idle, 0, gradient * x.to(self.total)), select(idle, 0, gradient)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         totals = dict(zip(("dscale", "dshift"), state, strict=True))

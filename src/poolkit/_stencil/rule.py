@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from poolkit._ir.builder import Builder, State
-from poolkit._ir.convert import arithmetic, narrow, storage, widen
+from poolkit._ir.convert import arithmetic, storage, widen
 from poolkit._ir.values import Number, Type, Value, select
 from poolkit._problem.dtypes import DType
 from poolkit._problem.jobs import Blend
@@ -79,7 +79,7 @@ class Output:
             number = number.to(real) * site.alpha.to(real)
             if self.blend is Blend.ADD:
                 number += widen(site.load(self.name), self.dtype).to(real) * site.beta.to(real)
-        return {self.name: narrow(number, self.dtype)}
+        return {self.name: site.rounded(number, self.dtype)}
 
 
 class Rule:

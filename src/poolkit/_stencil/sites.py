@@ -4,8 +4,10 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from poolkit._ir.convert import arithmetic, narrow, widen
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import Number, Value, all_of, lanes_of
+from poolkit._problem.dtypes import DType
 
 from .access import Window
 from .frame import Frame
@@ -73,6 +75,7 @@ class Site:
         self._operands, self._loaded = operands, dict[str, Value]()
         self.at, self.frame, self.builder = at, operands.frame, operands.frame.builder
         self._changes: dict[str, Callable[[Value], Value]] = {}
+        self._unrounded: dict[Value, Value] = {}
 
     def load(self, name: str) -> Value:
         """An operand's bits."""
@@ -92,6 +95,17 @@ class Site:
         view = copy.copy(self)
         view.kept = kept
         return view
+
+    def rounded(self, number: Value, dtype: DType) -> Value:
+        """The bits of a result."""
+        bits = narrow(number, dtype)
+        self._unrounded[bits] = number
+        return bits
+
+    def unrounded(self, bits: Value, dtype: DType) -> Value:
+        """The float behind a result's bits, for a wrapper that goes on computing with it."""
+        number = self._unrounded[bits] if bits in self._unrounded else widen(bits, dtype)
+        return number.to(arithmetic(dtype))
 
     def pointer(self, name: str) -> Pointer:
         """Where an operand's element is."""
