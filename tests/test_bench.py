@@ -117,6 +117,21 @@ def test_the_image_libraries_agree_on_the_image_rows(bench, monkeypatch):
     assert {name: timed(report, name) for name in counts} == counts
 
 
+def test_pytorch_agrees_on_the_rows_with_borders_masks_and_variances(bench, monkeypatch):
+    pytest.importorskip("torch")
+
+    def shrunk(row):
+        shape, mask = ([min(size, 12) for size in each or ()] for each in (row.shape, row.mask))
+        return Row(row.name, row.pool, (*shape,), row.dtype, row.layout, row.content, mask=(*mask,))
+
+    names = "avg_3_mirror", "std_7", "token_mean", "moving_std_5"
+    rows = [shrunk(row) for row in suites.masks("cpu") if row.name in names]
+    monkeypatch.setattr(suites, "masks", lambda device: rows)
+    status, report = bench("masks")
+    assert [result["faults"] for result in report["results"]] == [{}] * 8
+    assert (status, timed(report, "poolkit"), timed(report, "torch")) == (0, 8, 6)
+
+
 def test_filter_batch_layout_and_dtypes_choose_the_rows(bench):
     chosen = ["--filter", "GLOBAL", "--batch", "1", "--layouts", "last", "--peers", "none"]
     status, report = bench(*chosen, "--dtypes", "bfloat16,uint8", "--numpy")

@@ -23,7 +23,9 @@ class Corner:
     It zeroes the `dy` of the neighbouring windows, so that its own alone make its gradient.
     """
 
-    def __init__(self, problem: Problem, x: Array, dy: Array | None = None) -> None:
+    def __init__(
+        self, problem: Problem, x: Array, dy: Array | None = None, where: Array | None = None
+    ) -> None:
         planes = 1 if problem.volume > _LARGE_WINDOW else _OUTPUTS
         starts = [(max(size - planes, 0),) * 3 for size in problem.shape]
         axes = []
@@ -34,6 +36,9 @@ class Corner:
             tuple(slice(start, None) for start in side) for side in zip(*starts, strict=True)
         )
         self._whole, self._x = problem, to_numpy(x[self._inputs])
+        self._where = True
+        if where is not None:
+            self._where = numpy.broadcast_to(to_numpy(where) > 0, problem.shape)[self._inputs]
         self._problem = replace(
             problem, shape=self._x.shape, axes=tuple(axes), dtype=FLOAT64, result=FLOAT64
         )
@@ -45,11 +50,11 @@ class Corner:
 
     @cached_property
     def _y(self) -> Array:
-        return _reference.forward(self._problem, self._x)
+        return _reference.forward(self._problem, self._x, self._where)
 
     @cached_property
     def _dx(self) -> Array:
-        return _reference.backward(self._problem, self._x, self._dy)
+        return _reference.backward(self._problem, self._x, self._dy, self._where)
 
     def fault(self, result: Array, gradient: bool) -> str | None:
         """What is wrong with a y or a dx, if anything."""

@@ -21,12 +21,15 @@ SUITES = (
     "workloads",
     "images",
     "random",
+    "masks",
     "kernelbench",
     "enabled",
     "fusion",
     "models",
     "overheads",
 )
+
+_FIXED_SUITES = ("images", "masks")
 
 _ROWS_WORTH_PROCESSES = 20
 _MOST_JOBS = 12
@@ -114,10 +117,10 @@ def run(options: argparse.Namespace) -> int:
 
 def _rows(suite: str, options: argparse.Namespace) -> list[Row]:
     device, layouts, dtypes = options.device, list(LAYOUTS), ["float32"]
-    if suite == "images":
+    if suite in _FIXED_SUITES:
         if options.batch or options.layouts or options.dtypes:
-            raise ValueError("the images suite takes no --batch, --layouts or --dtypes")
-        rows = suites.images(device)
+            raise ValueError(f"the {suite} suite takes no --batch, --layouts or --dtypes")
+        rows = getattr(suites, suite)(device)
     else:
         if suite == "kernelbench":
             layers, layouts = suites.kernelbench(), ["first"]

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy
@@ -35,6 +36,7 @@ def require(condition: object, lacking: str) -> None:
 
 def require_common_kind(row: Row) -> None:
     require(row.pool.kind in ("max", "avg"), f"{row.pool.kind} pooling in this benchmark")
+    require(not (row.problem.borders or row.problem.counts), "such option")
 
 
 def _require_network_layer(row: Row) -> None:
@@ -99,7 +101,9 @@ def ours(row: Row, x: Array) -> Entry:
             return _with_autograd(torch_function(functional, row), x)
         except Unsupported:
             pass
-    return Entry(functools.partial(row.pool, x), lambda dy: row.pool.vjp(x)[1](dy))
+    where = row.where(x)
+    forward = functools.partial(row.pool, x, where=where)
+    return Entry(forward, lambda dy: row.pool.vjp(x, where=where)[1](dy))
 
 
 def _pytorchs_own(row: Row, x: Array, switch: Callable[[], None]) -> Entry:
@@ -115,18 +119,38 @@ def _pytorchs_own(row: Row, x: Array, switch: Callable[[], None]) -> Entry:
     return _with_autograd(switched, x)
 
 
+def _composed(row: Row, x: Array) -> Callable[[Array], Array]:
+    """The row in PyTorch, where a mask, a mirrored border or a variance takes several calls."""
+    from torch.nn import functional
+
+    pool, where = row.pool, row.where(x)
+    if where is not None:
+        return lambda x: (x * where).sum(1, keepdim=True) / where.sum(1, keepdim=True)
+    if pool.border == "mirror":
+        inner = torch_function(functional, replace(row, pool=replace(pool, padding=0, border=None)))
+        sides = [axis.before for axis in fixed_windows(row)[::-1] for _ in range(2)]
+        return lambda x: inner(functional.pad(x, sides, "reflect"))
+    if pool.kind in ("var", "std"):
+        mean = torch_function(functional, replace(row, pool=replace(pool, kind="avg")))
+
+        def variance(x: Array) -> Array:
+            return mean(x * x) - mean(x) ** 2
+
+        return variance if pool.kind == "var" else lambda x: variance(x).sqrt()
+    return torch_function(functional, row)
+
+
 def eager(row: Row, x: Array) -> Entry:
-    import torch
 
     if row.enabled:
         return _pytorchs_own(row, x, poolkit.torch.disable)
-    return _with_autograd(torch_function(torch.nn.functional, row), x)
+    return _with_autograd(_composed(row, x), x)
 
 
 def compiled(row: Row, x: Array) -> Entry:
     import torch
 
-    function = torch_function(torch.nn.functional, row)
+    function = _composed(row, x)
     # Else Dynamo would count the rows as recompiles of one function, and give up after eight.
     torch.compiler.reset()
     return _with_autograd(torch.compile(function, fullgraph=True, dynamic=False), x)

@@ -1,5 +1,6 @@
 """The image libraries as contenders. Each takes the rows on which its borders equal ours."""
 
+import importlib
 import math
 from typing import Any
 
@@ -100,3 +101,11 @@ def opencv(row: Row, x: Array) -> Entry:
     require(kind == "avg" and _tiles(row), "such filter")
     size = out_shape[dims[1]], out_shape[dims[0]]
     return Entry(lambda: cv2.resize(image, size, interpolation=cv2.INTER_AREA).reshape(out_shape))
+
+
+def bottleneck(row: Row, x: Array) -> Entry:
+    pool, names = row.pool, {"avg": "move_mean", "std": "move_std", "median": "move_median"}
+    moves = pool.padding == "causal" and pool.stride == 1 and pool.min_count > 0
+    require(pool.kind in names and len(row.shape) == 1 and moves, "such filter")
+    function = getattr(importlib.import_module("bottleneck"), names[pool.kind])
+    return Entry(lambda: function(numpy.asarray(x), row.problem.volume, pool.min_count))

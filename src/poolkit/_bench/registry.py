@@ -27,7 +27,7 @@ CONTENDERS = {
     "poolkit": Contender(contenders.ours),
     "poolkit.cudnn": Contender(functools.partial(contenders.descriptors, "poolkit")),
     "torch": Contender(
-        contenders.eager, ("torch",), suites=(*_LAYERS, *_IMAGES, "enabled", "overheads")
+        contenders.eager, ("torch",), suites=(*_LAYERS, *_IMAGES, "enabled", "overheads", "masks")
     ),
     "torch.compile": Contender(contenders.compiled, ("torch",)),
     "cudnn": Contender(functools.partial(contenders.descriptors, "cudnn"), (), _GPU, _LAYERS),
@@ -37,6 +37,7 @@ CONTENDERS = {
     "scipy": Contender(filters.scipy, ("scipy",), _CPU, _IMAGES),
     "skimage": Contender(filters.scikit_image, ("skimage",), _CPU, _IMAGES),
     "cupy": Contender(filters.cupy, ("cupy",), _GPU, _IMAGES),
+    "bottleneck": Contender(filters.bottleneck, ("bottleneck",), _CPU, ("masks",)),
 }
 
 

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
+
+from poolkit._arrays.base import Array
 from poolkit._pool import Pool
 from poolkit._problem import arguments
 from poolkit._problem.dtypes import DTYPES
@@ -28,6 +31,7 @@ class Row:
 
     content: "noise", "photograph", or "gaps" for noise of which a twentieth is NaN.
     enabled: poolkit runs under PyTorch's own operators, whose max also gives int64 indices.
+    mask: the shape of `where`, if there is one.
     """
 
     name: str
@@ -37,13 +41,23 @@ class Row:
     layout: str = "image"
     content: str = "noise"
     enabled: bool = False
+    mask: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
         return f"{self.name} {self.layout} {self.dtype}"
 
     @cached_property
     def problem(self) -> Problem:
-        return self.pool._problem(self.shape, DTYPES[self.dtype])
+        problem = self.pool._problem(self.shape, DTYPES[self.dtype])
+        return replace(problem, reduction=replace(problem.reduction, masked=bool(self.mask)))
+
+    def where(self, x: Array) -> Array | None:
+        """The mask, as an array of x's kind. It keeps three elements in four, and the first."""
+        if not self.mask:
+            return None
+        kept = numpy.random.default_rng(0).random(self.mask) < 0.75
+        kept[:, 0] = True
+        return kept if isinstance(x, numpy.ndarray) else x.new_tensor(kept).bool()
 
     @property
     def order(self) -> tuple[int, ...]:

@@ -47,7 +47,7 @@ class Runner:
 
     def _run(self, row: Row) -> Iterator[Result]:
         x, gradients = self._arrays(row)
-        corner = Corner(row.problem, x, gradients.get("training"))
+        corner = Corner(row.problem, x, gradients.get("training"), row.where(x))
         enter = functools.cache(lambda name: CONTENDERS[name].enter(row, x))
         for name_of_pass, dy in gradients.items():
             calls, unsupported, faults = {}, {}, {}

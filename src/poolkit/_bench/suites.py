@@ -110,3 +110,28 @@ def images(device: str) -> list[Row]:
             for shape in [(1, 3, 2048, 2048 if device == "cpu" else 8192)]
         ),
     ]
+
+
+def masks(device: str) -> list[Row]:
+    """Borders beside the same layers without, masked means, variances, and moving statistics."""
+    on_cpu = device == "cpu"
+    maps, tokens = (16 if on_cpu else 96, 3, 192, 640), (32 if on_cpu else 256, 512, 768)
+    rows = [
+        Row(f"{kind}_{side}_{border or 'absent'}", pool, maps, "float32", "first")
+        for kind, side in [("avg", 3), ("max", 7)]
+        for border in (None, "mirror")
+        for pool in [Pool(kind, (side, side), 1, side // 2, border=border)]
+    ]
+    rows += [
+        Row(f"{kind}_7", Pool(kind, (7, 7), 1, 3), maps, "float32", "first")
+        for kind in ("var", "std")
+    ]
+    sentences, dtype = Pool("avg", output_size=1, axes=1), "float32" if on_cpu else "bfloat16"
+    rows.append(Row("token_mean", sentences, tokens, dtype, "first", mask=(*tokens[:2], 1)))
+    for kind in ("avg", "std") * on_cpu:
+        for window in 5, 50, 1000, 50_000:
+            pool = Pool(kind, window, 1, "causal", nan="skip", min_count=window // 2)
+            rows.append(
+                Row(f"moving_{kind}_{window}", pool, (2 * 10**6,), "float64", content="gaps")
+            )
+    return rows
