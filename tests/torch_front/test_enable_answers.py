@@ -129,6 +129,8 @@ def trial(caplog):
 
 
 def with_indices(name):
+    if name in ("avg_pool1d", "avg_pool2d"):  # see the test of a padded mean's gradient
+        return lambda x: layer_of(name, padding=int(x.is_cpu))(x)
     return layer_of(name, return_indices=True) if "max" in name else layer_of(name)
 
 
@@ -142,6 +144,16 @@ def test_layouts_of_inputs_and_gradients(trial, device, name):
     both = functools.partial(step, layer, channels_last(batch), channels_last)
     trial.compare("channels last x and dy", both, 2)
     trial.assert_no_mismatch_in(10)
+
+
+@pytest.mark.parametrize("name", ["avg_pool1d", "avg_pool2d"])
+def test_a_padded_means_gradient_is_that_of_pytorchs_cpu_kernel(device, name):
+    """Its CUDA kernel for channels last forgets the padding in 2.11, and so is no oracle."""
+    for lay_out in LAYOUTS.values():
+        expected = step(layer_of(name), lay_out(batch_for(name, "cpu")))
+        with poolkit.torch.enabled():
+            actual = step(layer_of(name), lay_out(batch_for(name, device)))
+        torch.testing.assert_close(actual, expected, check_device=False)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -283,7 +295,9 @@ def bad_calls(rank, device):
         for each in listed:
             yield f"{kind} with {each}", functools.partial(layer_of(f"{kind}{rank}d", **each), x)
     for name in f"_adaptive_avg_pool{rank}d", f"adaptive_max_pool{rank}d":
-        yield f"{name} with one size", functools.partial(getattr(aten, name), x, [2])
+        # Given too few sizes, the CUDA kernel of PyTorch 2.11 reads past their end.
+        sizes = [2, -1, 2] if (name, device) == ("_adaptive_avg_pool3d", "cuda") else [2]
+        yield f"{name} with sizes {sizes}", functools.partial(getattr(aten, name), x, sizes)
 
     window = [3] * rank, [2] * rank, [1] * rank
     y, indices = with_indices(f"max_pool{rank}d")(x)

@@ -58,13 +58,17 @@ def odd_tensors(module, x):
     return pool(module, escaped[0]), pool(module, torch.zeros_like(x) if module is F else zeros)
 
 
+def declined(x):
+    return pool(F, x.long().cpu())  # PyTorch pools no integers on a GPU
+
+
 def enable(module, x):
     if module is F:
-        return training(F, x), pool(F, x), pool(F, x.long())
+        return training(F, x), pool(F, x), declined(x)
     with poolkit.torch.enabled():
         gradient = training(F, x)
         with torch.inference_mode():
-            return gradient, pool(F, x), pool(F, x.long())
+            return gradient, pool(F, x), declined(x)
 
 
 CALLS = {

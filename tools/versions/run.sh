@@ -44,14 +44,14 @@ test_torch() {
 check_lowest() {
     enter "$python"
     pip_install --constraint "$root/lowest.txt" --editable ".[$EVERY_EXTRA_BUT_TORCH]" \
-        astropy distributed onnxruntime zarr
+        astropy distributed onnxruntime xarray zarr
     test_without_torch
 }
 
 check_newest() {
     enter "${NEWEST_PYTHON:-$python}"
     pip_install --upgrade --upgrade-strategy eager --editable ".[$EVERY_EXTRA_BUT_TORCH]" \
-        astropy distributed onnxruntime zarr
+        astropy distributed onnxruntime xarray zarr
     test_without_torch
 }
 
