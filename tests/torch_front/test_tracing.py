@@ -180,7 +180,7 @@ def test_stored_schemas_and_calls_still_mean_the_same():
         "poolkit::pool(Tensor x, int[] axes, int[]? dim_order, str kind, int[] window, "
         "int[] stride, int[] padding, int[] dilation, str rounding, SymInt[] output_size, "
         "bool skip_nan, bool return_indices, bool count_include_pad, float? divisor, float p, "
-        "ScalarType? dtype, bool truncate) -> Tensor[]"
+        'ScalarType? dtype, bool truncate, str options="") -> Tensor[]'
     )
     assert str(torch.ops.poolkit.unpool.default._schema) == (
         "poolkit::unpool(Tensor y, Tensor indices, int[] axes, int[]? dim_order, "
