@@ -132,6 +132,23 @@ def test_pytorch_agrees_on_the_rows_with_borders_masks_and_variances(bench, monk
     assert (status, timed(report, "poolkit"), timed(report, "torch")) == (0, 8, 6)
 
 
+def test_the_image_libraries_agree_on_the_median_rows(bench, monkeypatch):
+    names = "median_3_rgb", "median_7_grey", "moving_median_11", "mode_of_labels"
+    rows = [
+        Row(
+            row.name, row.pool, tuple(min(n, 24) for n in row.shape), row.dtype, content=row.content
+        )
+        for row in suites.medians("cpu")
+        if row.name in names and row.dtype != "uint16"
+    ]
+    monkeypatch.setattr(suites, "medians", lambda device: rows)
+    status, report = bench("medians", "--numpy")
+    assert [result["faults"] for result in report["results"]] == [{}] * 6
+    assert status == 0
+    counts = {"poolkit": 6, "opencv": 3, "scipy": 2}
+    assert {name: timed(report, name) for name in counts} == counts
+
+
 def test_filter_batch_layout_and_dtypes_choose_the_rows(bench):
     chosen = ["--filter", "GLOBAL", "--batch", "1", "--layouts", "last", "--peers", "none"]
     status, report = bench(*chosen, "--dtypes", "bfloat16,uint8", "--numpy")

@@ -17,6 +17,7 @@ _AVERAGING = *_WINDOWED, "count_include_pad", "divisor", "dtype"
 _SUMMING = *_WINDOWED, "dtype"
 _NORMING = *_WINDOWED, "p"
 _SPREADING = *_WINDOWED, "ddof"
+_RANKING = *_WINDOWED, "method", "dtype"
 _ADAPTIVE = "output_size", *_COMMON
 
 _pools: BoundedCache[Hashable, Pool] = BoundedCache(256)
@@ -300,6 +301,111 @@ def std_pool(
     windows = window, stride, padding, dilation, ceil_mode, border, cval
     values = *windows, axes, nan, activation, min_count, empty, ddof
     return _pool(x, out, scale, shift, where, "std", _SPREADING, values)
+
+
+def median_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
+    method: str = "linear",
+    dtype: Any = None,
+    out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
+) -> Any:
+    """The median of each window: `quantile_pool` at a `q` of 0.5.
+
+    >>> import numpy, poolkit
+    >>> x = numpy.array([1, 9, 2, 3, 4], "uint8")
+    >>> poolkit.median_pool(x, 3, 1, "same", border="nearest", method="lower")
+    array([1, 2, 3, 3, 4], dtype=uint8)
+    """
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty, method, dtype
+    return _pool(x, out, scale, shift, where, "median", _RANKING, values)
+
+
+def quantile_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
+    q: float,
+    method: str = "linear",
+    dtype: Any = None,
+    out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
+) -> Any:
+    """The quantile `q`, from 0 to 1, of each window. Most arguments are `max_pool`'s.
+
+    method: what a quantile between two elements is, as in NumPy. "lower", "higher" and "nearest"
+        pick one, and keep x's dtype. "linear" and "midpoint" interpolate, in the mean's dtype.
+    dtype: y's type instead. An integer type rounds half to even, and saturates.
+
+    >>> import numpy, poolkit
+    >>> poolkit.quantile_pool(numpy.array([4.0, 0.0, 8.0]), 3, q=0.75)
+    array([6.])
+    """
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty, method, dtype, q
+    return _pool(x, out, scale, shift, where, "quantile", (*_RANKING, "q"), values)
+
+
+def mode_pool(
+    x: Array,
+    window: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    border: Border | None = None,
+    cval: float = 0,
+    axes: Ints | None = None,
+    nan: str = "propagate",
+    where: Array | None = None,
+    min_count: int = 0,
+    empty: float | None = None,
+    out: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    activation: str | None = None,
+) -> Any:
+    """The commonest value of each window, and of tied ones the smallest. See `max_pool`.
+
+    It keeps x's dtype, and has no gradient.
+
+    >>> import numpy, poolkit
+    >>> poolkit.mode_pool(numpy.array([7, 2, 7, 5, 4, 3]), 3)
+    array([7, 3])
+    """
+    windows = window, stride, padding, dilation, ceil_mode, border, cval
+    values = *windows, axes, nan, activation, min_count, empty
+    return _pool(x, out, scale, shift, where, "mode", _WINDOWED, values)
 
 
 def adaptive_max_pool(

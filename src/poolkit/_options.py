@@ -29,10 +29,13 @@ MAY_BE_NONE = (
     "activation",
     "border",
     "empty",
+    "q",
 )
 
-OF_REDUCTION = ("cval", "min_count", "empty", "ddof")
+OF_REDUCTION = ("cval", "min_count", "empty", "ddof", "q", "method")
 """The options that are fields of `Reduction` too. PyTorch and JAX carry any that is listed here."""
+
+_METHODS = ("linear", "lower", "higher", "midpoint", "nearest")
 
 
 def sizes(value: Any, name: str, least: int = 1) -> int | tuple[int, ...]:
@@ -97,7 +100,7 @@ def _divisor(value: Any, name: str) -> float:
 def _result_dtype(value: Any, name: str) -> str:
     dtype = as_dtype(value, name)
     if dtype is BOOL:
-        raise TypeError(f"{name} is bool, but a sum or mean must be a number")
+        raise TypeError(f"{name} is bool, but a sum, mean or quantile must be a number")
     return dtype.name
 
 
@@ -113,6 +116,13 @@ def _ddof(value: Any, name: str) -> float:
     if not 0 <= ddof <= LARGEST:
         raise ValueError(f"{name} is {value!r}, but must be from 0 to 2**40")
     return ddof
+
+
+def _quantile(value: Any, name: str) -> float:
+    q = arguments.real(value, name)
+    if not 0 <= q <= 1:
+        raise ValueError(f"{name} is {value!r}, but must be from 0 to 1")
+    return q
 
 
 def as_text(options: Mapping[str, Any]) -> str:
@@ -160,5 +170,7 @@ CLEANERS: dict[str, Callable[[Any, str], Any]] = {
     "min_count": lambda value, name: arguments.integer(value, name, 0),
     "empty": arguments.element,
     "ddof": _ddof,
+    "q": _quantile,
+    "method": lambda value, name: arguments.choice(value, name, _METHODS),
     "activation": lambda value, name: arguments.choice(value, name, tuple(ACTIVATIONS)),
 }

@@ -26,8 +26,9 @@ from ._problem.prologue import FusedForward, Prologue
 
 @dataclass(frozen=True, repr=False)
 class Pool:
-    """A frozen pooling layer of `kind` "max", "min", "avg", "sum", "lp", "var" or "std".
+    """A frozen pooling layer.
 
+    Its `kind` is "max", "min", "avg", "sum", "lp", "var", "std", "median", "quantile" or "mode".
     It has a `window` or, to be adaptive, an `output_size`. The other options are those of
     `max_pool`, `avg_pool` and their siblings.
 
@@ -59,6 +60,8 @@ class Pool:
     min_count: int = 0
     empty: float | None = None
     ddof: float = 0
+    q: float | None = None
+    method: str = "linear"
 
     def __post_init__(self) -> None:
         for name, clean in _options.CLEANERS.items():
@@ -87,6 +90,8 @@ class Pool:
             if name not in allowed:
                 layer = f"{'adaptive ' * (self.window is None)}{self.kind} pooling"
                 raise ValueError(f"{name} is {value!r}, but {layer} does not take it")
+        if self.kind == "quantile" and self.q is None:
+            raise ValueError("q is None, but quantile pooling needs a number from 0 to 1")
         modes = self.border if isinstance(self.border, tuple) else (self.border,)
         if self.cval != 0 and not any(modes):
             raise ValueError(f"cval is {self.cval!r}, but needs border='constant'")
@@ -186,6 +191,7 @@ class Pool:
         >>> backward(numpy.array([1.0]))
         array([0.5, 0.5])
         """
+        self._check_differentiable()
         adapter = adapter_for(x)
         if not (scale is shift is where is self.activation is None):
             operands = _operands(x, scale, shift, where)
@@ -252,11 +258,17 @@ class Pool:
     def _forward(self, shape: tuple[int, ...], dtype: DType, train: bool = False) -> Forward:
         problem = self._problem(shape, dtype)
         problem.check_constants()
+        if train:
+            self._check_differentiable()
         if train and not (dtype.is_float and problem.result.is_float):
             raise TypeError(
                 f"x has dtype {dtype} and y {problem.result}, but only floats have gradients"
             )
         return Forward(problem, Indices() if self.return_indices else None, train)
+
+    def _check_differentiable(self) -> None:
+        if not KINDS[self.kind].differentiable:
+            raise TypeError(f"kind is {self.kind!r}, but {self.kind} pooling has no gradient")
 
     def _fused_forward(self, inputs: Mapping[str, Array], train: bool = False) -> FusedForward:
         """The job for "x" and any "scale", "shift" and "where", from their shapes and dtypes."""
@@ -328,7 +340,8 @@ class Pool:
     def _result(self, dtype: DType) -> DType:
         if self.dtype is not None:
             return as_dtype(self.dtype, "dtype")
-        return KINDS[self.kind].result(dtype)
+        row = KINDS[self.kind]
+        return dtype if row.keeps_dtype(self._reduction()) else row.result(dtype)
 
 
 def _operands(x: Array, scale: Any, shift: Any, where: Any) -> dict[str, Array]:

@@ -12,6 +12,7 @@ place in `OF_REDUCTION`. Borders, masks and `min_count` need nothing of a reduct
 reads x, PyTorch's forward mode needs a formula in `torch/_nonlinear.py`.
 """
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ._problem.dtypes import mean_dtype, sum_dtype
@@ -50,6 +51,18 @@ def _variances() -> "Lowering":
     return variances.LOWERING
 
 
+def _quantiles() -> "Lowering":
+    from ._plan.reductions import order
+
+    return order.QUANTILE
+
+
+def _modes() -> "Lowering":
+    from ._plan.reductions import order
+
+    return order.MODE
+
+
 def _sum_residual(reduction: Reduction) -> Residual:
     """Only x tells which elements were skipped."""
     return "input" if reduction.skip_nan else "nothing"
@@ -74,6 +87,15 @@ _SPREAD = Kind(
     skips=False,
 )
 
+_MEDIAN = Kind(
+    options=("method", "dtype"),
+    result=mean_dtype,
+    residual=lambda _: "input",
+    lowering=_quantiles,
+    keeps_dtype=lambda reduction: not reduction.interpolates,
+    whole_window=True,
+)
+
 KINDS.update(
     max=_EXTREMUM,
     min=_EXTREMUM,
@@ -96,4 +118,14 @@ KINDS.update(
     ),
     var=_SPREAD,
     std=_SPREAD,
+    median=_MEDIAN,
+    quantile=replace(_MEDIAN, options=("q", *_MEDIAN.options)),
+    mode=Kind(
+        options=(),
+        result=lambda dtype: dtype,
+        residual=lambda _: "input",
+        lowering=_modes,
+        differentiable=False,
+        whole_window=True,
+    ),
 )

@@ -5,6 +5,7 @@ It judges the kernels, so it shares no index arithmetic with them. It is never a
 
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -245,6 +246,51 @@ def _mean_gradients(problem: Problem, values: Array, dy: Array, window: _Window)
     return _sum_gradients(problem, values, shares, window)
 
 
+def _picks(problem: Problem, row: Array) -> list[tuple[int, Fraction]]:
+    """The columns that one window's quantile is made of, each with its weight."""
+    reduction, missing = problem.reduction, row != row
+    if missing.any() and not reduction.skip_nan:
+        return [(missing.argmax(), Fraction(1))]
+    columns = sorted(numpy.flatnonzero(~missing).tolist(), key=row.__getitem__)
+    if not columns:
+        return []
+    method: Any = reduction.method
+    rank = numpy.quantile(range(len(columns)), reduction.quantile, method=method)
+    lower, weight = divmod(Fraction(rank.item()), 1)
+    return [(columns[lower + n], share) for n, share in enumerate([1 - weight, weight]) if share]
+
+
+def _quantiles(problem: Problem, values: Array, window: _Window) -> Array:
+    def quantile(row: Array) -> Any:
+        terms = [(row[column], weight) for column, weight in _picks(problem, row)]
+        number = numpy.longdouble if problem.dtype.is_float else Fraction
+        return sum(value * number(float(weight)) for value, weight in terms) if terms else math.nan
+
+    return [quantile(row) for row in values]
+
+
+def _quantile_gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
+    gradients = numpy.zeros_like(values)
+    for plane, row in enumerate(values):
+        for column, weight in _picks(problem, row):
+            gradients[plane, column] = dy[plane, 0] * float(weight)
+    return gradients
+
+
+def _modes(problem: Problem, values: Array, window: _Window) -> Array:
+    def mode(row: Array) -> Any:
+        kept = row[row == row]
+        if not len(kept) or (len(kept) < len(row) and not problem.reduction.skip_nan):
+            return math.nan
+        return min(statistics.multimode(kept))
+
+    return [mode(row) for row in values]
+
+
+def _no_gradients(problem: Problem, values: Array, dy: Array, window: _Window) -> Array:
+    raise TypeError(f"{problem.reduction.kind} pooling has no gradient")
+
+
 class _Definition(NamedTuple):
     """A reduction of one window in every plane. `values` has a row a plane and a column a tap.
 
@@ -266,6 +312,9 @@ _DEFINITIONS = {
     "lp": _Definition(_norms, _norm_gradients),
     "var": _SPREAD,
     "std": _SPREAD,
+    "median": _Definition(_quantiles, _quantile_gradients),
+    "quantile": _Definition(_quantiles, _quantile_gradients),
+    "mode": _Definition(_modes, _no_gradients),
 }
 
 

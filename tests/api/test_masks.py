@@ -17,7 +17,7 @@ from poolkit._problem.borders import MODES
 from poolkit._problem.dtypes import as_dtype
 
 WINDOW_CASES = json.loads((Path(__file__).parents[1] / "data" / "window_cases.json").read_text())
-FUNCTIONS = [f"{kind}_pool" for kind in masks.KINDS]
+FUNCTIONS = [f"{kind}_pool" for kind in (*masks.KINDS, "median", "quantile", "mode")]
 CASES = [c for c in WINDOW_CASES if c["fn"] in FUNCTIONS and "activation" not in c["kwargs"]]
 
 
@@ -56,7 +56,7 @@ def numbers(nested, dtype):
 
 
 def test_recorded_cases(arrays):
-    assert len(CASES) == 51
+    assert len(CASES) == 73
     for case in CASES:
         options, dtype = dict(case["kwargs"]), case["dtype"]
         where = (

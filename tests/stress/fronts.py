@@ -159,6 +159,29 @@ class Masked(Own):
             trial.expect("indices", each, _reference.indices(problem, trial.x, where=where))
 
 
+class Ordered(Own):
+    """Quantiles and the mode, in the place of the kinds that are drawn."""
+
+    def reduction(self, problem):
+        drawn = problem.reduction
+        if drawn.kind in ("max", "avg"):
+            return Reduction("mode" if drawn.kind == "max" else "median", drawn.skip_nan)
+        method = {"min": "nearest", "sum": "linear", "lp": "midpoint"}[drawn.kind]
+        return Reduction("quantile", drawn.skip_nan, q=1 / (1 + drawn.p), method=method)
+
+    def result(self, problem):
+        return problem.dtype if problem.reduction.kind == "max" else problem.result
+
+    def _options(self, trial, ceil):
+        kind, options = super()._options(trial, ceil)
+        reduction = trial.problem.reduction
+        if kind == "quantile":
+            options |= {"q": reduction.q, "method": reduction.method}
+        if kind != "mode" and trial.problem.result is not BOOL:
+            options["dtype"] = trial.problem.result.name
+        return kind, options
+
+
 class TorchFunctional(Front):
     kinds, ranks, adapts = ("max", "avg", "lp"), (1, 2, 3), True
     dtypes = tuple(dtype for dtype in DTYPES.values() if dtype is not BOOL)
@@ -466,6 +489,7 @@ def fronts_on(device):
     if device != "emulator":
         fronts += [
             Own(native.__name__.lower(), device, native),
+            Ordered("ordered", device, native, share=0.3),
             Own("torch", device, Torch),
             Own("jax", device, Jax, share=0.1),
             Fused("fused", device, all_dtypes),

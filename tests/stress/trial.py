@@ -35,7 +35,8 @@ class Trial:
         problem, special = case.problem, self._rng.random() < 0.5
         self.x = cases.values(case.seed, problem.shape, problem.dtype, special)
         self.dy = cases.values(case.seed + 1, problem.out_shape, problem.result)
-        self.trains = problem.dtype.is_float and problem.result.is_float and self.chance(0.7)
+        floats = problem.dtype.is_float and problem.result.is_float
+        self.trains = floats and problem.reduction.row.differentiable and self.chance(0.7)
         self.has_indices = problem.reduction.kind in ("max", "min") and self.chance(0.5)
 
     def chance(self, probability):

@@ -20,6 +20,7 @@ from .runner import PASSES, Runner
 SUITES = (
     "workloads",
     "images",
+    "medians",
     "random",
     "masks",
     "kernelbench",
@@ -29,7 +30,7 @@ SUITES = (
     "overheads",
 )
 
-_FIXED_SUITES = ("images", "masks")
+_FIXED_SUITES = ("images", "medians", "masks")
 
 _ROWS_WORTH_PROCESSES = 20
 _MOST_JOBS = 12
@@ -180,7 +181,7 @@ def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
     if options.threads:
         harness.set_threads(options.threads)
     results = report.new(suite, device, machine.describe(gpus=device == "cuda"), names)
-    passes = options.passes or (["forward"] if suite == "kernelbench" else PASSES)
+    passes = options.passes or (["forward"] if suite in ("kernelbench", "medians") else PASSES)
     fill = _fill_overheads if suite == "overheads" else _fill_rows
     return results, _show_progress(
         fill(results, Runner(harness, names, passes), rows, options), options

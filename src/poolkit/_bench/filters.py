@@ -15,7 +15,6 @@ from .rows import Row
 
 def _window(row: Row) -> list[int]:
     """On every axis, pooled or not."""
-    require_common_kind(row)
     window = [1] * len(row.shape)
     for dim, axis in zip(row.problem.dims, fixed_windows(row), strict=True):
         window[dim] = axis.window
@@ -41,6 +40,10 @@ def _tiles(row: Row) -> bool:
 def _ndimage(ndimage: Any, xp: Any, row: Row, x: Array) -> Any:
     require(row.layout == "image" and _slides(row), "strided filter")
     window = _window(row)
+    if row.pool.kind == "median":
+        require(row.pool.border == "nearest", "shrinking windows")
+        return lambda: ndimage.median_filter(x, window, mode="nearest")
+    require_common_kind(row)
     if row.pool.kind == "max":
         return lambda: ndimage.maximum_filter(x, window, mode="nearest")
 
@@ -57,6 +60,8 @@ def _ndimage(ndimage: Any, xp: Any, row: Row, x: Array) -> Any:
 def scipy(row: Row, x: Array) -> Entry:
     from scipy import ndimage
 
+    # It would take minutes, and OpenCV is the peer for bytes.
+    require(row.pool.kind != "median" or row.dtype != "uint8", "quick median of bytes")
     return Entry(_ndimage(ndimage, numpy, row, x))
 
 
@@ -74,6 +79,7 @@ def scikit_image(row: Row, x: Array) -> Entry:
     import skimage.measure as measure
     import skimage.morphology as morphology
 
+    require_common_kind(row)
     window, x, kind = tuple(_window(row)), numpy.asarray(x), row.pool.kind
     if _tiles(row):
         reduce = numpy.max if kind == "max" else numpy.mean
@@ -92,6 +98,10 @@ def opencv(row: Row, x: Array) -> Entry:
     require(row.dtype not in ("float16", "bfloat16"), row.dtype)
     image = numpy.asarray(x).reshape(row.shape[dims[0] :])
     height, width = (axis.window for axis in fixed_windows(row))
+    if kind == "median" and _slides(row) and row.pool.border == "nearest" and height == width:
+        small = width <= 5 and row.dtype in ("uint16", "float32")
+        require(row.dtype == "uint8" or small, f"such median of {row.dtype}")
+        return Entry(lambda: cv2.medianBlur(image, width).reshape(out_shape))
     if kind == "max" and _slides(row):
         footprint = numpy.ones((height, width), numpy.uint8)
         return Entry(lambda: cv2.dilate(image, footprint).reshape(out_shape))

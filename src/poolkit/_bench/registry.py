@@ -22,6 +22,7 @@ class Contender(NamedTuple):
 
 _CPU, _GPU = ("cpu",), ("cuda",)
 _LAYERS, _IMAGES = ("workloads", "random", "kernelbench", "layer"), ("images",)
+_FILTERS = (*_IMAGES, "medians")
 
 CONTENDERS = {
     "poolkit": Contender(contenders.ours),
@@ -33,11 +34,11 @@ CONTENDERS = {
     "cudnn": Contender(functools.partial(contenders.descriptors, "cudnn"), (), _GPU, _LAYERS),
     "onnxruntime": Contender(contenders.onnx_runtime, ("onnxruntime", "onnx"), _CPU, _LAYERS),
     "openvino": Contender(contenders.openvino, ("openvino",), _CPU, _LAYERS),
-    "opencv": Contender(filters.opencv, ("cv2",), _CPU, _LAYERS + _IMAGES),
-    "scipy": Contender(filters.scipy, ("scipy",), _CPU, _IMAGES),
+    "opencv": Contender(filters.opencv, ("cv2",), _CPU, _LAYERS + _FILTERS),
+    "scipy": Contender(filters.scipy, ("scipy",), _CPU, _FILTERS),
     "skimage": Contender(filters.scikit_image, ("skimage",), _CPU, _IMAGES),
-    "cupy": Contender(filters.cupy, ("cupy",), _GPU, _IMAGES),
-    "bottleneck": Contender(filters.bottleneck, ("bottleneck",), _CPU, ("masks",)),
+    "cupy": Contender(filters.cupy, ("cupy",), _GPU, _FILTERS),
+    "bottleneck": Contender(filters.bottleneck, ("bottleneck",), _CPU, ("masks", "medians")),
 }
 
 

@@ -1,5 +1,6 @@
 """The sets of rows."""
 
+import itertools
 import json
 import math
 import random
@@ -135,3 +136,27 @@ def masks(device: str) -> list[Row]:
                 Row(f"moving_{kind}_{window}", pool, (2 * 10**6,), "float64", content="gaps")
             )
     return rows
+
+
+def medians(device: str) -> list[Row]:
+    """Median filters of a photograph and of a signal, and the mode of a volume of labels."""
+    on_cpu, rows = device == "cpu", []
+    # SciPy takes microseconds a pixel over a large window, so those get a smaller photograph.
+    for sides, dtypes, shape in [
+        ((3, 5), ("uint8", "float32"), (2048, 2048) if on_cpu else (8192, 8192)),
+        ((7, 15), ("uint8", "uint16", "float32"), (1024, 1024) if on_cpu else (2048, 2048)),
+        ((31, 101) * on_cpu, ("uint8",), (1024, 1024)),
+        ((31, 101) * on_cpu, ("float32",), (256, 256)),
+    ]:
+        for side, dtype in itertools.product(sides, dtypes):
+            pool = Pool("median", side, 1, side // 2, axes=(0, 1), border="nearest", dtype=dtype)
+            rows.append(Row(f"median_{side}_grey", pool, shape, dtype, content="photograph"))
+            if dtype == "uint8" or side <= 5:
+                rows.append(
+                    Row(f"median_{side}_rgb", pool, (*shape, 3), dtype, content="photograph")
+                )
+    for window in (11, 101, 9999) * on_cpu:
+        pool = Pool("median", window, 1, "causal", min_count=window)
+        rows.append(Row(f"moving_median_{window}", pool, (10**6,), "float64"))
+    volume = (128 if on_cpu else 1024, 512, 512)
+    return [*rows, Row("mode_of_labels", Pool("mode", (2, 2, 2)), volume, "uint32")]

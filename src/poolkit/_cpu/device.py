@@ -12,7 +12,7 @@ from poolkit._tiles.device import Schedule
 
 from .kernel import CpuKernel
 from .runtime import thread_pool
-from .schedules import SCHEDULES, slabs
+from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES, slabs
 from .targets import runnable
 
 # Ctrl-C is heard between bursts of about a tenth of a second for each thread.
@@ -23,6 +23,7 @@ _BURST_COST = 1 << 31
 class Cpu:
     target: Target
     schedules: tuple[Schedule, ...] = SCHEDULES
+    whole_window_schedules: tuple[Schedule, ...] = WHOLE_WINDOW_SCHEDULES
 
     align = 1
 

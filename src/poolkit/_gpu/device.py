@@ -13,7 +13,7 @@ from .builder import CHUNK, PtxBuilder
 from .kernel import Chip, GpuKernel
 from .ptx import ptx
 from .runtime import driver, launch
-from .schedules import SCHEDULES
+from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES
 from .targets import target_for
 
 
@@ -24,6 +24,7 @@ class Gpu:
     target: Target
     chip: Chip
     schedules: tuple[Schedule, ...] = SCHEDULES
+    whole_window_schedules: tuple[Schedule, ...] = WHOLE_WINDOW_SCHEDULES
 
     align = CHUNK
 

@@ -14,7 +14,7 @@ from poolkit import _options
 from poolkit._pool import Pool
 from poolkit._problem import arguments
 from poolkit._problem.axis import padded_windows
-from poolkit._problem.dtypes import DTYPES, FLOAT32, FLOAT64, DType
+from poolkit._problem.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, DType
 from poolkit._problem.jobs import Backward, Forward, Indices, Job, Select, Spec
 from poolkit._problem.problem import Problem
 from poolkit._problem.prologue import ACTIVATIONS, FusedBackward, FusedForward, Prologue
@@ -60,11 +60,12 @@ def _fields(job: Job) -> dict[str, Any]:
 
 def _of_problem(problem: Problem) -> dict[str, Any]:
     reduction = problem.reduction
+    named = "dtype" in reduction.row.options and problem.result is not BOOL
     options: dict[str, Any] = {
         "nan": "skip" if reduction.skip_nan else "propagate",
         "count_include_pad": reduction.divisor == "padded",
         "divisor": None if isinstance(reduction.divisor, str) else reduction.divisor,
-        "dtype": problem.result.name if "dtype" in reduction.row.options else None,
+        "dtype": problem.result.name if named else None,
         "p": reduction.p,
         "border": problem.borders or None,
         **{name: getattr(reduction, name) for name in _options.OF_REDUCTION},

@@ -24,6 +24,8 @@ def forward(job: FusedForward, x: Array, operands: Sequence[Array]) -> list[Arra
         if sharding.spec != jax.typeof(operand).sharding.spec:
             operand = jax.reshard(operand, sharding)
         inputs.append(operand)
+    if not job.problem.reduction.row.differentiable:
+        return run(job, *jax.lax.stop_gradient(_varying_alike(inputs)))
     return list(_differentiable(job, *_varying_alike(inputs)))
 
 

@@ -25,6 +25,8 @@ def run(job: Job, *inputs: Array) -> list[Array]:
 
 
 def forward(job: Forward, x: Array) -> list[Array]:
+    if not job.problem.reduction.row.differentiable:
+        return run(job, jax.lax.stop_gradient(x))
     # No kernel gives the forward derivative of a pool whose gradient reads x.
     reverse_only = job.problem.residual == "input" and job.problem.result.is_float
     return _reverse_only(job, x) if reverse_only else run(job, x)

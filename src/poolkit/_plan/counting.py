@@ -11,17 +11,23 @@ from poolkit._stencil.rule import Rule, source
 from .program import Buffers
 
 
+def empty_bits(problem: Problem) -> int:
+    """The result of a window that has too few elements, if there is a least count."""
+    reduction = problem.reduction
+    empty = math.nan if reduction.empty is None else reduction.empty
+    return bits_of(empty, problem.result) if reduction.least_count else 0
+
+
 def counted(problem: Problem, rule: Rule) -> Rule:
     """The rule of a forward pass, which leaves out what the problem does."""
     reduction = problem.reduction
-    empty = math.nan if reduction.empty is None else reduction.empty
     return Counted(
         rule,
         reduction.masked,
         problem.dtype if problem.skips_nan else None,
         I32 if problem.volume < 1 << 31 else I64,
         reduction.least_count,
-        bits_of(empty, problem.result) if reduction.least_count else 0,
+        empty_bits(problem),
     )
 
 
@@ -35,7 +41,7 @@ def with_counting(problem: Problem, buffers: Buffers) -> Buffers:
 
     mask = {"where": buffers["where"].broadcast(problem.shape)} if problem.reduction.masked else {}
     buffers = buffers | mask
-    if "x" in buffers:
+    if "x" in buffers and not problem.reduction.row.whole_window:  # such rules count for themselves
         buffers["x"] = buffers["x"].fused(wrap, mask)
     if mask and "dx" in buffers and problem.residual != "winners":
         buffers["dx"] = buffers["dx"].fused(Masked, mask)

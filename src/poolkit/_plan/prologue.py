@@ -162,9 +162,10 @@ def _pooled_elements(
     operands: Buffers,
     apart: bool = False,
 ) -> Buffer:
-    """x as it is pooled. That is stored if it is to be `apart`, or to meet a constant border."""
+    """x as it is pooled. That is stored if it is to be `apart`, or if no wrapper could serve."""
     pooled = _transformed(x, activation, operands)
-    if not pooled.fusion or not (apart or "constant" in problem.borders):
+    apart = apart or "constant" in problem.borders or problem.reduction.row.whole_window
+    if not (pooled.fusion and apart):
         return pooled
     stored = program.temporary(problem.shape, problem.dtype)
     program.map(Copy(problem.dtype), problem.shape, x=pooled, y=stored)

@@ -14,7 +14,8 @@ class Step:
     """The first schedule that accepts a stencil, its kernel, and why those before it declined."""
 
     def __init__(self, stencil: Stencil, device: Device) -> None:
-        self.schedule, kernel, self.declined = first_fit(device.schedules, stencil, device.hardware)
+        schedules = device.whole_window_schedules if stencil.rule.whole_window else device.schedules
+        self.schedule, kernel, self.declined = first_fit(schedules, stencil, device.hardware)
         self.kernel: Kernel = kernel.finalised()
 
     @property

@@ -26,6 +26,9 @@ class Kind:
     separable: the winner can be found one axis at a time.
     curved: the gradient varies smoothly with x, so that there is a second derivative.
     skips: its rule leaves NaN out when asked to. Any other gets a wrapper that does.
+    keeps_dtype: whether, given the options, y has x's dtype in spite of `result`.
+    differentiable: it has a gradient.
+    whole_window: its rules take each window at once, so no wrapper can change what they read.
     """
 
     options: tuple[str, ...]
@@ -37,6 +40,9 @@ class Kind:
     separable: bool = False
     curved: bool = False
     skips: bool = True
+    keeps_dtype: Callable[["Reduction"], bool] = lambda _: False
+    differentiable: bool = True
+    whole_window: bool = False
 
 
 KINDS: dict[str, Kind] = {}

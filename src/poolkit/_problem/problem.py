@@ -45,6 +45,8 @@ class Reduction:
     min_count: int = 0
     empty: float | None = None
     ddof: float = 0
+    q: float | None = None
+    method: str = "linear"
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -59,6 +61,16 @@ class Reduction:
     def selects(self) -> bool:
         """Whether each result comes from one of the window's elements, its winner."""
         return self.row.selects(self)
+
+    @property
+    def quantile(self) -> float:
+        """`q`, which a median leaves unsaid."""
+        return 0.5 if self.q is None else float(self.q)
+
+    @property
+    def interpolates(self) -> bool:
+        """Whether a quantile may lie between two elements."""
+        return self.method in ("linear", "midpoint")
 
     @property
     def residual(self) -> Residual:

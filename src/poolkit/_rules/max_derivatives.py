@@ -13,11 +13,11 @@ from poolkit._stencil.sites import Site
 from .elementwise import Elementwise
 
 
-def _is_tap(winner: Value, tap: Number) -> Number:
+def is_tap(winner: Value, tap: Number) -> Number:
     return equal(winner, tap.wrapping().to(winner.type) if isinstance(tap, Value) else tap)
 
 
-def _add_where(mask: Number, state: State | None, term: Value) -> State:
+def add_where(mask: Number, state: State | None, term: Value) -> State:
     if state is None:
         return (select(mask, term, 0),)
     if isinstance(mask, bool):
@@ -119,10 +119,10 @@ class MaxBackward(_ByWinner):
             two = winner.builder.vector([tap & ~1, tap | 1], U16)
             won = winner.builder.small_equal(winner.to(U16).broadcast(2), two).lane(tap & 1)
         else:
-            won = _is_tap(winner, tap)
+            won = is_tap(winner, tap)
         if self._moves_bits:
             return (select(won, dy, state[0] if state else 0),)
-        return _add_where(won, state, dy)
+        return add_where(won, state, dy)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         return {"dx": state[0]} if self._moves_bits else self.epilogue.write(state[0], site)
@@ -151,7 +151,7 @@ class MaxTangent(_ByWinner):
         return (self._winner(site),)
 
     def gather(self, state: State | None, item: State, tap: Number, pointwise: State) -> State:
-        return (select(_is_tap(pointwise[0], tap), item[0], state[0] if state else 0),)
+        return (select(is_tap(pointwise[0], tap), item[0], state[0] if state else 0),)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         return {"y": state[0]}
@@ -185,7 +185,7 @@ class MaxBackwardAllTies(Rule):
         return (widen(site.load("x"), self.dtype),)
 
     def gather(self, state: State | None, item: State, tap: Number, pointwise: State) -> State:
-        return _add_where(compare("eq", item[1], pointwise[0]), state, item[0])
+        return add_where(compare("eq", item[1], pointwise[0]), state, item[0])
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         return self.output.write(state[0], site)

@@ -92,6 +92,8 @@ class Rule:
     associative = True
     in_place = False
     """Whether a result may be the very memory of a source."""
+    whole_window = False
+    """Whether it does neither, but takes each window at once, from schedules of its own."""
 
     counts = False
     """Whether the first field of its state is the number of sources."""

@@ -70,6 +70,10 @@ class Device(Protocol):
     def schedules(self) -> Sequence[Schedule]: ...
 
     @property
+    def whole_window_schedules(self) -> Sequence[Schedule]:
+        """The same for the rules that take each window at once."""
+
+    @property
     def align(self) -> int:
         """The largest alignment that its kernels can profit from."""
 

@@ -82,7 +82,8 @@ class Layer(NamedTuple):
         return KINDS[self.kind].curved
 
     def is_differentiable(self, x: torch.Tensor) -> bool:
-        return x.is_floating_point() and (self.dtype is None or self.dtype.is_floating_point)
+        floats = x.is_floating_point() and (self.dtype is None or self.dtype.is_floating_point)
+        return floats and KINDS[self.kind].differentiable
 
     def _pool(self) -> Pool:
         options: dict[str, Any] = {"output_size": self.output_size}

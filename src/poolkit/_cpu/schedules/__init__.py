@@ -5,7 +5,21 @@ The other files here hold the kernels and operand accessors that several schedul
 
 from poolkit._tiles.device import Schedule
 
-from . import argmax_runs, channels, doubling, general, inputs, rows, scans, scatter, slabs, taps
+from . import (
+    argmax_runs,
+    channels,
+    doubling,
+    general,
+    histograms,
+    inputs,
+    rows,
+    scans,
+    scatter,
+    selection,
+    slabs,
+    taps,
+    tournaments,
+)
 
 # A pass takes the first schedule that accepts it. The last accepts everything.
 SCHEDULES = (
@@ -19,6 +33,13 @@ SCHEDULES = (
     Schedule(channels.channels),
     Schedule(inputs.inputs),
     Schedule(general.general),
+)
+
+# The same for the rules that take each window at once: quantiles and the mode.
+WHOLE_WINDOW_SCHEDULES = (
+    Schedule(tournaments.tournaments),
+    Schedule(histograms.histograms),
+    Schedule(selection.selection),
 )
 
 # The passes inside a slab choose among these, since slabs do not nest.

@@ -2,7 +2,7 @@
 
 from poolkit._tiles.device import Schedule
 
-from . import argmax_runs, block_reduce, channels, general, scans, shared
+from . import argmax_runs, block_reduce, channels, general, scans, selection, shared
 
 SCHEDULES = (
     Schedule(scans.scans),
@@ -13,3 +13,6 @@ SCHEDULES = (
     Schedule(general.general),
 )
 """A pass gets the first of these that accepts it. The last accepts every pass."""
+
+WHOLE_WINDOW_SCHEDULES = (Schedule(selection.selection),)
+"""The same for the rules that take each window at once: quantiles and the mode."""
