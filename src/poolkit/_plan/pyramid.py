@@ -11,7 +11,8 @@ from .program import Buffers, Fusion, Program
 
 
 def _winners(job: PyramidForward | PyramidBackward, buffers: Buffers, level: int) -> Buffers:
-    return {name: buffers[name].part(job.dim, level, job.levels) for name, _, _ in job.winners}
+    names = [spec.name for spec in job.winners]
+    return {name: buffers[name].part(job.winners_dim, level, job.levels) for name in names}
 
 
 @lower.register
@@ -36,6 +37,9 @@ def _backward(job: PyramidBackward, program: Program, buffers: Buffers) -> None:
     adds_as_it_writes = program.device.target.is_gpu and len(job.winners) == 1
     name = "dx" if adds_as_it_writes else "y"
     add = functools.partial(Added, name=name, dtype=problem.dtype)
+    if not program.device.target.is_gpu:  # whose cache holds few pixels that lie so far apart
+        program.map(Copy(problem.dtype), problem.shape, x=dy, y=arrays[job.levels % 2])
+        dy = arrays[job.levels % 2]
     for level, part in reversed(list(enumerate(parts))):
         dx, sources = arrays[level % 2], {"dy": dy, **_winners(job, buffers, level)}
         summed = dx._replace(fusion=Fusion(add, {"addend": part}))

@@ -6,6 +6,11 @@ from .jobs import Job, Spec, winner_specs
 from .problem import Problem
 
 
+def _joined(spec: Spec, dim: int, count: int) -> Spec:
+    shape = spec.shape
+    return spec._replace(shape=(*shape[:dim], shape[dim] * count, *shape[dim + 1 :]))
+
+
 @dataclass(frozen=True)
 class _Pyramid(Job):
     """`levels` selecting pools, each of the one before, joined after x along the unpooled `dim`."""
@@ -24,17 +29,19 @@ class _Pyramid(Job):
                 "one level, along a dimension that is not pooled"
             )
 
-    def _joined(self, spec: Spec, count: int) -> Spec:
-        shape, dim = spec.shape, self.dim
-        return spec._replace(shape=(*shape[:dim], shape[dim] * count, *shape[dim + 1 :]))
-
     def _level(self, name: str) -> Spec:
         return Spec(name, self.problem.shape, self.problem.dtype)
 
     @property
+    def winners_dim(self) -> int:
+        """The first unpooled dimension. It is usually outermost, so each level's stay dense."""
+        return next(dim for dim in range(self.dim + 1) if dim not in self.problem.dims)
+
+    @property
     def winners(self) -> tuple[Spec, ...]:
-        """The winners of all levels, joined as the results are."""
-        return tuple(self._joined(spec, self.levels) for spec in winner_specs(self.problem))
+        """The winners of all levels, joined along `winners_dim`."""
+        specs = winner_specs(self.problem)
+        return tuple(_joined(spec, self.winners_dim, self.levels) for spec in specs)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class PyramidForward(_Pyramid):
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
-        y = self._joined(self._level("y"), self.levels + 1)
+        y = _joined(self._level("y"), self.dim, self.levels + 1)
         return (y, *self.winners) if self.train else (y,)
 
 
@@ -59,7 +66,7 @@ class PyramidBackward(_Pyramid):
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
-        return self._joined(self._level("dy"), self.levels + 1), *self.winners
+        return _joined(self._level("dy"), self.dim, self.levels + 1), *self.winners
 
     @property
     def outputs(self) -> tuple[Spec, ...]:

@@ -31,7 +31,7 @@ _FORWARD = f"(Tensor x, {SCHEMA}, int levels, int dim) -> Tensor[]"
 PYRAMID = FusedOperator(f"pyramid{_FORWARD}", functools.partial(_forward, False)).op
 """This operator gives y. An exported program stores it."""
 
-PYRAMID_TRAIN = FusedOperator(f"_pyramid_train{_FORWARD}", functools.partial(_forward, True)).op
+PYRAMID_TRAIN = FusedOperator(f"_pyramid_training{_FORWARD}", functools.partial(_forward, True)).op
 """This operator gives y, and then the winners."""
 
 PYRAMID_VJP = FusedOperator(
