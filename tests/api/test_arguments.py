@@ -168,7 +168,7 @@ def test_a_flat_pair_of_paddings_on_a_series_is_told_how_to_nest():
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        ("median", {"window": 2}, "kind is 'median'"),
+        ("middle", {"window": 2}, "kind is 'middle'"),
         ("max", {"window": 2, "output_size": 2}, "exactly one"),
         ("max", {"window": 2, "p": 3}, "p is 3.0, but max pooling does not take it"),
         ("avg", {"window": 2, "return_indices": True}, "return_indices is True"),

@@ -204,7 +204,7 @@ def test_stored_schemas_and_calls_still_mean_the_same():
     [
         {"axes": [5, 6]},
         {"dim_order": [0, 0, 1]},
-        {"kind": "median"},
+        {"kind": "middle"},
         {"window": [2]},
         {"window": [9, 9]},
         {"stride": [0, 1]},
