@@ -52,7 +52,7 @@ def test_quantiles_are_numpys(seed):
 def test_medians_of_bytes_are_opencvs(shape, side, how):
     cv2, x = pytest.importorskip("cv2"), noise(shape, "uint8")
     pool = Pool("median", side, 1, "same", axes=(0, 1), border="nearest", dtype="uint8")
-    assert how in pool.explain(x).partition("pass 2")[0]
+    assert how in pool.explain(x).partition("Schedules that")[0]
     assert_array_equal(pool(x), cv2.medianBlur(x, side), strict=True)
 
 

@@ -94,10 +94,11 @@ class Runner:
     def _arrays(self, row: Row) -> tuple[Array, dict[str, Array | None]]:
         """x, and each pass's dy."""
         forget_shapes()  # each row stands for a program of its own
+        trains = row.problem.dtype.is_float and row.problem.reduction.row.differentiable
         gradients = {
             name: self.harness.gradient(row) if name == "training" else None
             for name in self.passes
-            if name == "forward" or row.problem.dtype.is_float
+            if name == "forward" or trains
         }
         return self.harness.input(row), gradients
 

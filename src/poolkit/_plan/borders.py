@@ -32,6 +32,9 @@ _ROWS_AHEAD = 12
 # The most taps of a window that reads repeats in place.
 _MOST_IN_PLACE = 49
 
+# Narrow strips fill few lanes. For a quantile of more taps, a padded copy of all of x costs less.
+_MOST_IN_STRIPS = 64
+
 
 class _Strip(NamedTuple):
     """A box of the outputs of `whole`, which has these `parts` of the axes with a border."""
@@ -220,23 +223,46 @@ def _reads_in_place(program: "Program", rule: Rule, problem: Problem) -> bool:
     )
 
 
+def _interior_problem(problem: Problem, inside: dict[int, range]) -> Problem:
+    """The problem of only those outputs, which need no border."""
+    axes = dict(zip(problem.dims, problem.axes, strict=True))
+    for dim, (axis, _) in _bordered(problem).items():
+        before = -axis.start(inside[dim].start)
+        axes[dim] = replace(axis, out=len(inside[dim]), before=before, after=0)
+    return replace(problem, axes=tuple(axes.values()), borders=())
+
+
+def _pool_copy(program: "Program", rule: Rule, strip: _Strip, buffers: "Buffers") -> None:
+    """Compute a strip's outputs from padded copies of the sources."""
+    used = dict(buffers)
+    for name, _, _ in [operand for operand in rule.operands if operand.is_source]:
+        used[name] = strip.inputs(program, name, buffers[name])
+    for name, _, _ in [operand for operand in rule.operands if operand.is_at_target]:
+        used[name] = strip.outputs(buffers[name])
+    program.forward(rule, strip.problem, **used)
+    if rule.numbering == "plane":
+        strip.correct_indices(program, used["indices"])
+
+
 def forward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers") -> None:
-    # The plain pass writes the edges too, which keeps its rows whole and aligned.
-    if all(interior(axis) for axis, _ in _bordered(problem).values()):
+    bordered = _bordered(problem)
+    if rule.whole_window and problem.volume > _MOST_IN_STRIPS:
+        parts = {dim: part(axis, mode, range(axis.out)) for dim, (axis, mode) in bordered.items()}
+        _pool_copy(program, rule, _Strip(problem, parts), buffers)
+        return
+    inside = {dim: interior(axis) for dim, (axis, _) in bordered.items()}
+    if all(inside.values()) and rule.whole_window:  # whose windows with padding are slow
+        cropped = {n.name: buffers[n.name].cropped(inside) for n in rule.operands if n.is_at_target}
+        program.forward(rule, _interior_problem(problem, inside), **buffers | cropped)
+    elif all(inside.values()):
+        # The plain pass writes the edges too, which keeps its rows whole and aligned.
         program.forward(rule, replace(problem, borders=()), **buffers)
     if _reads_in_place(program, rule, problem):
         for strip in _strips(problem, program, paired=True):
             strip.pool_in_place(program, rule, buffers)
         return
     for strip in _strips(problem, program):
-        used = dict(buffers)
-        for name, _, _ in [operand for operand in rule.operands if operand.is_source]:
-            used[name] = strip.inputs(program, name, buffers[name])
-        for name, _, _ in [operand for operand in rule.operands if operand.is_at_target]:
-            used[name] = strip.outputs(buffers[name])
-        program.forward(rule, strip.problem, **used)
-        if rule.numbering == "plane":
-            strip.correct_indices(program, used["indices"])
+        _pool_copy(program, rule, strip, buffers)
 
 
 def backward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers") -> None:
@@ -245,11 +271,7 @@ def backward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers
     dx = buffers[result]
     inside = {dim: interior(axis) for dim, (axis, _) in _bordered(problem).items()}
     if all(inside.values()):
-        axes = dict(zip(problem.dims, problem.axes, strict=True))
-        for dim, (axis, _) in _bordered(problem).items():
-            before = -axis.start(inside[dim].start)
-            axes[dim] = replace(axis, out=len(inside[dim]), before=before, after=0)
-        plain = replace(problem, axes=tuple(axes.values()), borders=())
+        plain = _interior_problem(problem, inside)
         program.backward(rule, plain, **buffers | {n: buffers[n].cropped(inside) for n in sources})
     else:
         program.map(Zeros(dx.layout.dtype), problem.shape, y=dx)
