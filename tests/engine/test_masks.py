@@ -77,7 +77,12 @@ def test_padding_of_any_length(device, mode):
 
 @pytest.mark.parametrize(
     ("kind", "window", "size", "sides"),
-    [("avg", 33, 101, (32, 0)), ("std", 40, 67, (45, 3)), ("var", 64, 200, (0, 0))],
+    [
+        ("avg", 33, 101, (32, 0)),
+        ("std", 40, 67, (45, 3)),
+        ("var", 64, 200, (0, 0)),
+        ("std", 301, 120, (170, 170)),
+    ],
 )
 def test_long_windows_that_count_are_scanned_in_vectors(kind, window, size, sides):
     device, bench = device_and_bench("cpu")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from poolkit._cpu.kernel import LINE, CpuKernel, loop_nest
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import Number, Value, ceil_div, clamp, maximum, minimum, shuffle
+from poolkit._ir.values import Number, Value, ceil_div, clamp, maximum, minimum, select, shuffle
 from poolkit._stencil.rule import Rule
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Stencil
@@ -100,7 +100,9 @@ class RowScans(CpuKernel):
             return tuple(shuffle([field], [0] * lanes) for field in state)
 
         def middle(at: Value, carried: State) -> State:
-            return rule.merge(carried, rule.mask(line.read(at), at + line.ramp < last))
+            within = at + line.ramp < last
+            pairs = zip(line.read(at), blank, strict=True)
+            return rule.merge(carried, tuple(select(within, *pair) for pair in pairs))
 
         def prefix(vector: Value, carried: State) -> State:
             state = _scanned(rule, line.read(last + vector * lanes), blank, carried, up=True)
