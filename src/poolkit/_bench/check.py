@@ -36,7 +36,7 @@ class Corner:
             tuple(slice(start, None) for start in side) for side in zip(*starts, strict=True)
         )
         self._whole, self._x = problem, to_numpy(x[self._inputs])
-        self._where = True
+        self._where: Array = True
         if where is not None:
             self._where = numpy.broadcast_to(to_numpy(where) > 0, problem.shape)[self._inputs]
         self._problem = replace(
