@@ -117,7 +117,7 @@ class WholeWindow(Rule):
         value = value.to(self.type(value.lanes))
         return Element(value, site.load("where") > 0 if self.masked else True)
 
-    def counts(self, element: Element) -> Number:
+    def keeps(self, element: Element) -> Number:
         """Whether the element is present and not skipped."""
         return element.present & negate(is_nan(element.value)) if self.skip_nan else element.present
 

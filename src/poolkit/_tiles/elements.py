@@ -137,7 +137,7 @@ class Looped:
     @cached_property
     def count(self) -> Value:
         if self.rule.leaves_out:
-            return self._count(self.rule.counts)
+            return self._count(self.rule.keeps)
         ranges = [self._real_taps(dim) for dim in self.windows]
         count = self.builder.index(math.prod(maximum(end - first, 0) for first, end in ranges))
         return count.to(self.counter)
@@ -231,7 +231,7 @@ class Sorted(Looped):
 
     def _in_order(self) -> list[Value]:
         rule, size = self.rule, len(self.elements)
-        values = [select(rule.counts(each), each.value, rule.highest) for each in self.elements]
+        values = [select(rule.keeps(each), each.value, rule.highest) for each in self.elements]
         sorter = network((Span(1, size),), range(size))
         return sorter.run(lambda point: values[point[0]], extreme)[0,]
 

@@ -166,7 +166,7 @@ class Tournaments(CpuKernel):
                     nan = is_nan(element.value).to(I64) if rule.dtype.is_float else 0
                     return state[0] + sign, state[1] + (1 - tree) * sign, state[2] + nan * sign
 
-                return builder.choose(rule.counts(element), play, lambda: state)
+                return builder.choose(rule.keeps(element), play, lambda: state)
 
             return builder.fold(start, stop, state, one)
 
