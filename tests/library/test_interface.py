@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_double, c_int, c_size_t, c_void_p
 
@@ -256,7 +257,11 @@ def test_a_warm_call_needs_no_python_and_a_failed_plan_is_a_status(lib, handle, 
         lib.run(handle, MAX, X[:, :1], y[:, :1])
 
 
-def test_ctrl_c_while_planning_reaches_the_host(lib, handle, monkeypatch):
+def test_ctrl_c_while_planning_reaches_the_host(lib, handle, monkeypatch, request):
+    # A run in the background starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupted(call):
         raise KeyboardInterrupt
 

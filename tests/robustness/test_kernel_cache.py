@@ -134,5 +134,5 @@ def test_a_process_killed_while_writing_does_no_harm(home, tmp_path):
 
 
 def test_a_full_disk_leaves_nothing_behind(home, tmp_path):
-    run(tmp_path, "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (100, 100)); check()")
+    run(tmp_path, "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (20, 20)); check()")
     assert list(home.iterdir()) == []

@@ -130,7 +130,7 @@ def trial(caplog):
 
 def with_indices(name):
     if name in ("avg_pool1d", "avg_pool2d"):  # see the test of a padded mean's gradient
-        return lambda x: layer_of(name, padding=int(x.is_cpu))(x)
+        return lambda x, **options: layer_of(name, padding=int(x.is_cpu))(x, **options)
     return layer_of(name, return_indices=True) if "max" in name else layer_of(name)
 
 
