@@ -59,7 +59,8 @@ def test_each_reduction_with_borders(device, kind):
     drawn = (masks.draw(seed, kind, True, seed % 2 == 0) for seed in seeds)
     bordered = (case for case in drawn if case.problem.borders and 0 not in case.problem.shape)
     # Each axis's strips have kernels of their own, so only a longer run takes more than two axes.
-    quick = (c for c in bordered if masks.is_quick(c, 1500) and len(c.problem.axes) <= CASES // 12)
+    most_axes = max(CASES // 12, 2)
+    quick = (c for c in bordered if masks.is_quick(c, 1500) and len(c.problem.axes) <= most_axes)
     for case in itertools.islice(quick, max(CASES // 24, 1)):
         assert check(bench, case, device)
 

@@ -59,7 +59,7 @@ def check(bench, case, device):
 def test_schedule_loads_the_operands(device, schedule):
     family = "huge" if schedule == "scans" and device != "cpu" else FAMILIES.get(schedule)
     device, bench = device_and_bench(device)
-    device, wanted, ran = forced(device, schedule), CASES // 8, 0
+    device, wanted, ran = forced(device, schedule), max(CASES // 8, 1), 0
     for seed in range(1000 * len(schedule), 1000 * len(schedule) + 200 * wanted):
         case = prologues.trainable(cases.draw(seed, dtype=cases.FLOATS[seed % 4], family=family))
         problem = case.problem

@@ -120,3 +120,19 @@ def test_an_exported_program_trains():
     torch.export.save(program, stored)
     loaded = torch.export.load(stored).module()
     assert_close(with_gradients(loaded, *tensors), with_gradients(apart, *tensors))
+
+
+def test_the_schemas_that_an_export_stores():
+    layer = (
+        "int[] axes, int[]? dim_order, str kind, int[] window, int[] stride, int[] padding, "
+        "int[] dilation, str rounding, SymInt[] output_size, bool skip_nan, bool return_indices, "
+        "bool count_include_pad, float? divisor, float p, ScalarType? dtype, bool truncate, "
+        "str options"
+    )
+    assert str(torch.ops.poolkit.fused_pool.default._schema) == (
+        "poolkit::fused_pool(Tensor x, Tensor? scale, Tensor? shift, Tensor? mean, "
+        f"Tensor? variance, Tensor? where, {layer}, str activation, float? eps) -> Tensor[]"
+    )
+    assert str(torch.ops.poolkit.pyramid.default._schema) == (
+        f"poolkit::pyramid(Tensor x, {layer}, int levels, int dim) -> Tensor[]"
+    )
