@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import poolkit
+import poolkit.torch
 from poolkit._problem.prologue import ACTIVATIONS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
