@@ -50,27 +50,42 @@ def check_node_case(case):
             )
 
 
+BEFORE_1_24 = Version(onnx.__version__).release < (1, 24)
 OVERHANG_CASE = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+OUTPUT_SHAPE_CASE = "test_maxunpool_export_with_output_shape"
+# ONNX 1.23 and 1.24 disagree on these, so each has a test of its own.
+DISPUTED_CASES = {OVERHANG_CASE, OUTPUT_SHAPE_CASE}
 
 
 def test_every_other_pooling_case_of_onnx(node_cases):
     ran = collections.Counter()
     for case in node_cases.values():
-        if case.name != OVERHANG_CASE:
+        if case.name not in DISPUTED_CASES:
             check_node_case(case)
             ran[case.model.graph.node[0].op_type] += 1
-    assert set(ran) == {op.__name__ for op in poolkit.onnx.OPS}
-    assert ran.total() >= 62
+    count, without_a_case = (53, {"GlobalLpPool"}) if BEFORE_1_24 else (63, set())
+    assert set(ran) == {op.__name__ for op in poolkit.onnx.OPS} - without_a_case
+    assert ran.total() >= count - len(DISPUTED_CASES)
 
 
 @pytest.mark.xfail(
-    Version(onnx.__version__).release >= (1, 24),
+    not BEFORE_1_24,
     reason="ONNX 1.24 counts overhang as padding, unlike ONNX 1.23, ONNX Runtime and PyTorch",
     raises=AssertionError,
     strict=True,
 )
 def test_onnxs_case_of_a_mean_that_overhangs(node_cases):
     check_node_case(node_cases[OVERHANG_CASE])
+
+
+@pytest.mark.xfail(
+    BEFORE_1_24,
+    reason="ONNX 1.23's indices count in the default output, and not in `output_shape`",
+    raises=AssertionError,
+    strict=True,
+)
+def test_onnxs_case_of_unpooling_to_a_given_shape(node_cases):
+    check_node_case(node_cases[OUTPUT_SHAPE_CASE])
 
 
 @pytest.mark.parametrize(
