@@ -160,14 +160,35 @@ def test_filter_batch_layout_and_dtypes_choose_the_rows(bench):
     ]
 
 
-def test_the_floor_copies_input_plus_output_and_training_doubles_it(monkeypatch):
-    row, sizes, copier = rows_of(STEM)[0], [], devices.Cpu._copier
+def test_the_floor_copies_input_plus_output_and_training_does_so_twice(monkeypatch):
+    row, asked, copier = rows_of(STEM)[0], [], devices.Cpu._copier
     monkeypatch.setattr(
-        devices.Cpu, "_copier", lambda harness, n: sizes.append(n) or copier(harness, n)
+        devices.Cpu, "_copier", lambda harness, *n: asked.append(n) or copier(harness, *n)
     )
-    monkeypatch.setattr(devices.Cpu, "_typical", lambda harness, seconds: devices.Cpu._COPIES)
-    assert [result["floor"] for result in results_of(row, "poolkit")] == [1, 2]
-    assert sizes == [4 * 2 * 4 * (21 * 19 + 11 * 10) // 2] * 2
+    monkeypatch.setattr(devices.Cpu, "_typical", lambda harness, seconds: devices.Cpu._REPEATS)
+    assert [result["floor"] for result in results_of(row, "poolkit")] == [1, 1]
+    size = 4 * 2 * 4 * (21 * 19 + 11 * 10) // 2
+    assert asked == [(size, 1), (size, 2)]
+
+
+@pytest.mark.parametrize("tensors", [False, True])
+def test_two_copies_have_four_buffers(monkeypatch, tensors):
+    if tensors:
+        pytest.importorskip("torch")
+    buffers = [numpy.zeros(100, "float32") for _ in range(4)]
+    monkeypatch.setattr(devices, "_page_aligned", lambda floats, left=[*buffers]: left.pop())
+    devices.Cpu(1, tensors).time_beside_copy({}, 800, copies=2)
+    assert (buffers[0] == buffers[1]).all() and (buffers[2] == buffers[3]).all()
+    assert (buffers[0] != buffers[2]).any()
+
+
+@pytest.mark.parametrize(("budget", "warm_ups"), [(1e9, 20), (-1, 1)])
+def test_a_contender_warms_up_20_times_unless_it_is_slow(monkeypatch, budget, warm_ups):
+    calls = []
+    monkeypatch.setattr(devices.Cpu, "_budget", budget)
+    monkeypatch.setattr(devices.Cpu, "time", lambda harness, calls: dict.fromkeys(calls, 1.0))
+    devices.Cpu(1, tensors=False).time_beside_copy({"a": lambda: calls.append(0)}, 800)
+    assert len(calls) == warm_ups
 
 
 def test_contenders_take_turns():

@@ -1,7 +1,6 @@
 """A device as the benchmark sees it: its arrays, its clock and its plain copy."""
 
 import contextlib
-import functools
 import importlib
 import math
 import mmap
@@ -104,9 +103,9 @@ class Harness:
         return {name: self._typical(seconds) for name, seconds in samples.items()}
 
     def time_beside_copy(
-        self, calls: Mapping[str, Call], size: int
+        self, calls: Mapping[str, Call], size: int, copies: int = 1
     ) -> tuple[dict[str, float], float]:
-        """`time`, and the seconds in which a copy reads and writes `size` bytes in all."""
+        """`time`, and the seconds that `copies` copies take, each of `size` bytes in and out."""
         raise NotImplementedError
 
     def by_wall_clock(
@@ -148,8 +147,10 @@ class Cpu(Harness):
     _budget = 0.5
     # Outlasts the 9 ms for which PyTorch's workers spin after the sample before.
     _SAMPLE_SECONDS = 0.025
-    # Copies in one call, so that handing them to Python's threads does not count.
-    _COPIES = 8
+    # Repeats in one call, so that handing the copies to Python's threads does not count.
+    _REPEATS = 8
+    # A virtual machine's first touch of memory takes about ten calls to settle.
+    _WARM_UP = 20
     _BYTES_A_THREAD = 1 << 19
 
     def __init__(self, rounds: int, tensors: bool) -> None:
@@ -158,33 +159,48 @@ class Cpu(Harness):
         self._generator = numpy.random.default_rng(0)
 
     def time_beside_copy(
-        self, calls: Mapping[str, Call], size: int
+        self, calls: Mapping[str, Call], size: int, copies: int = 1
     ) -> tuple[dict[str, float], float]:
-        with self._copier(size // 2) as (copy, copies):
-            copy()
-            seconds = self.time({**calls, "copy": copy})
-        return seconds, seconds.pop("copy") / copies
+        with self._copier(size // 2, copies) as (copy, repeats):
+            calls = {**calls, "copy": copy}
+            for call in calls.values():
+                self._warm_up(call)
+            seconds = self.time(calls)
+        return seconds, seconds.pop("copy") / repeats
+
+    def _warm_up(self, call: Call) -> None:
+        end = time.perf_counter() + self._budget
+        for _ in range(self._WARM_UP):
+            call()
+            if time.perf_counter() > end:
+                break
 
     @contextlib.contextmanager
-    def _copier(self, size: int) -> Iterator[tuple[Call, int]]:
-        """A call that copies `size` bytes on every thread, and how many times it does."""
-        # Both start on a page: a misaligned copy can be several times slower, and so flatter us.
-        source, target = (_page_aligned(-(-size // 4)) for _ in range(2))
-        self._generator.random(dtype=numpy.float32, out=source)
+    def _copier(self, size: int, copies: int) -> Iterator[tuple[Call, int]]:
+        """A call that makes the copies of `size` bytes on every thread, and how often it does.
+
+        Each copy has buffers of its own, or the second would find in the cache what a backward
+        pass does not.
+        """
+        # All start on a page: a misaligned copy can be several times slower, and so flatter us.
+        pairs = [[_page_aligned(-(-size // 4)) for _ in range(2)] for _ in range(copies)]
+        for _, source in pairs:
+            self._generator.random(dtype=numpy.float32, out=source)
         if self.torch:
-            into, tensor = map(self.torch.from_numpy, (target, source))
-            yield functools.partial(into.copy_, tensor), 1
+            tensors = [[self.torch.from_numpy(array) for array in pair] for pair in pairs]
+            yield lambda: [target.copy_(source) for target, source in tensors], 1
             return
 
-        def repeat(target: Array, source: Array) -> None:
-            for _ in range(self._COPIES):
-                numpy.copyto(target, source)
-
         threads = min(poolkit.get_num_threads(), size // self._BYTES_A_THREAD + 1)
-        parts = [numpy.array_split(array, threads) for array in (target, source)]
+        parts = [[numpy.array_split(array, threads) for array in pair] for pair in pairs]
+
+        def repeat(thread: int) -> None:
+            for targets, sources in parts * self._REPEATS:
+                numpy.copyto(targets[thread], sources[thread])
+
         with ThreadPoolExecutor(threads) as pool:
             each: Any = pool.map if threads > 1 else map
-            yield lambda: list(each(repeat, *parts)), self._COPIES
+            yield lambda: list(each(repeat, range(threads))), self._REPEATS
 
     def _noise(self, shape: list[int]) -> Array:
         return self._generator.standard_normal(shape, numpy.float32) + _MEAN
@@ -218,9 +234,9 @@ class Gpu(Harness):
         self.torch.manual_seed(0)
 
     def time_beside_copy(
-        self, calls: Mapping[str, Call], size: int
+        self, calls: Mapping[str, Call], size: int, copies: int = 1
     ) -> tuple[dict[str, float], float]:
-        return self.time(calls), size / self._bandwidth
+        return self.time(calls), copies * size / self._bandwidth
 
     def wait(self) -> None:
         self.torch.cuda.synchronize()

@@ -1,6 +1,6 @@
 """Times chains of layers that end in a pool, fused and apart, beside their fused floor.
 
-That floor moves x and y once, and x once more for batch statistics. Training's is twice that.
+That floor moves x and y once, and x once more for batch statistics. Training moves twice that.
 """
 
 import copy
@@ -107,8 +107,8 @@ def run(
         for call in [*calls.values()] * _WARM_UP:
             call()
         wrong = _differs(calls["poolkit"](), _step(model, x, dy)())
-        seconds, copying = harness.time_beside_copy(calls, size)
         copies = 1 if dy is None else 2
+        seconds, floor = harness.time_beside_copy(calls, size, copies)
         yield {
             "name": name,
             "pool": " ".join(repr(model).split()),
@@ -118,7 +118,7 @@ def run(
             "overlap": 1,
             "pass": name_of_pass,
             "bytes": copies * size,
-            "floor": copies * copying,
+            "floor": floor,
             "seconds": seconds,
             "unsupported": {},
             "faults": {"poolkit": "differs from PyTorch's layers"} if wrong else {},

@@ -74,8 +74,8 @@ class Runner:
             unconfirmed.clear()
             # A peer that is wrong keeps its time, so that no fault of its can flatter poolkit.
             calls = {n: call for n, call in calls.items() if not (is_ours(n) and n in faults)}
-            seconds, floor = self.harness.time_beside_copy(calls, row.bytes)
-            moves = 1 if dy is None else 2
+            copies = 1 if dy is None else 2
+            seconds, floor = self.harness.time_beside_copy(calls, row.bytes, copies)
             yield {
                 "name": row.name,
                 "pool": repr(row.pool),
@@ -84,8 +84,8 @@ class Runner:
                 "dtype": row.dtype,
                 "overlap": math.prod(axis.overlap for axis in row.problem.axes),
                 "pass": name_of_pass,
-                "bytes": moves * row.bytes,
-                "floor": moves * floor,
+                "bytes": copies * row.bytes,
+                "floor": floor,
                 "seconds": seconds,
                 "unsupported": unsupported,
                 "faults": faults,
