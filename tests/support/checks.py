@@ -50,7 +50,9 @@ class Bench:
         plan = Plan(job, [layout.strides for layout in layouts], self.device, align)
         self.ran += [step.schedule for step in plan.steps]
         forget_shapes()
-        plan.compile(0 if self.shared else math.inf)
+        # Half of the generic kernels are for any window.
+        windows = 0 if self.shared and case.seed % 4 < 2 else math.inf
+        plan.compile(0 if self.shared else math.inf, windows)
         scratch = guarded_bytes(plan.scratch, at_end, 16)
         before = [raw.copy() for raw in raws]
         self.execute(plan, addresses, raws, scratch, alpha, beta)

@@ -47,6 +47,10 @@ class CpuKernel:
         """The tile, lanes and grid, as `explain` prints them."""
         raise NotImplementedError
 
+    @property
+    def takes_any_window(self) -> bool:
+        return False
+
     def _summarise(self, tile: Iterable[int], lanes: int, splits: Sequence[Split] = ()) -> str:
         parts = [
             f"tile {format_shape(tile)}",

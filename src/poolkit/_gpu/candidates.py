@@ -21,9 +21,22 @@ _SLIDING_COUNTS = (8, 15, 31)
 # A count that divides its dimension matters only up to this many targets.
 _SHORT_DIM = 128
 
+# Networks' windows are no longer than this.
+_COMMON_WINDOW = 7
+
 # A tile at either limit takes about 1.5 s to compile. Loads at 64-bit indices count fourfold.
 _MAX_CODE = 2400
 _MAX_LOADS = 512
+
+
+def only_loops(stencil: Stencil, chip: Chip) -> bool:
+    """Whether long windows are so little work that the launch would hide any tile's gain.
+
+    Plain loops then let one kernel serve every window.
+    """
+    axes = [axis for dim in stencil.dims if (axis := dim.regular)]
+    work = stencil.targets * stencil.volume * len(axes)
+    return work < chip.small_traffic and any(axis.window > _COMMON_WINDOW for axis in axes)
 
 
 def _default_count(stencil: Stencil, dim: Dim) -> int:
@@ -42,6 +55,13 @@ def is_default(stencil: Stencil, splits: Splits) -> bool:
     )
 
 
+def _looped(stencil: Stencil, dim: Dim) -> Split:
+    """The split of one target, whose innermost loop keeps several loads in flight."""
+    if dim is stencil.dims[stencil.windowed[-1]] and dim.length >= 4:
+        return Split(unroll=8 if dim.length >= 32 else 4)
+    return Split()
+
+
 def _splits(stencil: Stencil, dim: Dim, counts: tuple[int, ...]) -> Iterator[Split]:
     """The candidate splits of one pooled dimension."""
     assert dim.access
@@ -53,10 +73,7 @@ def _splits(stencil: Stencil, dim: Dim, counts: tuple[int, ...]) -> Iterator[Spl
         most = min(dim.length // dim.access.step, dim.targets)
         yield from (Split("sliding", count, unroll=4) for count in _SLIDING_COUNTS if count <= most)
     if not unrolls(dim) or (dim.length > 9 and dim.overlap < 4):
-        if dim is stencil.dims[stencil.windowed[-1]] and dim.length >= 4:
-            yield Split(unroll=8 if dim.length >= 32 else 4)
-        else:
-            yield Split()
+        yield _looped(stencil, dim)
         if shares_loop(dim):
             yield from (Split(count=count) for count in (4, 7) if count <= dim.targets)
 
@@ -79,6 +96,10 @@ def candidates(stencil: Stencil, chip: Chip, lanes: int) -> list[tuple[Splits, O
     """The tiles with so many lanes, and their work. Only three pooled dimensions are tiled."""
     options = [[Split()] for _ in stencil.dims[:-1]] + [[Split(lanes=lanes)]]
     untiled = tuple(splits[0] for splits in options)
+    if only_loops(stencil, chip):
+        dims = zip(stencil.dims, untiled, strict=True)
+        looped = tuple(_looped(stencil, d) if d.access and s.lanes == 1 else s for d, s in dims)
+        return [(looped, count_ops(stencil, looped))]
     for depth, dim_index in enumerate(stencil.windowed[::-1][:3]):
         dim = stencil.dims[dim_index]
         if options[dim_index][0].lanes == 1:

@@ -54,6 +54,10 @@ class GpuKernel:
         return self.workspace
 
     @property
+    def takes_any_window(self) -> bool:
+        return False
+
+    @property
     def tiling(self) -> str:
         """What one thread computes, in words. It is the first part of `summary`."""
         raise NotImplementedError

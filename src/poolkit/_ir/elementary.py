@@ -114,7 +114,7 @@ def is_ordinary(magnitude: Value) -> Number:
 def inverse(b: Value) -> Value:
     """`1 / b`. A GPU divides by a subroutine, so an ordinary float32 takes a Newton step there."""
     if b.name is None and b.offset:
-        return b.builder.constant(b.type, 1 / b.offset)
+        return b.builder.constant(b.type, 1 / b.type.rounded(b.offset))
     if not b.builder.target.is_gpu or b.type.bits == 64:
         return 1.0 / b
     guess = b.builder.reciprocal(b)

@@ -45,12 +45,14 @@ class Type(NamedTuple):
         least = -(1 << (self.bits - 1)) if self.kind == "int" else 0
         return least, least + (1 << self.bits) - 1
 
+    def rounded(self, number: float) -> float:
+        """The nearest float of this type."""
+        return float(struct.unpack("f", struct.pack("f", number))[0]) if self.bits == 32 else number
+
     def literal(self, number: float) -> str:
         """One lane's constant in LLVM's spelling."""
         if self.kind == "float":
-            if self.bits == 32:
-                (number,) = struct.unpack("f", struct.pack("f", number))
-            return "0x" + struct.pack(">d", number).hex()
+            return "0x" + struct.pack(">d", self.rounded(number)).hex()
         half = 1 << (self.bits - 1)
         return str((int(number) + half) % (2 * half) - half)
 

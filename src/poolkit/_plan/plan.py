@@ -1,8 +1,9 @@
 """A job's kernels on one device, for one set of strides."""
 
 import ctypes
+import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from poolkit._cpu.runtime import threads
 from poolkit._native import launches
@@ -24,22 +25,36 @@ from .step import Step
 FIRST_SHAPES = 3
 HOT_SHAPES = 16
 HOT_CALLS = 100
+# Likewise a reduction's first windows are compiled in, and the others only once they are hot.
+FIRST_WINDOWS = 3
 
-_specialised: BoundedCache[object, set[str]] = BoundedCache(4096)
+_specialised: BoundedCache[Hashable, set[Hashable]] = BoundedCache(4096)
 
 
 def forget_shapes() -> None:
-    """Let each layer's next shapes count as its first."""
+    """Let each reduction's next windows, and each layer's next shapes, count as its first."""
     _specialised.clear()
 
 
-def _may_specialise(step: Step, device: Device, allowed: float) -> bool:
-    """Whether the kernel is among the first `allowed` of its layer, which it joins if it can."""
-    layer, template = (device.name, step.kernel.stencil.layer), abstract(step.kernel, True)[0]
-    shapes = _specialised.get(layer) or _specialised.keep(layer, set())
-    if len(shapes) < allowed:
-        shapes.add(repr(template))
-    return repr(template) in shapes
+def _is_among_first(group: Hashable, member: Hashable, allowed: float) -> bool:
+    """Whether `member` is among the first `allowed` of its group, which it joins if it can."""
+    members = _specialised.get(group) or _specialised.keep(group, set())
+    if len(members) < allowed:
+        members.add(member)
+    return member in members
+
+
+def _launch(step: Step, device: Device, shapes: float, windows: float) -> tuple[Launch, bool]:
+    """A step's launch, and whether its kernel is specialised."""
+    kernel, stencil = step.kernel, step.kernel.stencil
+    reduction = device.name, step.rule_name, stencil.operands
+    if kernel.takes_any_window and not _is_among_first(reduction, stencil.window_sizes, windows):
+        return device.launch(step.label, kernel, *abstract(kernel, False, any_window=True)), False
+    template, arguments = abstract(kernel, True)
+    specialised = _is_among_first((reduction, stencil.window_sizes), repr(template), shapes)
+    if not specialised:
+        template, arguments = abstract(kernel, False)
+    return device.launch(step.label, kernel, template, arguments), specialised
 
 
 class Plan:
@@ -78,15 +93,15 @@ class Plan:
         # Every array of launches that the table has had: another thread may still be in one.
         self._launches: list[ctypes.Array[Launch]] = []
 
-    def compile(self, allowed: float = FIRST_SHAPES) -> None:
-        """Fill the table. A kernel is generic if its layer has `allowed` specialised ones."""
+    def compile(self, allowed: float = FIRST_SHAPES, windows: float = math.inf) -> None:
+        """Fill the table. A kernel is generic if its layer has `allowed` specialised ones.
+
+        It is one for any window, where it can be, if its reduction has so many other `windows`.
+        """
         with GENERATING:
             device = self.device
-            special = [_may_specialise(step, device, allowed) for step in self.steps]
-            ready = [
-                device.launch(step.label, step.kernel, *abstract(step.kernel, specialise))
-                for step, specialise in zip(self.steps, special, strict=True)
-            ]
+            compiled = [_launch(step, device, allowed, windows) for step in self.steps]
+            ready, special = [each for each, _ in compiled], [each for _, each in compiled]
             self._enter = launches.entry_from_python()
             self.is_long = any(launch.burst for launch in ready)
             self._is_threaded = not device.target.is_gpu and any(n.threads > 1 for n in ready)
@@ -99,7 +114,7 @@ class Plan:
         """The table, compiled if it is new, and specialised if it has become hot."""
         table = self.table
         if not table.hot_calls:
-            self.compile()
+            self.compile(windows=FIRST_WINDOWS)
         elif table.calls >= table.hot_calls:
             if self.device.may_load(stream):
                 self.compile(HOT_SHAPES)

@@ -14,6 +14,12 @@ from typing import Annotated, Any, Literal
 Size = Annotated[Any, "size"]
 """An int, which a generic kernel receives as a run-time argument."""
 
+Length = Annotated[int, "length"]
+"""A number that follows from the window. Above 1, it is an argument of a kernel for any window."""
+
+Padding = Annotated[int, "padding"]
+"""The same for a padding above 0."""
+
 Rounding = Literal["floor", "ceil", "ceil_drop", "ceil_onnx"]
 
 LARGEST = 1 << 40
@@ -37,11 +43,11 @@ class Windows:
 
     size: Size
     out: Size
-    window: int
-    stride: int = 1
+    window: Length
+    stride: Length = 1
     dilation: int = 1
-    before: int = 0
-    after: int = 0
+    before: Padding = 0
+    after: Padding = 0
 
     is_global = False
     """Whether the axis is one window over the whole input, whatever its size."""
@@ -133,7 +139,7 @@ class Windows:
     @property
     def spacing(self) -> int:
         """Only outputs a multiple of this apart have taps in common."""
-        return self.dilation // math.gcd(self.stride, self.dilation)
+        return 1 if self.dilation == 1 else self.dilation // math.gcd(self.stride, self.dilation)
 
     @property
     def beyond(self) -> int:

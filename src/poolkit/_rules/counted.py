@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.convert import widen
 from poolkit._ir.values import I64, Number, Type, Value, all_of, equal, is_nan, negate, select
+from poolkit._problem.axis import Length
 from poolkit._problem.dtypes import BOOL, DType
 from poolkit._stencil.rule import Operand, pointwise, source
 from poolkit._stencil.sites import Site
@@ -26,7 +27,7 @@ class Counted(Wrapper):
     masked: bool
     skipped: DType | None
     counter: Type
-    least: int
+    least: Length
     empty: int
 
     @property
@@ -116,10 +117,14 @@ class Counted(Wrapper):
         else:
             count = math.prod(window.count("real") for window in site.windows)
             results = self.rule.finish(state, site)
-        if not self.least:
+        if (self.least > 0) is False:
             return results
-        narrow = isinstance(count, Value) and not count.is_float and self.least >= 1 << 31
-        short = (count.to(I64) if narrow else count) < self.least
+        least: Number = self.least
+        if isinstance(count, Value) and isinstance(least, Value):
+            least = least.to(count.type) if count.is_float else least
+        elif isinstance(count, Value) and not count.is_float and least >= 1 << 31:
+            count = count.to(I64)
+        short = count < least
         return {
             name: select(short, self._blank(name, bits), bits) for name, bits in results.items()
         }

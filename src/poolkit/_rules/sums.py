@@ -39,9 +39,11 @@ def count(site: Site, divisor: Divisor, type: Type) -> Value:
 
 def share(site: Site, divisor: Divisor, type: Type) -> Value:
     """About 1 / `count`, as a product of factors that neighbouring windows mostly share."""
-    factors = [w.count(divisor) for w in site.windows] if isinstance(divisor, str) else [divisor]
-    fixed = math.prod([n for n in factors if not isinstance(n, Value)])
-    varying = [n for n in factors if isinstance(n, Value)]
+    if not isinstance(divisor, str):
+        return inverse(count(site, divisor, type))
+    # The factors must not depend on which sizes are compiled in, or the last bit would.
+    fixed = math.prod(w.count(divisor) for w in site.windows if w.counts_alike(divisor))
+    varying = [w.count(divisor) for w in site.windows if not w.counts_alike(divisor)]
     first, *rest = (inverse(site.builder.index(n).to(type)) for n in (fixed, *varying))
     return math.prod(rest, start=first)
 

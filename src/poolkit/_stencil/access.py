@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from poolkit._ir.values import Number, ceil_div, clamp, equal, maximum, minimum, select
-from poolkit._problem.axis import Axis, Size, Windows
+from poolkit._problem.axis import Axis, Length, Size, Windows
 from poolkit._problem.borders import Extension
 from poolkit._problem.memo import cached_property
 
@@ -29,7 +29,7 @@ class Pooled:
     rank: int
     all_real: bool
     none_empty: bool
-    early_taps: int
+    early_taps: Length
     skipped: Size = _NONE
 
     @staticmethod
@@ -69,12 +69,19 @@ class Window:
         axis = self.pooled.axis
         return axis.taps(self.index) if self.pooled.all_real else self._taps_below(axis.size)
 
+    def counts_alike(self, taps: str) -> bool:
+        """Whether all windows of the axis are known to have the same `count`."""
+        windows = self.pooled.axis.regular
+        if not windows:
+            return self.pooled.axis.is_global
+        return taps == "window" or (self.pooled.all_real and (taps == "real" or windows.after >= 0))
+
     def count(self, taps: str) -> Number:
         """How many of its taps are "real", are real or "padded", or are in the "window" at all."""
         windows = self.pooled.axis.regular
         if not windows or taps == "real":
             return self.real_end - self.first_real
-        if taps == "window" or (self.pooled.all_real and windows.after >= 0):
+        if self.counts_alike(taps):
             return windows.window
         return self._taps_below(windows.size + windows.after)
 

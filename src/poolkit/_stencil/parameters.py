@@ -2,27 +2,31 @@
 
 A kernel is a tree of frozen dataclasses. Its floats and `Dynamic`s are always arguments. Its
 `Size`, `Bytes` and `Flag` fields are constants in a specialised kernel and arguments in a generic
-one, unless they are `Static`. Everything else is a constant. One `emit` therefore writes both
-kernels.
+one, unless they are `Static`. In a generic kernel for any window, its `Length` and `Padding` fields
+are arguments too. Everything else is a constant. One `emit` therefore writes all three kernels.
 """
 
 import dataclasses
+import functools
 import struct
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from poolkit._ir.values import F64, I32, I64, U32, Value
-from poolkit._problem.axis import Size
+from poolkit._problem.axis import Length, Padding, Size
 
 Sizes = Annotated[tuple[Any, ...], "size"]
+Lengths = Annotated[tuple[int, ...], "length"]
 Bytes = Annotated[Any, "bytes"]
 Strides = Annotated[tuple[Any, ...], "bytes"]
 
 Flag = Annotated[Any, "flag"]
 Tree = TypeVar("Tree")
 
-_MARKED: list[Any] = [Size, Sizes, Bytes, Strides, Flag]
+_MARKED: list[Any] = [Size, Sizes, Bytes, Strides, Flag, Length, Lengths, Padding]
 _KINDS = {marked: marked.__metadata__[0] for marked in _MARKED}
+# Shorter ones, such as a stride of 1 or no padding, make for simpler code.
+_ARGUMENT_RANGES = {"length": range(2, 1 << 30), "padding": range(1, 1 << 30)}
 
 
 class Dynamic(int):
@@ -40,6 +44,11 @@ class Slot(NamedTuple):
     kind: str
 
 
+@functools.cache
+def _field_kinds(node_type: Any) -> list[tuple[str, str | None]]:
+    return [(field.name, _KINDS.get(field.type)) for field in dataclasses.fields(node_type)]
+
+
 def _rebuild(node: Any, leaf: Callable[[Any, str | None], Any], kind: str | None = None) -> Any:
     """A copy of a tree, with `leaf(value, kind of its field)` in the place of each value."""
     if type(node) is tuple:
@@ -47,12 +56,8 @@ def _rebuild(node: Any, leaf: Callable[[Any, str | None], Any], kind: str | None
     fields = getattr(node, "__dataclass_fields__", None)
     if fields is None or not node.__dataclass_params__.eq:
         return leaf(node, kind)
-    return type(node)(
-        **{
-            field.name: _rebuild(getattr(node, field.name), leaf, _KINDS.get(field.type))
-            for field in dataclasses.fields(node)
-        }
-    )
+    kinds = _field_kinds(node.__class__)
+    return type(node)(**{name: _rebuild(getattr(node, name), leaf, each) for name, each in kinds})
 
 
 def _reciprocal(size: int) -> tuple[int, int]:
@@ -61,7 +66,7 @@ def _reciprocal(size: int) -> tuple[int, int]:
     return -(-(1 << (31 + shift)) // max(size, 1)) % (1 << 32), shift
 
 
-def abstract(kernel: Tree, specialise: bool) -> tuple[Tree, bytes]:
+def abstract(kernel: Tree, specialise: bool, any_window: bool = False) -> tuple[Tree, bytes]:
     """The kernel with a `Slot` for each argument, and the arguments as 64-bit words."""
     words: list[bytes] = []
 
@@ -72,6 +77,10 @@ def abstract(kernel: Tree, specialise: bool) -> tuple[Tree, bytes]:
             kind = "size"
         elif specialise or kind is None or isinstance(number, Static):
             return number
+        elif kind in _ARGUMENT_RANGES:
+            if not any_window or number not in _ARGUMENT_RANGES[kind]:
+                return number
+            kind = "size"
         elif kind == "bytes" and abs(number) < 1 << 31:
             kind = "few bytes"  # which a GPU multiplies and adds in one instruction
         slot = Slot(len(words), kind)

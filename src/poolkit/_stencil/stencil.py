@@ -262,8 +262,13 @@ class Stencil:
         return None
 
     @property
-    def layer(self) -> object:
-        """What stays the same when only the input's size changes."""
-        axes = [dim.access.regular for dim in self.dims if dim.access]
-        windows = [(axis.window, axis.stride, axis.dilation) if axis else () for axis in axes]
-        return type(self.rule), self.operands, *windows
+    def loops_any_window(self) -> bool:
+        """Whether the same loops would find the sources of other windows and strides."""
+        accesses = [dim.access for dim in self.dims if dim.access]
+        return all(each.forward or each.axis.dilation == 1 for each in accesses)
+
+    @property
+    def window_sizes(self) -> object:
+        """The window, stride and dilation along each dimension that has them."""
+        axes = [each.axis.regular for dim in self.dims if (each := dim.access or dim.pooled)]
+        return tuple((axis.window, axis.stride, axis.dilation) if axis else () for axis in axes)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import Number, Type, Value, any_lane, ceil_div, compare, minimum, select
+from poolkit._problem.axis import Length
 from poolkit._rules.max_derivatives import MaxBackward
 from poolkit._stencil.access import TransposedTaps, Window
 from poolkit._stencil.sites import Index, Operands, Site, with_index
@@ -26,7 +27,7 @@ class ArgmaxRuns:
     """
 
     dim_index: int
-    length: int
+    length: Length
 
     @staticmethod
     def of(stencil: Stencil, overlap: int, windows: int) -> "ArgmaxRuns | str":

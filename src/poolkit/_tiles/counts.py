@@ -65,6 +65,11 @@ def shares_loop(dim: Dim) -> bool:
     return bool(dim.access and dim.access.shares_loop)
 
 
+def loops_any_window(stencil: Stencil, splits: Sequence[Split]) -> bool:
+    """Whether a tile's code would be the same for other windows and strides."""
+    return stencil.loops_any_window and all(split.walk == "looped" for split in splits)
+
+
 def has_regular_footprint(dim: Dim, split: Split) -> bool:
     """Whether consecutive tiles read ranges of sources that are equally long and spaced."""
     access = dim.access

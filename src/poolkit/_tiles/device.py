@@ -23,6 +23,10 @@ class Kernel(Protocol):
         """The bytes of its workspace that grow with the problem, and not with the threads."""
 
     @property
+    def takes_any_window(self) -> bool:
+        """Whether its code can be written without knowing its `Length` and `Padding` fields."""
+
+    @property
     def summary(self) -> str:
         """Its tile, lanes and grid, for `explain`."""
 

@@ -78,7 +78,8 @@ class Looped:
         bits = self.builder.index_type.bits
         if all(each.axis.regular for each in self.pooled.values()):
             most = math.prod(each.axis.window for each in self.pooled.values())
-            bits = next(n for n in (8, 16, 32, 64) if most < 1 << n)
+            if not isinstance(most, Value):
+                bits = next(n for n in (8, 16, 32, 64) if most < 1 << n)
         return Type("uint", max(bits, self.type.bits), self.type.lanes)
 
     def store(self) -> None:

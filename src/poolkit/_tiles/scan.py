@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import Number, Value, ceil_div, clamp, maximum, minimum
+from poolkit._problem.axis import Length
 from poolkit._stencil.sites import Index, Operands, Site, with_index
 from poolkit._stencil.stencil import Stencil
 
@@ -25,8 +26,8 @@ class Scan:
 
     dim_index: int
     spacing: int
-    shift: int
-    length: int
+    shift: Length
+    length: Length
 
     @staticmethod
     def of(stencil: Stencil, overlap: int) -> "Scan | str":

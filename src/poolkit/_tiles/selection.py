@@ -74,6 +74,11 @@ class Selection:
         return best
 
     @property
+    def loops(self) -> bool:
+        """Whether its code is the same for windows of any size."""
+        return not (self.ranks or self.sorts)
+
+    @property
     def method(self) -> str:
         return "shared network" if self.ranks else "sorted" if self.sorts else "looped"
 

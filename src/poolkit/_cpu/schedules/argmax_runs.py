@@ -33,6 +33,10 @@ class ArgmaxRunsKernel(CpuKernel):
         return stencil.grid({last: strips, self.runs.dim_index: self.runs.segments(stencil)})
 
     @property
+    def takes_any_window(self) -> bool:
+        return self.stencil.loops_any_window
+
+    @property
     def summary(self) -> str:
         tile = [1 for _ in self.stencil.dims]
         tile[-1] = self.lanes

@@ -5,11 +5,12 @@ level below, and an output combines a few of those. The cost grows with the wind
 """
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from poolkit._cpu import costs
 from poolkit._cpu.kernel import LINE, CpuKernel, loop_nest
-from poolkit._ir.builder import State
+from poolkit._ir.builder import Builder, State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, ceil_div, clamp, maximum, minimum
@@ -32,21 +33,30 @@ _SEGMENT = 1024
 
 @dataclass(frozen=True)
 class Doubling(CpuKernel):
-    """A kernel whose grid divides each row into segments of `vectors` vectors."""
+    """A kernel whose grid divides each row into segments of `vectors` vectors.
+
+    Its levels go up to `top`. The shuffles need its `stride`, even in a kernel for any window.
+    """
 
     row: Row
     vectors: Size
+    top: int
+    stride: int
 
     @property
     def _axis(self) -> Windows:
         access = self.stencil.dims[self.row.dim_index].access
         assert access
-        return access.windows
+        return replace(access.windows, stride=self.stride)
 
     @property
     def grid(self) -> list[Number]:
         outer = [dim.targets for dim in self.stencil.dims[: self.row.dim_index]]
         return [*outer, ceil_div(self._axis.out, self.vectors * self.row.cells)]
+
+    @property
+    def takes_any_window(self) -> bool:
+        return True
 
     @property
     def summary(self) -> str:
@@ -55,22 +65,35 @@ class Doubling(CpuKernel):
         tile[self.row.dim_index] = self.vectors * self.row.cells
         return self._summarise(tile, self.row.lanes)
 
-    @property
-    def _pieces(self) -> list[tuple[int, int]]:
-        """The (first tap, level) of each table entry that makes up a window, in order."""
-        window, pieces, tap = self._axis.window, list[tuple[int, int]](), 0
-        while tap < window:
-            level = ((window - tap).bit_length() - 1) // 2
-            if pieces and self.stencil.rule.idempotent:
-                level = pieces[0][1]
-                tap = min(tap, window - _RADIX**level)
-            pieces.append((tap, level))
-            tap += _RADIX**level
-        return pieces
+    def _entries(self, level: int) -> Number:
+        """How many of a level's entries an output takes: a digit of the window's length."""
+        window = self._axis.window
+        if self.stencil.rule.idempotent:  # the top level's entries may overlap
+            return ceil_div(window, _RADIX**level) if level == self.top else 0
+        return window // _RADIX**level % _RADIX
 
-    def _buffer(self, level: int) -> int:
+    def _buffer(self, level: int) -> Number:
         """A level's buffer. A level overwrites the one below, unless outputs need that."""
-        return len({kept for _, kept in self._pieces if kept < level})
+        return sum(minimum(self._entries(below), 1) for below in range(level))
+
+    def _window(self, builder: Builder, entry: Callable[[Number, int], State]) -> State:
+        """The state of a window, from `entry(first tap, level)` for its entries in order."""
+        rule, window, state = self.stencil.rule, self._axis.window, entry(0, self.top)
+        for level in reversed(range(self.top + 1)):
+            taps, skipped = _RADIX**level, int(level == self.top)
+            first = window // (_RADIX * taps) * (_RADIX * taps)
+
+            def add(number: Number, state: State, at: Number = first, level: int = level) -> State:
+                tap = minimum(at + number * _RADIX**level, window - _RADIX**level)
+                return rule.combine(state, entry(tap, level))
+
+            entries = self._entries(level)
+            if isinstance(entries, Value):
+                state = builder.fold(skipped, entries, state, add)
+            else:
+                for number in range(skipped, entries):
+                    state = add(number, state)
+        return state
 
     @property
     def _buffer_cells(self) -> Number:
@@ -82,7 +105,7 @@ class Doubling(CpuKernel):
     @property
     def thread_bytes(self) -> Number:
         cell = self.row.channels * self.stencil.rule.state_bytes
-        return (self._buffer(self._pieces[0][1]) + 1) * self._buffer_cells * cell
+        return (self._buffer(self.top) + 1) * self._buffer_cells * cell
 
     @property
     def cost(self) -> int:
@@ -108,15 +131,10 @@ class Doubling(CpuKernel):
             for pointer, value in zip(fields(level, cell), state, strict=True):
                 pointer.store(value.broadcast(row.lanes))
 
-        def combined(pieces: list[tuple[int, int]], cell: Value, step: int = 1) -> State:
-            states = []
-            for tap, level in pieces:
-                pairs = zip(fields(level, cell + tap * axis.dilation), rule.state, strict=True)
-                loaded = [pointer.load(type.times(row.lanes * step)) for pointer, type in pairs]
-                states.append(
-                    rule.offset_index(tuple(row.every(v, step, 0) for v in loaded), tap * weight)
-                )
-            return functools.reduce(rule.combine, states)
+        def entry(cell: Value, step: int, tap: Number, level: int) -> State:
+            pairs = zip(fields(level, cell + tap * axis.dilation), rule.state, strict=True)
+            loaded = [pointer.load(type.times(row.lanes * step)) for pointer, type in pairs]
+            return rule.offset_index(tuple(row.every(v, step, 0) for v in loaded), tap * weight)
 
         def segment(at: list[Value]) -> None:
             def points(cell: Value) -> list[Index]:
@@ -146,23 +164,17 @@ class Doubling(CpuKernel):
 
             def output(done: Value) -> None:
                 operands.first = first + done
-                operands.finish(
-                    [
-                        (
-                            points(first + done),
-                            combined(self._pieces, done * axis.stride, axis.stride),
-                        )
-                    ]
-                )
+                entries = functools.partial(entry, done * axis.stride, axis.stride)
+                operands.finish([(points(first + done), self._window(builder, entries))])
 
             builder.loop(0, minimum(-start, length), pad, cells)
             builder.loop(clamp(axis.size - start, 0, length), length, pad, cells)
             builder.loop(maximum(start, 0), minimum(start + length, axis.size), read, cells)
-            for level in range(self._pieces[0][1]):
+            for level in range(self.top):
 
                 def build_level(cell: Value, level: int = level) -> None:
-                    below = [(n * _RADIX**level, level) for n in range(_RADIX)]
-                    store(level + 1, cell, combined(below, cell))
+                    below = [entry(cell, 1, n * _RADIX**level, level) for n in range(_RADIX)]
+                    store(level + 1, cell, functools.reduce(rule.combine, below))
                     if level == 0:
                         prefetch_next(cell)
 
@@ -192,4 +204,5 @@ def doubling(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if axis.span > _MAX_SPAN or axis.stride > _MAX_STRIDE:
         return "windows or strides are too long"
     segments = max(axis.out // max(_SEGMENT, 4 * axis.span), 1)
-    return Doubling(stencil, row, ceil_div(axis.out, segments * row.cells))
+    top = (axis.window.bit_length() - 1) // 2
+    return Doubling(stencil, row, ceil_div(axis.out, segments * row.cells), top, axis.stride)

@@ -12,6 +12,7 @@ from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import U8, U16, Number, Type, Value, ceil_div, clamp, minimum, select
 from poolkit._rules.order import Quantile
+from poolkit._stencil.parameters import Lengths
 from poolkit._stencil.sites import Operands
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.elements import Looped
@@ -43,7 +44,7 @@ class _Counted(Looped):
 class Histograms(CpuKernel):
     """A kernel that starts afresh for each `block` of outputs, in rows and columns."""
 
-    block: tuple[int, int]
+    block: Lengths
 
     @property
     def _blocks(self) -> dict[int, int]:
@@ -53,6 +54,10 @@ class Histograms(CpuKernel):
     def grid(self) -> list[Number]:
         dims = enumerate(self.stencil.dims)
         return [ceil_div(each.targets, self._blocks.get(dim, 1)) for dim, each in dims]
+
+    @property
+    def takes_any_window(self) -> bool:
+        return True
 
     @property
     def summary(self) -> str:

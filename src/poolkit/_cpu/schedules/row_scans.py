@@ -65,6 +65,10 @@ class RowScans(CpuKernel):
         return self.stencil.grid({len(dims) - 1: ceil_div(dims[-1].targets, self._length)})
 
     @property
+    def takes_any_window(self) -> bool:
+        return True
+
+    @property
     def summary(self) -> str:
         return self._summarise([*[1] * (len(self.stencil.dims) - 1), self._length], self.lanes)
 

@@ -42,6 +42,10 @@ class Scans(CpuKernel):
         return stencil.grid({last: strips, self.scan.dim_index: self.scan.blocks(stencil)})
 
     @property
+    def takes_any_window(self) -> bool:
+        return True
+
+    @property
     def summary(self) -> str:
         tile = [1 for _ in self.stencil.dims]
         tile[-1] = self.strip.width(self.stencil.dims[-1])

@@ -53,6 +53,8 @@ class Scatter:
     planes: int
     channels: int
 
+    takes_any_window = True
+
     @property
     def summary(self) -> str:
         tile = [1 for _ in self.stencil.dims]

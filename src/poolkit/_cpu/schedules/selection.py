@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from poolkit._cpu.kernel import CpuKernel, loop_nest
 from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, ceil_div, maximum, minimum, select, shuffle
-from poolkit._problem.axis import Size, Windows
+from poolkit._problem.axis import Padding, Size, Windows
 from poolkit._rules.order import WholeWindow
 from poolkit._stencil.access import Pooled, Taps
 from poolkit._stencil.frame import Frame
@@ -24,13 +24,17 @@ _FEW_CHANNELS = 16
 class _Vectors(Operands):
     """Each lane is the next target along the last dimension, whose taps are a stride further."""
 
+    def __init__(self, frame: Frame, stencil: Stencil, lanes: int = 1, stride: int = 1) -> None:
+        super().__init__(frame, stencil, lanes)
+        self._stride = stride
+
     def load(self, name: str, at: Sequence[Index]) -> Value:
-        last, lanes, type = self.stencil.dims[-1], self.lanes, self.stencil.operand(name).type
+        lanes, type = self.lanes, self.stencil.operand(name).type
         pointer = self.locate(name, at, 1)
         step = self.stencil.strides(name)[-1]
         if lanes == 1 or (isinstance(step, int) and step == 0):
             return pointer.load(type)
-        stride = last.windows.stride if last.access else 1
+        stride = self._stride
         # The last vector moves back, so that nothing past the last lane's element is read.
         back = (lanes - 1) * (stride - 1)
         starts = [*range(0, (stride - 1) * lanes, lanes), back]
@@ -49,18 +53,24 @@ class Selecting(CpuKernel):
     """Along the last dimension, vectors take the `inner` targets from `first` on.
 
     The others have padding in their windows there, and go one at a time if there are `edges`.
+    The windows of a vector's lanes lie `stride` apart.
     """
 
     selection: Selection
     lanes: int
-    first: int
+    first: Padding
     inner: Size
     edges: bool
+    stride: int = 1
 
     @property
     def grid(self) -> list[Number]:
         *outer, last = self.selection.grid(self.stencil)
         return [*outer, ceil_div(self.inner, self.lanes) + (last - self.inner)]
+
+    @property
+    def takes_any_window(self) -> bool:
+        return self.selection.loops
 
     @property
     def summary(self) -> str:
@@ -73,7 +83,7 @@ class Selecting(CpuKernel):
         return max(self.stencil.traffic, 4 * operations)
 
     def prepare(self, frame: Frame) -> Operands:
-        return _Vectors(frame, self.stencil, self.lanes)
+        return _Vectors(frame, self.stencil, self.lanes, self.stride)
 
     def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         builder, (start, stop) = operands.frame.builder, ranges[-1]
@@ -141,4 +151,5 @@ def selection(stencil: Stencil, isa: Target) -> CpuKernel:
     lanes = min(
         vectors * isa.vector_bytes // (rule.type(2).bits // 8), power_of_two_up_to(len(inner))
     )
-    return Selecting(stencil, tile, lanes, inner.start, len(inner), len(inner) < last.targets)
+    edges, stride = len(inner) < last.targets, last.windows.stride if last.access else 1
+    return Selecting(stencil, tile, lanes, inner.start, len(inner), edges, stride)

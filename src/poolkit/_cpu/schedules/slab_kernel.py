@@ -27,6 +27,10 @@ class SlabPass(Protocol):
     def summary(self) -> str:
         """Its line in `explain`."""
 
+    @property
+    def takes_any_window(self) -> bool:
+        """The same as a kernel's."""
+
     def run(self, frame: Frame) -> None:
         """Emit all of its work on one slab."""
 
@@ -42,6 +46,10 @@ class StencilPass:
     def of(stencil: Stencil, isa: Target) -> "StencilPass":
         name, kernel, _ = first_fit(schedules.INNER_SCHEDULES, stencil, isa)
         return StencilPass(name, kernel)
+
+    @property
+    def takes_any_window(self) -> bool:
+        return self.kernel.takes_any_window
 
     @property
     def summary(self) -> str:
@@ -101,6 +109,10 @@ class Slabs(CpuKernel):
         lines = [f"slab {format_shape(slab)}, grid {format_shape(self.grid)}"]
         lines += [f"  {each.summary}" for each in self.passes]
         return "\n".join(lines)
+
+    @property
+    def takes_any_window(self) -> bool:
+        return all(each.takes_any_window for each in self.passes)
 
     @property
     def thread_bytes(self) -> Number:

@@ -33,6 +33,10 @@ class AlongTaps(CpuKernel):
         return tiles(self.stencil, self._splits)
 
     @property
+    def takes_any_window(self) -> bool:
+        return True
+
+    @property
     def summary(self) -> str:
         return self._summarise([split.count for split in self._splits], self.lanes)
 

@@ -7,7 +7,7 @@ from poolkit._cpu.kernel import CpuKernel, loop_nest
 from poolkit._ir.values import Number, Value
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.sites import Operands
-from poolkit._tiles.counts import count_ops, tiles
+from poolkit._tiles.counts import count_ops, loops_any_window, tiles
 from poolkit._tiles.splits import Split
 from poolkit._tiles.tile import Tile
 
@@ -27,6 +27,10 @@ class Tiled(CpuKernel):
     @property
     def grid(self) -> list[Number]:
         return tiles(self.stencil, self.splits)
+
+    @property
+    def takes_any_window(self) -> bool:
+        return loops_any_window(self.stencil, self.splits)
 
     @property
     def summary(self) -> str:

@@ -22,6 +22,7 @@ from poolkit._ir.values import (
     minimum,
     select,
 )
+from poolkit._problem.axis import Length
 from poolkit._rules.order import Ranking
 from poolkit._stencil.sites import Operands
 from poolkit._stencil.stencil import Stencil
@@ -119,7 +120,8 @@ class Tournaments(CpuKernel):
     """A kernel that slides along `dim_index`, and starts afresh every `segment` outputs."""
 
     dim_index: int
-    segment: int
+    segment: Length
+    leaves: int
 
     @property
     def grid(self) -> list[Number]:
@@ -127,17 +129,17 @@ class Tournaments(CpuKernel):
         return self.stencil.grid({self.dim_index: ceil_div(targets, self.segment)})
 
     @property
+    def takes_any_window(self) -> bool:
+        return True
+
+    @property
     def summary(self) -> str:
         dims = range(len(self.stencil.dims))
         return self._summarise([self.segment if dim == self.dim_index else 1 for dim in dims], 1)
 
     @property
-    def _leaves(self) -> int:
-        return 1 << (self.stencil.dims[self.dim_index].windows.window - 1).bit_length()
-
-    @property
     def thread_bytes(self) -> Number:
-        return 4 * self._leaves * _word_bits(8 * self.stencil.sources[0].size) // 8
+        return 4 * self.leaves * _word_bits(8 * self.stencil.sources[0].size) // 8
 
     @property
     def cost(self) -> int:
@@ -146,7 +148,7 @@ class Tournaments(CpuKernel):
 
     def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         memory = self.thread_workspace(operands.frame, thread)
-        trees = _Trees(memory, self._leaves, 8 * self.stencil.sources[0].size)
+        trees = _Trees(memory, self.leaves, 8 * self.stencil.sources[0].size)
         loop_nest(operands.frame.builder, ranges, lambda at: self._slide(operands, trees, at))
 
     def _slide(self, operands: Operands, trees: _Trees, at: list[Value]) -> None:
@@ -192,5 +194,6 @@ def tournaments(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return f"fewer than {_MIN_OVERLAP} undilated windows overlap"
     if axis.window > _LONGEST_WINDOW:
         return f"the window has more than {_LONGEST_WINDOW} taps"
-    kernel = Tournaments(stencil, dim, max(8 * axis.overlap, 4096))
+    leaves = 1 << (axis.window - 1).bit_length()
+    kernel = Tournaments(stencil, dim, max(8 * axis.overlap, 4096), leaves)
     return kernel if kernel.cost < selection(stencil, isa).cost else "`selection` is quicker"

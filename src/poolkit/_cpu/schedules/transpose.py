@@ -29,6 +29,8 @@ class Transpose:
     lanes: int
     inwards: bool
 
+    takes_any_window = True
+
     @property
     def summary(self) -> str:
         direction = "in" if self.inwards else "out"

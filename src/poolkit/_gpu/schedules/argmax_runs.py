@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 from poolkit._gpu.builder import WARP, PtxBuilder
+from poolkit._gpu.candidates import only_loops
 from poolkit._gpu.kernel import Chip, GpuKernel, describe_segments, dynamic_grid
 from poolkit._ir.values import Value, ceil_div, minimum, unravel
 from poolkit._stencil.frame import Frame
@@ -37,6 +38,10 @@ class ArgmaxRunsKernel(PerThreadKernel):
     @property
     def _is_innermost(self) -> bool:
         return self.runs.dim_index == len(self.stencil.dims) - 1
+
+    @property
+    def takes_any_window(self) -> bool:
+        return self.stencil.loops_any_window
 
     @property
     def tiling(self) -> str:
@@ -100,6 +105,8 @@ def argmax_runs(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     runs = ArgmaxRuns.of(stencil, _MIN_OVERLAP, windows=4)
     if isinstance(runs, str):
         return runs
+    if only_loops(stencil, chip):
+        return "the windows are too little work to be worth a kernel of their own"
     if kernel := _shared_kernel(stencil, runs.dim_index, chip):
         return kernel
     if stencil.volume <= MAX_UNROLLED:

@@ -52,6 +52,10 @@ class BlockReduceKernel(GpuKernel):
         return _FIELD_BYTES * len(self.stencil.rule.state)
 
     @property
+    def takes_any_window(self) -> bool:
+        return True
+
+    @property
     def tiling(self) -> str:
         tile = describe_tile([1] * len(self.stencil.dims), self.lanes)
         return f"{tile}, {self.window_threads} threads a window"

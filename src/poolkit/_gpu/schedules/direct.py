@@ -16,7 +16,7 @@ from poolkit._stencil.frame import Frame
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.sites import Operands
 from poolkit._stencil.stencil import Stencil
-from poolkit._tiles.counts import OpCounts, shares_loop, tiles
+from poolkit._tiles.counts import OpCounts, loops_any_window, shares_loop, tiles
 from poolkit._tiles.splits import Split
 from poolkit._tiles.tile import Tile
 
@@ -32,6 +32,10 @@ class DirectKernel(PerThreadKernel):
     @staticmethod
     def of(stencil: Stencil, splits: Splits) -> "DirectKernel":
         return DirectKernel(stencil, dynamic_grid(tiles(stencil, splits)), splits)
+
+    @property
+    def takes_any_window(self) -> bool:
+        return loops_any_window(self.stencil, self.splits)
 
     @property
     def tiling(self) -> str:

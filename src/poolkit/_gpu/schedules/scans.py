@@ -34,6 +34,10 @@ class ScanKernel(PerThreadKernel):
         return int(states * self.stencil.rule.state_bytes)
 
     @property
+    def takes_any_window(self) -> bool:
+        return True
+
+    @property
     def tiling(self) -> str:
         return describe_segments(self.stencil, self.scan.dim_index, self.scan.held(self.stencil))
 

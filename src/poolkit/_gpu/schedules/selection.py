@@ -19,6 +19,10 @@ class SelectionKernel(PerThreadKernel):
     selection: Selection
 
     @property
+    def takes_any_window(self) -> bool:
+        return self.selection.loops
+
+    @property
     def tiling(self) -> str:
         return f"{describe_tile(self.selection.outputs)}, {self.selection.method}"
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from poolkit._gpu import costs
 from poolkit._gpu.builder import CHUNK, WARP
-from poolkit._gpu.candidates import Splits, candidates
+from poolkit._gpu.candidates import Splits, candidates, only_loops
 from poolkit._gpu.kernel import Chip, GpuKernel
 from poolkit._ir.values import ceil_div
 from poolkit._stencil.rule import Operand
@@ -112,6 +112,8 @@ def prefers_direct(shared_cost: float, direct_cost: float, direct_lanes: int, ch
 
 
 def shared(stencil: Stencil, chip: Chip) -> GpuKernel | str:
+    if only_loops(stencil, chip):
+        return "the windows are too little work to be worth a kernel of their own"
     kernels = ranked(stencil, chip)
     if isinstance(kernels, str):
         return kernels
