@@ -9,7 +9,7 @@ from poolkit._native.host import NEON, SSE2, X86, baseline, for_system
 
 # Best first. Each names what it needs of the host.
 TARGETS = {
-    Target("avx512", X86, "x86-64-v4", "", 64, native_halves=("float16",)): (
+    Target("avx512", X86, "x86-64-v4", "", 64, native_halves=("float16",), predicates=True): (
         "avx512f avx512bw avx512cd avx512dq avx512vl"
     ),
     Target("avx2", X86, "x86-64-v3", "", 32, 16, native_halves=("float16",)): (

@@ -299,6 +299,8 @@ class Builder:
         return value
 
     def add_where(self, mask: Value, total: Value, term: Value) -> Value:
+        if self.target.predicates:
+            return select(mask, total + term, total)
         return total + select(mask, term, 0)
 
     def half_extreme(self, name: str, half: str, a: Value, b: Value) -> Value:

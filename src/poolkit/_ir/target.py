@@ -12,6 +12,7 @@ class Target:
     nan_extremes: one instruction gives a max or min that propagates NaN.
     half_extremes: the same for 16-bit floats, with comparisons.
     native_halves: the 16-bit floats, by name, that it converts to and from float32.
+    predicates: an instruction can leave the lanes outside a mask as they were, at no cost.
     windows: its functions follow Windows' calling convention, and touch each page of a large frame.
     """
 
@@ -25,5 +26,6 @@ class Target:
     nan_extremes: bool = False
     half_extremes: bool = False
     native_halves: tuple[str, ...] = ()
+    predicates: bool = False
     is_gpu: bool = False
     windows: bool = False

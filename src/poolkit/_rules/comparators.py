@@ -97,6 +97,8 @@ class FloatComparator(Comparator):
             return a.builder.intrinsic("maximum" if self.largest else "minimum", a, b)
         if target.is_gpu or a.lanes == 1:
             return select(is_nan(a), a, super().best(a, b))
+        if target.predicates:  # the max itself then leaves a NaN in `a` alone
+            return select(equal(a, a), super().best(a, b), a)
         # x86's max gives b when either is NaN, and all ones is a NaN: cheaper than a blend.
         word = Type("int", a.type.bits)
         return (super().best(a, b).bitcast(word) | is_nan(a).spread(word)).bitcast(a.type)
