@@ -44,7 +44,7 @@ def _in_passes(stencil: Stencil, device: Device, scratch: Scratch) -> list[Stenc
     if not stencil.rule.associative or not accesses:
         return [stencil]
     if len(accesses) > 1 and device.goes_by_axis(stencil):
-        passes = by_axis(stencil, scratch, borrows=True)
+        passes = [each.canonicalised() for each in by_axis(stencil, scratch, borrows=True)]
     else:
         longest = max(accesses, key=lambda dim: accesses[dim].length)
         whole = all(access.forward and access.parts == 1 for access in accesses.values())

@@ -13,13 +13,13 @@ from poolkit._stencil.access import Access, Pooled, Taps, TransposedTaps
 from poolkit._stencil.parameters import Static
 from poolkit._stencil.passes import Scratch, by_axis
 from poolkit._stencil.rule import Rule
-from poolkit._stencil.stencil import SCRATCH, BufferRef, Dim, Stencil
+from poolkit._stencil.stencil import SCRATCH, WORKSPACE, BufferRef, Dim, Stencil
 from poolkit._tiles.device import Device
 
 from . import borders
 from .pipeline import Pipeline
 from .slices import slicings
-from .step import Step
+from .step import ChainStep, Step
 
 # A forward pass may always have this much scratch, and else one state for each input element.
 SMALL_SCRATCH = 1 << 20
@@ -107,12 +107,12 @@ class Program:
             dim: (None, Pooled.of(Windows(shape[dim], shape[dim], 1), rank))
             for rank, dim in enumerate(counted)
         }
-        self._add(self._stencil(rule, shape, shape, axes, buffers))
+        self._add(self._loop_nest(rule, shape, shape, axes, buffers))
 
     def map_outputs(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass over the problem's outputs alone, whose rule knows each one's window."""
         axes = {dim: (None, pooled) for dim, pooled in _pooled(problem, rule).items()}
-        self._add(self._stencil(rule, problem.out_shape, problem.out_shape, axes, buffers))
+        self._add(self._loop_nest(rule, problem.out_shape, problem.out_shape, axes, buffers))
 
     def forward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
         """Add a pass from the problem's inputs to its outputs."""
@@ -121,7 +121,7 @@ class Program:
             borders.forward(self, rule, problem, buffers)
             return
         axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}
-        stencil = self._stencil(rule, problem.shape, problem.out_shape, axes, buffers)
+        stencil = self._loop_nest(rule, problem.shape, problem.out_shape, axes, buffers)
         states = math.prod(problem.shape) * rule.state_bytes
         self._add(stencil, max(states + Scratch.slack(rule), SMALL_SCRATCH))
 
@@ -135,7 +135,7 @@ class Program:
             dim: (_backward_access(entry, rule), entry)
             for dim, entry in _pooled(problem, rule).items()
         }
-        self._add(self._stencil(rule, problem.out_shape, problem.shape, axes, buffers))
+        self._add(self._loop_nest(rule, problem.out_shape, problem.shape, axes, buffers))
 
     def along(
         self,
@@ -148,7 +148,8 @@ class Program:
     ) -> None:
         """Add one pass between two shapes, which has those accesses along some dimensions."""
         axes = {dim: (access, access.pooled) for dim, access in accesses.items()}
-        self.steps.append(Step(self._stencil(rule, sources, targets, axes, buffers), self.device))
+        stencil = self._loop_nest(rule, sources, targets, axes, buffers).canonicalised()
+        self.steps.append(Step(stencil, self.device))
 
     def reduce(
         self, rule: Rule, shape: tuple[int, ...], kept: tuple[int, ...], /, **buffers: Buffer
@@ -169,9 +170,27 @@ class Program:
         for each in by_axis(stencil, self._temporaries) if len(stencil.windowed) > 1 else [stencil]:
             self._add(each)
 
+    def chain(self, add: Callable[["Program"], None]) -> bool:
+        """Add the passes that `add` makes as one kernel, and say whether a schedule took them.
+
+        Their temporaries then never leave the chip, so no other pass may use those. If no schedule
+        takes them, nothing is added.
+        """
+        recorder = _Recorder(self.device, self._align, self.order)
+        add(recorder)
+        if recorder.steps:
+            return False
+        for schedule in self.device.schedules:
+            if schedule.fit_chain:
+                kernel = schedule.fit_chain(recorder.passes, self.device.hardware)
+                if not isinstance(kernel, str):
+                    self.steps.append(ChainStep(schedule.name, kernel))
+                    return True
+        return False
+
     def _add(self, stencil: Stencil, allowed: float = math.inf) -> None:
         """Add a stencil, in the fewest slices whose passes need at most `allowed` bytes."""
-        start, device = self._temporaries.size, self.device
+        start, device, stencil = self._temporaries.size, self.device, stencil.canonicalised()
         for slices in slicings(stencil):
             pipeline = Pipeline.of(slices, device, start)
             if pipeline.fits(allowed):
@@ -184,16 +203,6 @@ class Program:
             )
         self.steps += pipeline.steps
         self.scratch = max(self.scratch, start + pipeline.scratch)
-
-    def _stencil(
-        self,
-        rule: Rule,
-        sources: tuple[int, ...],
-        targets: tuple[int, ...],
-        axes: Mapping[int, tuple[Access | None, Pooled]],
-        buffers: Buffers,
-    ) -> Stencil:
-        return self._loop_nest(rule, sources, targets, axes, buffers).canonicalised()
 
     def _loop_nest(
         self,
@@ -217,6 +226,28 @@ class Program:
         )
         refs = tuple(buffer.ref for buffer, _ in used)
         return Stencil(rule, dims, refs, math.gcd(self._align, *[ref.offset for ref in refs]))
+
+
+class _Recorder(Program):
+    """A program that only collects `passes`, with a loop for each of the arrays' dimensions.
+
+    Its temporaries lie in the slot `WORKSPACE`, and a schedule will find them a place.
+    """
+
+    def __init__(self, device: Device, align: int, order: Order) -> None:
+        super().__init__(device, align, order)
+        self.passes: list[Stencil] = []
+
+    def temporary(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        buffer = super().temporary(shape, dtype)
+        return buffer._replace(ref=replace(buffer.ref, slot=WORKSPACE))
+
+    def chain(self, add: Callable[[Program], None]) -> bool:
+        add(self)
+        return True
+
+    def _add(self, stencil: Stencil, allowed: float = math.inf) -> None:
+        self.passes.append(stencil)
 
 
 def _wrapped(rule: Rule, buffers: Buffers) -> tuple[Rule, Buffers]:

@@ -1,4 +1,4 @@
-"""One pass of a plan, with its kernel."""
+"""One pass of a plan, or one chain of passes, with its kernel."""
 
 import re
 import textwrap
@@ -44,3 +44,10 @@ class Step:
         targets = " x ".join(str(dim.targets) for dim in dims)
         head = f"{self.schedule} ({sources} -> {targets}), rule {self.rule_name}"
         return f"{head}\n{textwrap.indent(self.kernel.summary, '  ')}"
+
+
+class ChainStep(Step):
+    """Several passes that one schedule has taken into one kernel."""
+
+    def __init__(self, schedule: str, kernel: Kernel) -> None:
+        self.schedule, self.kernel, self.declined = schedule, kernel.finalised(), {}

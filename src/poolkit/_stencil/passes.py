@@ -41,7 +41,7 @@ class Scratch:
 
 
 def by_axis(stencil: Stencil, scratch: Scratch, borrows: bool = False) -> list[Stencil]:
-    """One pass for each windowed dimension.
+    """One pass for each windowed dimension, not yet canonicalised.
 
     If it `borrows`, states may wait in the memory of the stencil's results.
     """
@@ -99,8 +99,8 @@ def split_reduction(stencil: Stencil, dim: int, parts: int, scratch: Scratch) ->
         for type in stencil.rule.state
     ]
     return [
-        _partial_pass(stencil, first, None, states),
-        _partial_pass(stencil, second, states, None, ordered=False),
+        _partial_pass(stencil, first, None, states).canonicalised(),
+        _partial_pass(stencil, second, states, None, ordered=False).canonicalised(),
     ]
 
 
@@ -146,4 +146,4 @@ def _partial_pass(
         for dim, each in enumerate(dims)
     ]
     refs = tuple(operand.ref for operand in operands)
-    return Stencil(partial, tuple(strided), refs, stencil.align).canonicalised()
+    return Stencil(partial, tuple(strided), refs, stencil.align)

@@ -35,9 +35,13 @@ class Kernel(Protocol):
 
 
 class Schedule(NamedTuple):
-    """`fit` gives a kernel for a stencil on a device's `hardware`, or says why it declines."""
+    """`fit` gives a kernel for a stencil on a device's `hardware`, or says why it declines.
+
+    `fit_chain` does the same for several passes in a row, as `Program.chain` records them.
+    """
 
     fit: Callable[[Stencil, Any], Kernel | str]
+    fit_chain: Callable[[Sequence[Stencil], Any], Kernel | str] | None = None
 
     @property
     def name(self) -> str:

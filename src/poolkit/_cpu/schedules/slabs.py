@@ -40,7 +40,7 @@ _NARROW_VECTORS = 4
 
 def _passes(slab: Stencil, isa: Target, scratch: Scratch) -> list[StencilPass]:
     passes = by_axis(slab, scratch) if len(slab.windowed) > 1 else [slab]
-    return [StencilPass.of(each, isa) for each in passes]
+    return [StencilPass.of(each.canonicalised(), isa) for each in passes]
 
 
 def _overlaps_by(stencil: Stencil, overlap: int) -> bool:
