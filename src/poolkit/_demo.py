@@ -15,7 +15,7 @@ from ._arrays.base import Array
 from ._bench import chart, table
 from ._bench.check import difference
 from ._bench.devices import Harness, harness_for, to_numpy
-from ._bench.registry import CONTENDERS
+from ._bench.registry import entry_of
 from ._bench.rows import Row
 from ._pool import Pool
 
@@ -85,7 +85,7 @@ def _run(harness: Harness, job: _Job) -> tuple[list[Array], bool]:
         expected["training"] = _reference.backward(problem, values, expected["forward"])
     lines, right = [], True
     for front in job.fronts:
-        forward, training = CONTENDERS[front].enter(row, x)
+        forward, training, _ = entry_of(front, row, x)
         y = forward()
         results = [to_numpy(y)]
         if training and problem.dtype.is_float:
@@ -105,7 +105,7 @@ def _speed(harness: Harness, job: _Job, front: str, trains: bool) -> str:
     copies = _GPU_COPIES if harness.device == "cuda" else 1
     values = numpy.concatenate([job.values] * copies)
     row = replace(job.row, shape=values.shape)
-    call, training = CONTENDERS[front].enter(row, harness.place(values, row))
+    call, training, _ = entry_of(front, row, harness.place(values, row))
     if trains and training:
         call = functools.partial(training, call())
     call()

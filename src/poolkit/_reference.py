@@ -251,11 +251,11 @@ def _picks(problem: Problem, row: Array) -> list[tuple[int, Fraction]]:
     reduction, missing = problem.reduction, row != row
     if missing.any() and not reduction.skip_nan:
         return [(missing.argmax(), Fraction(1))]
-    columns = sorted(numpy.flatnonzero(~missing).tolist(), key=row.__getitem__)
+    columns = numpy.flatnonzero(~missing)[row[~missing].argsort(kind="stable")].tolist()
     if not columns:
         return []
     method: Any = reduction.method
-    rank = numpy.quantile(range(len(columns)), reduction.quantile, method=method)
+    rank = numpy.quantile(numpy.arange(len(columns)), reduction.quantile, method=method)
     lower, weight = divmod(Fraction(rank.item()), 1)
     return [(columns[lower + n], share) for n, share in enumerate([1 - weight, weight]) if share]
 

@@ -11,7 +11,7 @@ from poolkit._problem.dtypes import FLOAT64
 from poolkit._problem.memo import cached_property
 from poolkit._problem.problem import Problem
 
-from .devices import to_numpy
+from .devices import to_numpy, to_tensor
 
 _OUTPUTS = 3
 _LARGE_WINDOW = 1 << 16
@@ -57,12 +57,23 @@ class Corner:
         return _reference.backward(self._problem, self._x, self._dy, self._where)
 
     def fault(self, result: Array, gradient: bool) -> str | None:
-        """What is wrong with a y or a dx, if anything."""
+        """What is wrong with a y, a pair of y and indices, or a dx, if anything."""
+        if isinstance(result, tuple):
+            return self.fault(result[0], gradient) or self._fault_of_indices(result[1])
         shape = self._whole.shape if gradient else self._whole.out_shape
         if tuple(result.shape) != shape:
             return f"has shape {tuple(result.shape)}, not {shape}"
         part, expected = (self._inputs, self._dx) if gradient else (self._outputs, self._y)
         return difference(self._whole, to_numpy(result[part]), expected, gradient, "the reference")
+
+    def _fault_of_indices(self, indices: Array) -> str | None:
+        dims = self._whole.dims
+        sizes, whole_sizes = ([each.shape[d] for d in dims] for each in (self._x, self._whole))
+        places = numpy.unravel_index(_reference.indices(self._problem, self._x), sizes)
+        moved = [place + self._inputs[dim].start for place, dim in zip(places, dims, strict=True)]
+        expected = numpy.ravel_multi_index(tuple(moved), whole_sizes)
+        right = numpy.array_equal(to_numpy(indices[self._outputs]), expected)
+        return None if right else "has other indices than the reference"
 
 
 def _tail(axis: Axis) -> tuple[Axis, tuple[int, int, int]]:
@@ -81,11 +92,17 @@ def _tail(axis: Axis) -> tuple[Axis, tuple[int, int, int]]:
 def difference(
     problem: Problem, result: Array, expected: Array, gradient: bool, whose: str
 ) -> str | None:
-    """How far apart two NumPy arrays or two tensors are, if by more than rounding."""
+    """How far apart two results are, if by more than rounding. A GPU compares its own."""
+    if isinstance(result, tuple):
+        pairs = zip(result, expected, strict=True)
+        faults = [difference(problem, *pair, gradient, whose) for pair in pairs]
+        return next(filter(None, faults), None)
     if isinstance(result, numpy.ndarray):
         result, expected = result.astype(numpy.float64), to_numpy(expected)
-    elif not result.is_floating_point():
-        result, expected = result.float(), expected.float()
+    else:
+        result, expected = to_tensor(result), to_tensor(expected)
+        if not result.is_floating_point():
+            result, expected = result.double(), expected.double()
     with numpy.errstate(invalid="ignore"):
         agree = (result == expected) | ((result != result) & (expected != expected))
         errors = abs(result - expected)

@@ -14,6 +14,7 @@ from poolkit._problem.dtypes import DTYPES
 
 from . import chart, machine, overheads, registry, report, suites, table
 from .devices import harness_for, need
+from .everyday import draw
 from .rows import LAYOUTS, Row, layer_rows, parse_layer
 from .runner import PASSES, Runner
 
@@ -22,6 +23,7 @@ SUITES = (
     "images",
     "medians",
     "random",
+    "everyday",
     "masks",
     "kernelbench",
     "enabled",
@@ -34,6 +36,8 @@ _FIXED_SUITES = ("images", "medians", "masks")
 
 _ROWS_WORTH_PROCESSES = 20
 _MOST_JOBS = 12
+# The everyday suite has many rows, and peers that are a hundred times slower than the best.
+_EVERYDAY_BUDGET = 0.03
 
 
 def _words(choices: Sequence[str] | None) -> Callable[[str], list[str]]:
@@ -71,8 +75,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtypes", type=_words(list(DTYPES)), help="by default float32, and on a GPU a 16-bit one")
     add("--passes", type=_words(PASSES), help="forward, training, or both")
     add("--batch", type=_count, help="in place of each layer's own")
-    add("--seed", type=int, default=0, help="of the random suite")
-    add("--count", type=_count, default=20, help="layers in the random suite")
+    add("--seed", type=int, default=0, help="of the random and everyday suites")
+    add("--count", type=_count, help="random layers (20), or everyday rows (300)")
     parts = list(overheads.PARTS)
     add("--parts", type=_words(parts), help=f"of the overheads suite: {', '.join(parts)}")
     add(
@@ -89,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--descriptors", action="store_true", help="also time poolkit through poolkit.cudnn")
     add("--numpy", action="store_true", help="on a CPU, use NumPy arrays and never load PyTorch")
     add("--threads", type=_count, help="for every contender and the copy")
-    add("--rounds", type=_count, default=5, help="samples of each contender")
+    add("--rounds", type=_count, help="samples of each contender (5; everyday 3)")
     add("--jobs", type=_count, help="processes that compile ahead of the timing")
     add = parser.add_argument_group("output").add_argument
     add("--json", type=output_path, metavar="FILE", help="save the results")
@@ -118,15 +122,20 @@ def run(options: argparse.Namespace) -> int:
 
 def _rows(suite: str, options: argparse.Namespace) -> list[Row]:
     device, layouts, dtypes = options.device, list(LAYOUTS), ["float32"]
-    if suite in _FIXED_SUITES:
-        if options.batch or options.layouts or options.dtypes:
-            raise ValueError(f"the {suite} suite takes no --batch, --layouts or --dtypes")
+    if suite in (*_FIXED_SUITES, "everyday") and (
+        options.batch or options.layouts or options.dtypes
+    ):
+        raise ValueError(f"the {suite} suite takes no --batch, --layouts or --dtypes")
+    if suite == "everyday":
+        rows = draw.rows(device, options.seed, options.count or 300)
+        rows = [row for row in rows if row.only in (options.passes or PASSES)]
+    elif suite in _FIXED_SUITES:
         rows = getattr(suites, suite)(device)
     else:
         if suite == "kernelbench":
             layers, layouts = suites.kernelbench(), ["first"]
         elif suite == "random":
-            layers = suites.drawn(device, options.seed, options.count)
+            layers = suites.drawn(device, options.seed, options.count or 20)
             dtypes += ["float16"] * (device == "cuda")
         else:
             layers = [*map(parse_layer, options.layer or [])] or suites.workloads(device)
@@ -161,6 +170,7 @@ def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
         raise ValueError(f"--layer takes the place of a suite, but {options.suite} is named too")
     suite = "layer" if options.layer and options.suite == "workloads" else options.suite
     device = options.device
+    options.rounds = options.rounds or (3 if suite == "everyday" else 5)
     if suite in ("enabled", "fusion", "models"):
         need("torch", "torch", f"the {suite} suite")
         if options.numpy:
@@ -178,6 +188,8 @@ def _measure(options: argparse.Namespace) -> tuple[report.Report, bool]:
     names = ["poolkit", *["poolkit.cudnn"] * options.descriptors]
     names += registry.peers(asked, suite, device, tensors)
     harness = harness_for(device, options.rounds, tensors)
+    if suite == "everyday":
+        harness.budget = min(harness.budget, _EVERYDAY_BUDGET)
     if options.threads:
         harness.set_threads(options.threads)
     results = report.new(suite, device, machine.describe(gpus=device == "cuda"), names)

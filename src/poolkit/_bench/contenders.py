@@ -23,10 +23,19 @@ class Unsupported(Exception):
 
 
 class Entry(NamedTuple):
-    """`forward()` gives y. `training(dy)` runs both passes and gives dx."""
+    """`forward()` gives y. `training(dy)` runs both passes and gives dx.
+
+    judges: whether its results are exact enough, and break ties as ours do, to check ours by.
+    """
 
     forward: Call
     training: Callable[[Array], Array] | None = None
+    judges: bool = True
+
+    @classmethod
+    def of_unpooling(cls, unpool: Callable[[Array], Array]) -> "Entry":
+        """Unpooling y gives what a max's gradient would, so it is called and checked as one."""
+        return cls(lambda: None, unpool)
 
 
 def require(condition: object, lacking: str) -> None:
@@ -81,7 +90,7 @@ def torch_function(functional: Any, row: Row) -> Callable[[Array], Array]:
     return lambda x: function(x, *arguments)
 
 
-def _with_autograd(function: Callable[[Array], Array], x: Array) -> Entry:
+def with_autograd(function: Callable[[Array], Array], x: Array) -> Entry:
     import torch
 
     forward = functools.partial(function, x)
@@ -98,7 +107,7 @@ def ours(row: Row, x: Array) -> Entry:
     if not isinstance(x, numpy.ndarray) and x.is_floating_point():
         functional = importlib.import_module("poolkit.torch.functional")
         try:
-            return _with_autograd(torch_function(functional, row), x)
+            return with_autograd(torch_function(functional, row), x)
         except Unsupported:
             pass
     where = row.where(x)
@@ -116,7 +125,7 @@ def _pytorchs_own(row: Row, x: Array, switch: Callable[[], None]) -> Entry:
         switch()
         return function(x)
 
-    return _with_autograd(switched, x)
+    return with_autograd(switched, x)
 
 
 def _composed(row: Row, x: Array) -> Callable[[Array], Array]:
@@ -144,7 +153,7 @@ def eager(row: Row, x: Array) -> Entry:
 
     if row.enabled:
         return _pytorchs_own(row, x, poolkit.torch.disable)
-    return _with_autograd(_composed(row, x), x)
+    return with_autograd(_composed(row, x), x)
 
 
 def compiled(row: Row, x: Array) -> Entry:
@@ -153,7 +162,7 @@ def compiled(row: Row, x: Array) -> Entry:
     function = _composed(row, x)
     # Else Dynamo would count the rows as recompiles of one function, and give up after eight.
     torch.compiler.reset()
-    return _with_autograd(torch.compile(function, fullgraph=True, dynamic=False), x)
+    return with_autograd(torch.compile(function, fullgraph=True, dynamic=False), x)
 
 
 @functools.cache

@@ -34,11 +34,21 @@ def need(module: str, extra: str, purpose: str) -> Any:
     return importlib.import_module(module)
 
 
+def is_tensor(array: Array) -> bool:
+    """The benchmark's other arrays are NumPy's and CuPy's."""
+    return hasattr(array, "detach")
+
+
+def to_tensor(array: Array) -> Array:
+    """A tensor on the same memory. Its strides must not be negative."""
+    return array if is_tensor(array) else importlib.import_module("torch").from_dlpack(array)
+
+
 def to_numpy(array: Array) -> Array:
     """As float64, on the host."""
-    if isinstance(array, numpy.ndarray):
-        return array.astype(numpy.float64)
-    return array.detach().cpu().double().numpy()
+    if is_tensor(array):
+        return array.detach().cpu().double().numpy()
+    return (array if isinstance(array, numpy.ndarray) else array.get()).astype(numpy.float64)
 
 
 def _page_aligned(floats: int) -> Array:
@@ -51,7 +61,7 @@ class Harness:
 
     device: str
     torch: Any
-    _budget: float
+    budget: float
     """The seconds after which a slow contender sits out the remaining rounds."""
 
     def __init__(self, rounds: int) -> None:
@@ -59,6 +69,8 @@ class Harness:
 
     def input(self, row: Row) -> Array:
         """An x for the row, the same in every run."""
+        if row.view:
+            return row.view.of(self.input(row.base))
         dtype, shape = DTYPES[row.dtype], [row.shape[axis] for axis in row.order]
         if row.content == "photograph" and find_spec("skimage"):
             photograph = importlib.import_module("skimage.data").astronaut()
@@ -66,9 +78,8 @@ class Harness:
             more = [(0, max(n - m, 0)) for n, m in zip(shape, photograph.shape, strict=True)]
             values = numpy.pad(photograph, more, "symmetric")[: shape[0], : shape[1]]
         elif not dtype.is_float:
-            values = numpy.random.default_rng(0).integers(
-                0, int(min(dtype.largest, 4095)) + 1, shape, "i2"
-            )
+            most = min(int(dtype.largest), 7 if row.content == "labels" else 4095)
+            values = numpy.random.default_rng(0).integers(0, most + 1, shape, "i2")
         else:
             values = self._noise(shape)
             if row.content == "gaps":
@@ -86,7 +97,10 @@ class Harness:
             # A copy has PyTorch's own alignment, which is wider than NumPy's.
             dtype, copy = getattr(self.torch, row.dtype), self.device == "cpu"
             tensor = self.torch.as_tensor(values).to(dtype, copy=copy)
-            return tensor.contiguous().to(self.device).permute(row.inverse_order)
+            tensor = tensor.contiguous().to(self.device).permute(row.inverse_order)
+            if row.layout == "image" and row.only:  # CuPy's arrays can be flipped
+                return need("cupy", "cupy", "the everyday suite on a GPU").asarray(tensor)
+            return tensor
         if row.dtype == "bfloat16":
             need("ml_dtypes", "bench", "bfloat16 in NumPy arrays")
         array = numpy.ascontiguousarray(values, DTYPES[row.dtype].numpy)
@@ -98,7 +112,7 @@ class Harness:
         samplers = {name: self._samples(call) for name, call in calls.items()}
         for _ in range(self.rounds):
             for name, sampler in samplers.items():
-                if sum(samples[name]) < self._budget:
+                if sum(samples[name]) < self.budget:
                     samples[name].append(next(sampler))
         return {name: self._typical(seconds) for name, seconds in samples.items()}
 
@@ -144,7 +158,7 @@ class Harness:
 
 class Cpu(Harness):
     device = "cpu"
-    _budget = 0.5
+    budget = 0.5
     # Outlasts the 9 ms for which PyTorch's workers spin after the sample before.
     _SAMPLE_SECONDS = 0.025
     # Repeats in one call, so that handing the copies to Python's threads does not count.
@@ -169,7 +183,7 @@ class Cpu(Harness):
         return seconds, seconds.pop("copy") / repeats
 
     def _warm_up(self, call: Call) -> None:
-        end = time.perf_counter() + self._budget
+        end = time.perf_counter() + self.budget
         for _ in range(self._WARM_UP):
             call()
             if time.perf_counter() > end:
@@ -220,7 +234,7 @@ class Cpu(Harness):
 
 class Gpu(Harness):
     device = "cuda"
-    _budget = 0.02
+    budget = 0.02
     _SAMPLE_SECONDS = 0.002
     _MOST_LAUNCHES = 10
     _COPY_BYTES = 1 << 30
@@ -253,12 +267,12 @@ class Gpu(Harness):
     def _samples(self, call: Call) -> Iterator[float]:
         seconds, host, _ = self._queued(call, 1, 0.001)
         launches = max(1, min(int(self._SAMPLE_SECONDS / seconds), self._MOST_LAUNCHES))
-        if seconds > self._budget:
+        if seconds > self.budget:
             yield seconds
         while True:
             for patience in (1.5, 6):
                 # Bounded, since no sleep hides a contender that waits for the GPU.
-                sleep = min(patience * host * launches, self._budget)
+                sleep = min(patience * host * launches, self.budget)
                 seconds, host, hidden = self._queued(call, launches, sleep)
                 if hidden:
                     break

@@ -22,7 +22,7 @@ from poolkit._problem.jobs import Backward, Forward, Job
 
 from . import chains, contenders
 from .devices import Call, Harness, harness_for
-from .registry import CONTENDERS
+from .registry import entry_of
 from .report import Overhead
 from .rows import Row
 
@@ -38,7 +38,7 @@ def _entries(harness: Harness, row: Row, names: Sequence[str]) -> dict[str, cont
     x, entries = harness.input(row), {}
     for name in names:
         try:
-            entries[name] = CONTENDERS[name].enter(row, x)
+            entries[name] = entry_of(name, row, x)
         except contenders.Unsupported:
             continue
     return entries

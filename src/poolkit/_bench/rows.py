@@ -15,6 +15,8 @@ from poolkit._problem.kinds import KINDS
 from poolkit._problem.memo import cached_property
 from poolkit._problem.problem import Problem
 
+from .views import View
+
 LAYOUTS = ("first", "last")
 
 Layer = dict[str, Any]
@@ -29,9 +31,12 @@ _FLAGS = ("ceil_mode", "count_include_pad")
 class Row:
     """layout: where the channels of an (N, C, ...) shape lie, or "image" for a plain array.
 
-    content: "noise", "photograph", or "gaps" for noise of which a twentieth is NaN.
+    content: "noise", "photograph", "labels" from 0 to 7, or "gaps": a twentieth is NaN.
     enabled: poolkit runs under PyTorch's own operators, whose max also gives int64 indices.
     mask: the shape of `where`, if there is one.
+    view: how x is cut from a larger array, if it is.
+    unpools: what is timed is `max_unpool` with the pool's indices.
+    only: the one pass that an everyday row has.
     """
 
     name: str
@@ -42,6 +47,9 @@ class Row:
     content: str = "noise"
     enabled: bool = False
     mask: tuple[int, ...] | None = None
+    view: View | None = None
+    unpools: bool = False
+    only: str | None = None
 
     def __str__(self) -> str:
         return f"{self.name} {self.layout} {self.dtype}"
@@ -50,6 +58,13 @@ class Row:
     def problem(self) -> Problem:
         problem = self.pool._problem(self.shape, DTYPES[self.dtype])
         return replace(problem, reduction=replace(problem.reduction, masked=bool(self.mask)))
+
+    @property
+    def base(self) -> "Row":
+        """The row whose input this one's is a view of. Only its array has a meaning."""
+        if not self.view:
+            return self
+        return replace(self, shape=self.view.base_shape(self.shape), view=None)
 
     def where(self, x: Array) -> Array | None:
         """The mask, as an array of x's kind. It keeps three elements in four, and the first."""
@@ -74,7 +89,7 @@ class Row:
         """The bytes of the input and the outputs."""
         problem = self.problem
         x, y = math.prod(self.shape), math.prod(problem.out_shape)
-        index = 8 if self.enabled and self.pool.kind == "max" else 0
+        index = 8 * (self.pool.return_indices or (self.enabled and self.pool.kind == "max"))
         return x * problem.dtype.size + y * (problem.result.size + index)
 
 

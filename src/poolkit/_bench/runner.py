@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-import numpy
-
 import poolkit
 from poolkit._arrays.base import Array
 from poolkit._plan.plan import forget_shapes
@@ -18,7 +16,7 @@ from poolkit._plan.plan import forget_shapes
 from .check import Corner, difference
 from .contenders import Entry, Unsupported, require
 from .devices import Call, Harness, harness_for
-from .registry import CONTENDERS, is_ours
+from .registry import CONTENDERS, entry_of, is_ours
 from .report import Result
 from .rows import Row
 
@@ -47,8 +45,9 @@ class Runner:
 
     def _run(self, row: Row) -> Iterator[Result]:
         x, gradients = self._arrays(row)
-        corner = Corner(row.problem, x, gradients.get("training"), row.where(x))
-        enter = functools.cache(lambda name: CONTENDERS[name].enter(row, x))
+        dy = gradients.get("forward" if row.unpools else "training")
+        corner = Corner(row.problem, x, dy, row.where(x))
+        enter = functools.cache(lambda name: entry_of(name, row, x))
         for name_of_pass, dy in gradients.items():
             calls, unsupported, faults = {}, {}, {}
             unconfirmed: dict[str, Array] = {}
@@ -68,13 +67,13 @@ class Runner:
                     faults[name] = fault
                 elif is_ours(name):
                     unconfirmed[name] = answer
-                else:
+                elif enter(name).judges:
                     faults.update(self._confirm(row, unconfirmed, name, answer, dy is not None))
                 del answer
             unconfirmed.clear()
             # A peer that is wrong keeps its time, so that no fault of its can flatter poolkit.
             calls = {n: call for n, call in calls.items() if not (is_ours(n) and n in faults)}
-            copies = 1 if dy is None else 2
+            copies = 2 if name_of_pass == "training" else 1
             seconds, floor = self.harness.time_beside_copy(calls, row.bytes, copies)
             yield {
                 "name": row.name,
@@ -92,12 +91,12 @@ class Runner:
             }
 
     def _arrays(self, row: Row) -> tuple[Array, dict[str, Array | None]]:
-        """x, and each pass's dy."""
+        """x, and each pass's dy, or the y to unpool."""
         forget_shapes()  # each row stands for a program of its own
         trains = row.problem.dtype.is_float and row.problem.reduction.row.differentiable
         gradients = {
-            name: self.harness.gradient(row) if name == "training" else None
-            for name in self.passes
+            name: self.harness.gradient(row) if name == "training" or row.unpools else None
+            for name in ([row.only] if row.only else self.passes)
             if name == "forward" or trains
         }
         return self.harness.input(row), gradients
@@ -109,16 +108,13 @@ class Runner:
         faults = {}
         while ours:
             name, mine = ours.popitem()
-            theirs = (
-                answer if isinstance(mine, numpy.ndarray) else self.harness.torch.as_tensor(answer)
-            )
-            if fault := difference(row.problem, mine, theirs, gradient, peer):
+            if fault := difference(row.problem, mine, answer, gradient, peer):
                 faults[name] = fault
         return faults
 
     def precompile(self, rows: Sequence[Row], jobs: int) -> None:
-        """Fill poolkit's, the driver's and Inductor's caches from several processes."""
-        names = [name for name in self.names if is_ours(name) or name == "torch.compile"]
+        """Fill poolkit's, the driver's, CuPy's and Inductor's caches from several processes."""
+        names = [name for name in self.names if is_ours(name) or CONTENDERS[name].compiles]
         # The processes are the parallelism; Inductor would start a pool of its own in each.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         task = functools.partial(
@@ -135,7 +131,7 @@ def _compile(device: str, tensors: bool, names: list[str], passes: Sequence[str]
     x, gradients = Runner(harness, names, passes)._arrays(row)
     for name in names:
         with contextlib.suppress(Exception):
-            entry = CONTENDERS[name].enter(row, x)
+            entry = entry_of(name, row, x)
             for dy in gradients.values():
                 _call(entry, dy)()
     harness.wait()

@@ -8,6 +8,7 @@ from .report import BASELINE, BEST_PEER, Report, Result, by_pass, label, mean_ra
 
 _WORST = 4
 _MANY_WINDOWS = 25
+_CLIFF = 1.25
 
 
 def duration(seconds: float | None) -> str:
@@ -38,6 +39,8 @@ def text(report: Report) -> str:
     parts += [_rows(title, results, names) for title, results in passes.items()]
     parts += ["\n".join(_notes(report["results"])), _overheads(report), _models(report)]
     parts += [_summary(title, results, names) for title, results in passes.items()]
+    if report["suite"] == "everyday":
+        parts.append(_cliffs(report["results"]))
     return "\n\n".join(filter(None, parts))
 
 
@@ -114,6 +117,24 @@ def _summary(title: str, results: list[Result], names: list[str]) -> str:
                 listed = ", ".join(f"{row} {_figure(ratio)}" for ratio, row in found[:_WORST])
                 worst.append(f"{heading}: {listed}")
     return "\n".join([aligned(lines), *worst])
+
+
+def _cliffs(results: list[Result]) -> str:
+    """The rows on which a peer is clearly faster, worst first, and then their count."""
+    rivalled = [result for result in results if seconds(result, BEST_PEER)]
+    ranked = [(mean_ratio([result], "poolkit", BEST_PEER) or 0, result) for result in rivalled]
+    lines = [["row", "pass", "best peer", "time", "peer's time", "ratio"]]
+    for ratio, result in sorted(ranked, key=lambda pair: -pair[0]):
+        if ratio > _CLIFF:
+            ours, best = seconds(result, "poolkit"), seconds(result, BEST_PEER)
+            peer = next(name for name, time in result["seconds"].items() if time == best)
+            times = duration(ours), duration(best), _figure(ratio)
+            lines.append([label(result), result["pass"], peer, *times])
+    count = (
+        f"{len(lines) - 1} of {len(results)} rows are over {_CLIFF} times their best peer's time; "
+        f"{len(results) - len(rivalled)} had no peer."
+    )
+    return f"{aligned(lines, left=3)}\n{count}" if len(lines) > 1 else count
 
 
 def _overheads(report: Report) -> str:
