@@ -1,7 +1,7 @@
 """The passes of one job, and the scratch memory between them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -75,6 +75,9 @@ class Buffer(NamedTuple):
 
 Buffers = dict[str, Buffer]
 
+Bordered = Iterable[tuple[int, tuple[Access, Pooled]]]
+"""Dimensions whose border a pass resolves, each with its access and the axis that the rule sees."""
+
 
 class Program:
     """The passes of a job as its lowering adds them, and the bytes of `scratch` that they need.
@@ -114,18 +117,25 @@ class Program:
         axes = {dim: (None, pooled) for dim, pooled in _pooled(problem, rule).items()}
         self._add(self._loop_nest(rule, problem.out_shape, problem.out_shape, axes, buffers))
 
-    def forward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
+    def forward(
+        self, rule: Rule, problem: Problem, bordered: Bordered = (), /, **buffers: Buffer
+    ) -> None:
         """Add a pass from the problem's inputs to its outputs."""
         rule, buffers = _wrapped(rule, buffers)
         if problem.borders:
             borders.forward(self, rule, problem, buffers)
             return
-        axes = {dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()}
+        axes: dict[int, tuple[Access, Pooled]] = {
+            dim: (Taps(pooled), pooled) for dim, pooled in _pooled(problem, rule).items()
+        }
+        axes.update(bordered)
         stencil = self._loop_nest(rule, problem.shape, problem.out_shape, axes, buffers)
         states = math.prod(problem.shape) * rule.state_bytes
         self._add(stencil, max(states + Scratch.slack(rule), SMALL_SCRATCH))
 
-    def backward(self, rule: Rule, problem: Problem, **buffers: Buffer) -> None:
+    def backward(
+        self, rule: Rule, problem: Problem, bordered: Bordered = (), /, **buffers: Buffer
+    ) -> None:
         """Add a pass from the problem's outputs to its inputs."""
         rule, buffers = _wrapped(rule, buffers)
         if problem.borders:
@@ -135,6 +145,7 @@ class Program:
             dim: (_backward_access(entry, rule), entry)
             for dim, entry in _pooled(problem, rule).items()
         }
+        axes.update(bordered)
         self._add(self._loop_nest(rule, problem.out_shape, problem.shape, axes, buffers))
 
     def along(

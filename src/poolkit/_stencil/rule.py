@@ -136,6 +136,14 @@ class Rule:
         """Whether it asks its sites for their `windows`."""
         return False
 
+    @property
+    def pivot_taps(self) -> int:
+        """If it takes a `Site.pivot`, how many taps all the windows of a tile must share.
+
+        A state's first field is then its sources' deviation from that, or from 0 if there is none.
+        """
+        return 0
+
     def identity(self, builder: Builder) -> State:
         """The state of no sources."""
         return tuple(builder.constant(type, 0) for type in self.state)

@@ -71,7 +71,9 @@ class Site:
     kept: Value | None = None
     """How many elements a target's window has, if any but padding may have been left out."""
 
-    def __init__(self, operands: Operands, at: Sequence[Index]) -> None:
+    def __init__(self, operands: Operands, at: Sequence[Index], pivot: Value | None = None) -> None:
+        self.pivot = pivot
+        """The mean of some elements that all the tile's windows hold, for a rule that takes it."""
         self._operands, self._loaded = operands, dict[str, Value]()
         self.at, self.frame, self.builder = at, operands.frame, operands.frame.builder
         self._changes: dict[str, Callable[[Value], Value]] = {}

@@ -265,7 +265,8 @@ class Stencil:
     def loops_any_window(self) -> bool:
         """Whether the same loops would find the sources of other windows and strides."""
         accesses = [dim.access for dim in self.dims if dim.access]
-        return all(each.forward or each.axis.dilation == 1 for each in accesses)
+        alike = all(each.forward or each.axis.dilation == 1 for each in accesses)
+        return alike and not self.rule.pivot_taps
 
     @property
     def window_sizes(self) -> object:

@@ -60,6 +60,10 @@ class Wrapper(Rule):
     def needs_windows(self) -> bool:
         return self.rule.needs_windows
 
+    @property
+    def pivot_taps(self) -> int:
+        return self.rule.pivot_taps
+
     def identity(self, builder: Builder) -> State:
         return self.rule.identity(builder)
 

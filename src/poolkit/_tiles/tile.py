@@ -14,6 +14,7 @@ from poolkit._stencil.rule import Rule
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Dim, Stencil
 
+from .pivots import pivot_of
 from .walks import Slots, States, TileOps, Walk
 
 
@@ -27,11 +28,14 @@ class Tile:
         self._weights = [tap_weight(operands.stencil, dims[n]) for n in self._order]
         identity = self._rule.identity(operands.frame.builder)
         self._identity = tuple(value.broadcast(operands.lanes) for value in identity)
+        self._pivot = pivot_of(operands, walks)
 
     def run(self) -> None:
         """Emit the whole tile, with its stores."""
         for at, state in self.states():
-            self._operands.store(at, self._rule.finish(state, Site(self._operands, at)))
+            self._operands.store(
+                at, self._rule.finish(state, Site(self._operands, at, self._pivot))
+            )
 
     def states(self) -> Iterator[tuple[list[Index], State]]:
         """Yield each target with its final state, as early as possible to free registers."""
@@ -50,7 +54,7 @@ class Tile:
         return dict.fromkeys(itertools.product(*slots), self._identity)
 
     def _read(self, points: list[Index]) -> State:
-        return self._rule.read(Site(self._operands, self._in_memory_order(points)))
+        return self._rule.read(Site(self._operands, self._in_memory_order(points), self._pivot))
 
     def _reduce(self, outer: list[Index]) -> Iterator[tuple[Slots, State]]:
         """Emit an associative rule, one dimension at a time, inside the sources `outer`."""
