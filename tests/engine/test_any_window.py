@@ -5,29 +5,22 @@ from dataclasses import replace
 
 import numpy
 import pytest
+from engine.test_plans import plan_of
 from support.emulator import Emulator, emulator
 
 import poolkit
 from poolkit._cpu.device import Cpu, host
 from poolkit._gpu.kernel import Chip
 from poolkit._native.launches import Launch
-from poolkit._plan import Plan
 from poolkit._plan.plan import FIRST_WINDOWS, HOT_CALLS, forget_shapes
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.jobs import Backward, Forward
-from poolkit._problem.layout import dense
 from poolkit._stencil.parameters import abstract
 
 
 def card():
     """The emulator, with the sizes of an H200."""
     return replace(emulator(), chip=Chip(132, 227 << 10, 132 << 17))
-
-
-def plan_of(job, device):
-    specs = [*job.inputs, *job.outputs]
-    strides = [dense(spec.shape, range(len(spec.shape)), spec.dtype).strides for spec in specs]
-    return Plan(job, strides, device, 16)
 
 
 def problem_of(kind, shape, window, stride, padding, dtype="float32", **options):

@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 
 from poolkit._problem.memo import cached_property
-from poolkit._stencil.passes import Scratch, by_axis, split_reduction
-from poolkit._stencil.stencil import Stencil
+from poolkit._stencil.access import Access
+from poolkit._stencil.passes import Scratch, by_axis, in_stages, split_reduction, transposed_stages
+from poolkit._stencil.stencil import Dim, Stencil
+from poolkit._tiles.counts import unrolls
 from poolkit._tiles.device import Device
 
 from .step import Step
+
+# The windows that an input may gather from, on a CPU and on a GPU, where launches cost more.
+_MOST_GATHERED = 12, 64
+_MOST_SPREAD = 16
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,28 @@ class Pipeline:
         return left >= 0 and all(step.kernel.kept_states <= left for step in self.steps)
 
 
+def _stages(dim: Dim, device: Device) -> list[Access]:
+    """The stages of a gradient whose inputs would each gather many windows, or else none."""
+    axis = dim.regular
+    if not (axis and dim.access) or dim.access.forward or unrolls(dim):
+        return []
+    if min(axis.overlap, axis.out) <= _MOST_GATHERED[device.target.is_gpu]:
+        return []
+    stages = transposed_stages(axis)
+    # Spread out, windows that are mostly padding would outgrow both arrays.
+    spread = max(each.axis.size for each in stages)
+    return stages if spread <= _MOST_SPREAD * (axis.size + axis.out) else []
+
+
 def _in_passes(stencil: Stencil, device: Device, scratch: Scratch) -> list[Stencil]:
     accesses = {dim: each.access for dim, each in enumerate(stencil.dims) if each.access}
     if not stencil.rule.associative or not accesses:
         return [stencil]
-    if len(accesses) > 1 and device.goes_by_axis(stencil):
+    staged = {dim: stages for dim in accesses if (stages := _stages(stencil.dims[dim], device))}
+    if len(accesses) > 1 and (staged or device.goes_by_axis(stencil)):
         passes = [each.canonicalised() for each in by_axis(stencil, scratch, borrows=True)]
+    elif staged:
+        passes = in_stages(stencil, *staged.popitem(), scratch)
     else:
         longest = max(accesses, key=lambda dim: accesses[dim].length)
         whole = all(access.forward and access.parts == 1 for access in accesses.values())

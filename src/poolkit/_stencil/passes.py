@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from poolkit._problem.axis import Bins
+from poolkit._problem.axis import Bins, Windows
 from poolkit._problem.layout import dense_strides
 
-from .access import Pooled, Taps
+from .access import Access, Pooled, Taps, TransposedTaps
 from .partial import Partial
 from .rule import Operand, Rule
 from .stencil import SCRATCH, BufferRef, Dim, Stencil
@@ -102,6 +102,39 @@ def split_reduction(stencil: Stencil, dim: int, parts: int, scratch: Scratch) ->
         _partial_pass(stencil, first, None, states).canonicalised(),
         _partial_pass(stencil, second, states, None, ordered=False).canonicalised(),
     ]
+
+
+def transposed_stages(windows: Windows) -> list[Access]:
+    """Backward accesses that together are the windows' own, and of which only one overlaps.
+
+    The outputs are spread out to a stride of 1, where the gradient is a forward access. That works
+    on blocks of inputs which share all their windows, and a last stage repeats each block's result.
+    """
+    block = math.gcd(windows.window, windows.stride) if windows.dilation == 1 else 1
+    stride, (before, rest) = windows.stride // block, divmod(windows.before, block)
+    blocks, spread = -(-(windows.size + rest) // block), (windows.out - 1) * stride + 1
+    middle = Windows(blocks, spread, windows.window // block, 1, windows.dilation, before)
+    stages: list[Access] = [Taps(Pooled.of(middle.mirrored(), 0))]
+    if stride > 1:
+        stages.insert(0, TransposedTaps(Pooled.of(Windows(spread, windows.out, 1, stride), 0)))
+    if block > 1:
+        repeats = Windows(windows.size, blocks, block, block, before=rest)
+        stages.append(TransposedTaps(Pooled.of(repeats, 0)))
+    return stages
+
+
+def in_stages(stencil: Stencil, dim: int, stages: list[Access], scratch: Scratch) -> list[Stencil]:
+    """One pass for each of the accesses that together are the only one, along `dim`."""
+    loops = []
+    for access in stages:
+        dims, sizes = list(stencil.dims), (access.axis.size, access.axis.out)
+        sources, targets = sizes if access.forward else sizes[::-1]
+        dims[dim] = replace(dims[dim], sources=sources, targets=targets, access=access)
+        loops.append(dims)
+    shapes = [[each.targets for each in dims] for dims in loops[:-1]]
+    states = _ping_pong(stencil, shapes, scratch, borrows=False)
+    passes = zip(loops, [None, *states], [*states, None], strict=True)
+    return [_partial_pass(stencil, *each).canonicalised() for each in passes]
 
 
 def _pointwise_dims(stencil: Stencil, shape: list[int]) -> list[Dim]:

@@ -171,12 +171,15 @@ def power_of_two_up_to(limit: float) -> int:
     return 1 << (max(math.floor(limit), 1).bit_length() - 1)
 
 
-def long_run_declines(stencil: Stencil, length: int) -> str | None:
-    """Why lanes cannot lie along the taps of one window, at least `length` of them."""
+def long_run_declines(stencil: Stencil, length: int, overlap: float = 3) -> str | None:
+    """Why lanes cannot lie along the taps of one window, at least `length` of them.
+
+    At most `overlap` windows may share an element, since each reads it anew.
+    """
     dim = stencil.dims[-1]
     if not (dim.access and dim.access.forward and stencil.rule.associative):
         return "the innermost axis is not reduced"
-    if dim.length < length or dim.access.axis.dilation > 1 or dim.overlap > 3:
+    if dim.length < length or dim.access.axis.dilation > 1 or dim.overlap > overlap:
         return "windows are short, dilated or overlapping on the innermost axis"
     if dim.access.scattered:
         return "a window's taps are not one run of memory"

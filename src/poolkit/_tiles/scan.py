@@ -14,20 +14,23 @@ from poolkit._problem.axis import Length
 from poolkit._stencil.sites import Index, Operands, Site, with_index
 from poolkit._stencil.stencil import Stencil
 
-from .tile import tap_weight
+from .tile import merge_lanes, tap_weight
+from .vectors import fold_vectors
 
 
 @dataclass(frozen=True)
 class Scan:
     """The emitter for blocks of `length` outputs, `spacing` apart along dimension `dim_index`.
 
-    Each window of a block is the one before it, moved by `shift` taps.
+    Each window of a block is the one before it, moved by `shift` taps. With several `tap_lanes`,
+    vectors lie along the taps of one line, and their lanes are merged for each output.
     """
 
     dim_index: int
     spacing: int
     shift: Length
     length: Length
+    tap_lanes: int = 1
 
     @staticmethod
     def of(stencil: Stencil, overlap: int) -> "Scan | str":
@@ -78,8 +81,18 @@ class Scan:
             changed = [change(n, states[n * width : (n + 1) * width]) for n in range(len(lines))]
             return tuple(value for state in changed for value in state)
 
+        def add_vector(state: State, at: Index) -> State:
+            read = rule.read(Site(operands, [*lines[0][:-1], at]))
+            read = read if at.valid is True else rule.mask(read, at.valid)
+            return rule.combine(state, rule.offset_index(read, (at.coordinate - start) * weight))
+
         def fold_taps(first_tap: Number, taps: Number, states: State, down: bool) -> State:
             """Fold in `taps` taps, from `first_tap` down or up."""
+            if self.tap_lanes > 1:
+                lowest = start + (first_tap + 1 - taps if down else first_tap)
+                run = maximum(lowest, 0), minimum(lowest + taps, axis.size)
+                new = fold_vectors(builder, run, axis.size, self.tap_lanes, identity, add_vector)
+                return rule.combine(new, states) if down else rule.combine(states, new)
 
             def fold_tap(iteration: Value, states: State) -> State:
                 tap = first_tap - iteration if down else first_tap + iteration
@@ -118,7 +131,9 @@ class Scan:
         def prefix_scan(output: Value, states: State) -> State:
             def finish(line: int, state: State) -> State:
                 suffix = tuple(saved(output, line, n).load(v.type) for n, v in enumerate(identity))
-                whole = rule.offset_index(rule.combine(suffix, state), -(output * shift * weight))
+                whole = rule.combine(suffix, state)
+                whole = merge_lanes(rule, whole) if self.tap_lanes > 1 else whole
+                whole = rule.offset_index(whole, -(output * shift * weight))
                 target = first + output * self.spacing
                 at = with_index(lines[line], self.dim_index, target)
                 operands.store(at, rule.finish(whole, Site(operands, at)))

@@ -1,6 +1,6 @@
 """The schedule for long overlapping windows along any axis: van Herk/Gil-Werman scans."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from poolkit._cpu import costs
 from poolkit._cpu.kernel import LINE, CpuKernel, loop_nest
@@ -10,7 +10,7 @@ from poolkit._ir.values import Number, Value, ceil_div
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.sites import Index, Operands
 from poolkit._stencil.stencil import Stencil
-from poolkit._tiles.counts import MAX_UNROLLED, power_of_two_up_to
+from poolkit._tiles.counts import MAX_UNROLLED, power_of_two_up_to, unrolls
 from poolkit._tiles.scan import Scan
 from poolkit._tiles.splits import Split
 
@@ -18,7 +18,10 @@ from .row_scans import RowScans, scans_rows
 from .shifted import ShiftedOperands
 
 _MIN_OVERLAP = 10
+# Scans read each element twice, so they gain early on windows that would be loops.
+_MIN_LOOPED_OVERLAP = 4
 _MOST_ROW_LANES = 16
+_MIN_TAP_LANES = 4
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,15 @@ class Scans(CpuKernel):
         tile = [1 for _ in self.stencil.dims]
         tile[-1] = self.strip.width(self.stencil.dims[-1])
         tile[self.scan.dim_index] = self.scan.held(self.stencil)
-        return self._summarise(tile, self.strip.lanes)
+        return self._summarise(tile, self._lanes)
+
+    @property
+    def _lanes(self) -> int:
+        return self.strip.lanes * self.scan.tap_lanes
 
     @property
     def _field_bytes(self) -> list[int]:
-        return [type.size * self.strip.lanes for type in self.stencil.rule.state]
+        return [type.size * self._lanes for type in self.stencil.rule.state]
 
     @property
     def thread_bytes(self) -> Number:
@@ -66,8 +73,10 @@ class Scans(CpuKernel):
         return max(2 * self.stencil.traffic, 64 * self.stencil.targets // self.strip.lanes)
 
     def prepare(self, frame: Frame) -> Operands:
+        if self.scan.tap_lanes > 1:
+            return Operands(frame, self.stencil, self._lanes)
         next_strip = self.strip.width(self.stencil.dims[-1]) if self._has_strips else 0
-        return ShiftedOperands(frame, self.stencil, self.strip.lanes, next_strip)
+        return ShiftedOperands(frame, self.stencil, self._lanes, next_strip)
 
     def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         workspace, sizes = self.thread_workspace(operands.frame, thread), self._field_bytes
@@ -86,23 +95,40 @@ class Scans(CpuKernel):
         loop_nest(operands.frame.builder, ranges, block)
 
 
+def _tap_lanes(stencil: Stencil, isa: Target) -> int:
+    """The lanes of vectors along the innermost axis, if its stride is long enough to hold them."""
+    inner = stencil.dims[-1]
+    axis = inner.regular
+    if not axis or axis.dilation > 1 or stencil.why_not_contiguous(stencil.sources):
+        return 1
+    lanes, run = costs.native_lanes(stencil, isa), min(axis.stride, inner.sources)
+    # Two accumulators hide the latency of a chain of dependent operations.
+    lanes = 2 * lanes if run >= 8 * lanes else min(lanes, power_of_two_up_to(run))
+    return lanes if lanes >= _MIN_TAP_LANES else 1
+
+
 def scans(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if scans_rows(stencil):
         return RowScans(stencil, min(costs.native_lanes(stencil, isa), _MOST_ROW_LANES))
     inner = stencil.dims[-1]
+    loops = not any(unrolls(stencil.dims[dim]) for dim in stencil.windowed)
     vectors = (
         not inner.access
-        and inner.targets > 4
+        and inner.targets > (1 if loops else 4)
         and not stencil.why_not_contiguous(stencil.operands, repeats=True)
     )
-    # Without vectors, only a window that no other schedule unrolls is worth it.
-    scan = Scan.of(stencil, _MIN_OVERLAP if vectors else MAX_UNROLLED)
+    tap_lanes = _tap_lanes(stencil, isa)
+    if loops and (vectors or tap_lanes > 1):
+        overlap = _MIN_LOOPED_OVERLAP
+    else:  # without vectors, only a window that no other schedule unrolls is worth it
+        overlap = _MIN_OVERLAP if vectors else MAX_UNROLLED
+    scan = Scan.of(stencil, overlap)
     if isinstance(scan, str):
         return scan
     if vectors and costs.is_short_line(stencil):
         return "one tile takes a whole line"
     if not vectors:
-        return Scans(stencil, scan, Split())
+        return Scans(stencil, replace(scan, tap_lanes=tap_lanes), Split())
     lanes = min(costs.native_lanes(stencil, isa), power_of_two_up_to(inner.targets))
     count = costs.vectors_per_loop(stencil, isa, lanes, ceil_div(inner.targets, lanes))
     return Scans(stencil, scan, Split(count=count, lanes=lanes))

@@ -3,6 +3,7 @@
 Each lane reduces every `lanes`-th tap, and a horizontal reduction joins the lanes at the end.
 """
 
+import math
 from dataclasses import dataclass
 
 from poolkit._cpu import costs
@@ -55,10 +56,11 @@ class AlongTaps(CpuKernel):
 
 
 def taps(stencil: Stencil, isa: Target) -> CpuKernel | str:
-    if reason := long_run_declines(stencil, 4):
-        return reason
     dim = stencil.dims[-1]
-    if dim.access and unrolls(dim) and dim.access.step <= 8 and dim.targets >= 4:
+    suits_rows = dim.access and unrolls(dim) and dim.access.step <= 8
+    if reason := long_run_declines(stencil, 4, 3 if suits_rows else math.inf):
+        return reason
+    if suits_rows and dim.targets >= 4:
         return "there are enough short windows to fill the lanes"
     lanes = costs.native_lanes(stencil, isa)
     # Four accumulators hide the latency of a long chain of dependent operations.

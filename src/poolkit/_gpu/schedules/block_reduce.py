@@ -1,4 +1,4 @@
-"""The schedule for long contiguous windows that barely overlap, as in global pooling.
+"""The schedule for long contiguous windows that lie far apart, as in global pooling.
 
 Several threads reduce each window together. Each folds a strided share of the taps, and they then
 merge their states through shared memory, in one or two rounds.
@@ -25,6 +25,9 @@ _UNROLL = 4
 _RADIX = 16
 # The shared memory for one field of the rule's state: up to 8 bytes a thread, and as much padding.
 _FIELD_BYTES = 2 * MAX_THREADS * 8
+# At such a stride a thread for each window would not coalesce, so rereading from the cache wins.
+_MIN_FRAME_STRIDE = 64
+_MOST_FRAME_OVERLAP = 32
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,9 @@ class BlockReduceKernel(GpuKernel):
 
 
 def block_reduce(stencil: Stencil, chip: Chip) -> GpuKernel | str:
-    if reason := long_run_declines(stencil, 16):
+    axis = stencil.dims[-1].regular
+    overlap = _MOST_FRAME_OVERLAP if axis and axis.stride >= _MIN_FRAME_STRIDE else 3
+    if reason := long_run_declines(stencil, 16, overlap):
         return reason
     lanes, dim = aligned_lanes(stencil, stencil.sources), stencil.dims[-1]
     if lanes * stencil.operands[0].size < CHUNK and dim.length < 256:
