@@ -2,16 +2,23 @@
 
 import functools
 import math
+from dataclasses import replace
 
 from poolkit._ir.convert import arithmetic, float_dtype
 from poolkit._ir.values import F32, F64, Type
 from poolkit._problem.activations import Activation
 from poolkit._problem.dtypes import DType
-from poolkit._problem.jobs import Backward, Forward, Select
+from poolkit._problem.jobs import Backward, Blend, Forward, Select
 from poolkit._problem.layout import innermost
 from poolkit._problem.problem import Problem
 from poolkit._problem.prologue import FusedBackward, FusedForward
-from poolkit._rules.batch_norm import NormCoefficients, NormGradients
+from poolkit._rules.batch_norm import (
+    PREFIX,
+    Followed,
+    NormCoefficients,
+    NormGradients,
+    OfStatistics,
+)
 from poolkit._rules.elementwise import Copy
 from poolkit._rules.moments import Moments
 from poolkit._rules.prologue import Chained, Clipped, OperandGradients, Transform, Transformed
@@ -32,10 +39,6 @@ _MOST_SMOOTH_OVERLAP = 8
 @lower.register
 def _forward(job: FusedForward, program: Program, buffers: Buffers) -> None:
     problem, prologue, x = job.problem, job.prologue, buffers["x"]
-    if prologue.needs_moments:
-        outputs = [Output(name, dtype) for name, _, dtype in prologue.statistics(problem.dtype)]
-        rule = Moments(problem.dtype, _total(problem.dtype), *outputs)
-        program.reduce(rule, problem.shape, buffers["mean"].layout.shape, **buffers)
     operands = _operands(job, program, buffers)
 
     def pool(plain: Forward, activation: Activation | None, y: Buffer) -> None:
@@ -65,7 +68,11 @@ def _overlap(problem: Problem) -> int:
 @lower.register
 def _backward(job: FusedBackward, program: Program, buffers: Buffers) -> None:
     problem, dx, x = job.problem, buffers["dx"], buffers.get("x")
-    operands = _operands(job, program, buffers)
+    # Where only the last pass needs a norm's joint scale, the sums give it.
+    late = (
+        job.prologue.norm and job.needs_sums and not (job.activation or problem.residual == "input")
+    )
+    operands = {"scale": _joint(job, program)} if late else _operands(job, program, buffers)
     buffers = buffers | {"dy": in_order(program, buffers["dy"])}
     plain = {spec.name: buffers[spec.name] for spec in Backward(problem).inputs}
     if "x" in plain:
@@ -80,12 +87,17 @@ def _backward(job: FusedBackward, program: Program, buffers: Buffers) -> None:
         wrap = functools.partial(Chained, name=name, transform=transform, moments=moments)
         return dx._replace(fusion=Fusion(wrap, chain))
 
+    def add_sums(**sources: Buffer) -> None:
+        results = {"joint_scale": operands["scale"]} if late else {}
+        chain.update(_add_sums(job, program, buffers, transform, operands | sources, results))
+
     sums_left = job.needs_sums
     if sums_left and _has_few_winners(job):
-        won = program.temporary(problem.out_shape, problem.dtype)
-        lower(Select(problem), program, buffers | {"y": won})
-        sources = {"gradient": buffers["dy"], "x": won, "winners": buffers["winners0"]}
-        chain |= _add_sums(job, program, buffers, transform, operands | sources)
+        won = {}
+        if x:
+            won["x"] = program.temporary(problem.out_shape, problem.dtype)
+            lower(Select(problem), program, buffers | {"y": won["x"]})
+        add_sums(gradient=buffers["dy"], winners=buffers["winners0"], **won)
         sums_left = False
     changes = bool(transform.activation or transform.scale)
     crowded = _overlap(problem) > _MOST_CHAINED_OVERLAP or problem.borders
@@ -95,8 +107,7 @@ def _backward(job: FusedBackward, program: Program, buffers: Buffers) -> None:
     # The gradient of the pooled elements waits in dx, so it needs no memory of its own.
     lower(Backward(problem), program, plain | {"dx": dx})
     if sums_left:
-        sources = {"gradient": dx, "x": buffers["x"]}
-        chain |= _add_sums(job, program, buffers, transform, operands | sources)
+        add_sums(gradient=dx, **({"x": x} if x else {}))
     if changes:
         program.map(Copy(problem.dtype), problem.shape, x=dx, y=chained("y"))
 
@@ -116,20 +127,45 @@ def _has_few_winners(job: FusedBackward) -> bool:
 
 def _operands(job: FusedForward | FusedBackward, program: Program, buffers: Buffers) -> Buffers:
     """The "scale" and "shift" that x gets, if any, laid out so that vectors can load them."""
-    prologue, dtype = job.prologue, job.problem.dtype
+    prologue, problem = job.prologue, job.problem
     if not prologue.norm:
         return {name: _contiguous(program, buffers[name]) for name, _, _ in prologue.operands}
-    shape, joint = prologue.norm.shape, float_dtype(arithmetic(dtype))
-    scale, shift = (program.temporary(shape, joint) for _ in range(2))
-    outputs = Output("joint_scale", joint), Output("joint_shift", joint)
-    rule = NormCoefficients(prologue.norm.eps, _norm_inputs(job), outputs)
-    program.map(rule, shape, joint_scale=scale, joint_shift=shift, **buffers)
+    scale, shift = _joint(job, program), _joint(job, program)
+    results = {"joint_scale": scale, "joint_shift": shift}
+    if isinstance(job, FusedForward) and prologue.needs_moments:
+        written = *prologue.statistics(problem.dtype), *prologue.norm.updated
+        results |= {spec.name: buffers[spec.name] for spec in written}
+        after, used = _of_statistics(NormCoefficients, job, buffers, results)
+        rule = Followed(Moments(problem.dtype, _total(problem.dtype)), after)
+        program.reduce(rule, problem.shape, prologue.norm.shape, x=buffers["x"], **used)
+    else:
+        after, used = _of_statistics(NormCoefficients, job, buffers, results)
+        program.map(after, prologue.norm.shape, **used)
     return {"scale": scale, "shift": shift}
 
 
-def _norm_inputs(job: FusedForward | FusedBackward) -> tuple[tuple[str, DType], ...]:
-    specs = *job.prologue.statistics(job.problem.dtype), *job.prologue.operands
-    return tuple((spec.name, spec.dtype) for spec in specs)
+def _joint(job: FusedForward | FusedBackward, program: Program) -> Buffer:
+    """Room for a number for each channel of a norm, in the type that x is transformed in."""
+    assert job.prologue.norm
+    return program.temporary(job.prologue.norm.shape, float_dtype(arithmetic(job.problem.dtype)))
+
+
+def _of_statistics(
+    kind: type[OfStatistics], job: FusedForward | FusedBackward, buffers: Buffers, results: Buffers
+) -> tuple[OfStatistics, Buffers]:
+    """A rule that gives `results` from a norm's other arrays, and its buffers."""
+    prologue, norm = job.prologue, job.prologue.norm
+    assert norm
+    specs = *prologue.statistics(job.problem.dtype), *prologue.operands
+    inputs = tuple((PREFIX + name, dtype) for name, _, dtype in specs if name not in results)
+    blends = {spec.name: Blend.ADD for spec in norm.updated}
+    outputs = tuple(
+        Output(PREFIX + name, buffer.layout.dtype, blends.get(name, Blend.PLAIN))
+        for name, buffer in results.items()
+    )
+    count = math.prod(job.problem.shape) / math.prod(norm.shape)
+    rule = kind(norm.eps, count, prologue.needs_moments, inputs, outputs)
+    return rule, {PREFIX + name: buffer for name, buffer in (buffers | results).items()}
 
 
 def _contiguous(program: Program, operand: Buffer) -> Buffer:
@@ -173,43 +209,36 @@ def _pooled_elements(
 
 
 def _add_sums(
-    job: FusedBackward, program: Program, buffers: Buffers, transform: Transform, read: Buffers
+    job: FusedBackward,
+    program: Program,
+    buffers: Buffers,
+    transform: Transform,
+    read: Buffers,
+    results: Buffers,
 ) -> Buffers:
-    """Add the passes of the operands' gradients, and give what `Chained` needs of a norm's."""
+    """Add the passes of the operands' gradients, and give what `Chained` needs of a norm's.
+
+    A norm's passes also write any `results`.
+    """
     norm, total = job.prologue.norm, _total(transform.dtype)
     wanted = {spec.name: buffers[spec.name] for spec in job.outputs[1:]}
-    shapes = [norm.shape] if norm else [spec.shape for spec in job.prologue.operands]
-    shape = tuple(map(max, zip(*shapes, strict=True)))
-    sums = wanted
-    if norm or len(set(shapes)) > 1:
-        sums = {name: program.temporary(shape, float_dtype(total)) for name in ("dscale", "dshift")}
-    outputs = tuple(Output(name, buffer.layout.dtype) for name, buffer in sums.items())
     winners = read["winners"].layout.dtype if "winners" in read else None
-    rule = OperandGradients(transform, total, outputs, winners)
-    program.reduce(rule, read["x"].layout.shape, shape, **read, **sums)
+    rule = OperandGradients(transform, total, (), job.needs_products, winners)
+    sources = read["gradient"].layout.shape
     if norm:
-        return _add_norm_gradients(job, program, buffers, sums)
+        names = ("slope", "intercept") if job.prologue.needs_moments else ()
+        line = {name: _joint(job, program) for name in names}
+        after, used = _of_statistics(NormGradients, job, buffers, wanted | line | results)
+        program.reduce(Followed(rule, after), sources, norm.shape, **read, **used)
+        return line
+    shapes = [spec.shape for spec in job.prologue.operands]
+    shape, sums = tuple(map(max, zip(*shapes, strict=True))), wanted
+    if len(set(shapes)) > 1:
+        sums = {name: program.temporary(shape, float_dtype(total)) for name in wanted}
+    outputs = tuple(Output(name, buffer.layout.dtype) for name, buffer in sums.items())
+    program.reduce(replace(rule, outputs=outputs), sources, shape, **read, **sums)
     if sums is not wanted:  # each operand lacks dimensions that the other has
         for name, result in wanted.items():
             rest = Sum(float_dtype(total), F64, Output("y", result.layout.dtype))
             program.reduce(rest, shape, result.layout.shape, x=sums[name], y=result)
     return {}
-
-
-def _add_norm_gradients(
-    job: FusedBackward, program: Program, buffers: Buffers, sums: Buffers
-) -> Buffers:
-    norm, joint = job.prologue.norm, float_dtype(arithmetic(job.problem.dtype))
-    assert norm
-    names = ("slope", "intercept") if job.prologue.needs_moments else ()
-    line = {name: program.temporary(norm.shape, joint) for name in names}
-    results = {spec.name: buffers[spec.name] for spec in job.outputs[1:]} | line
-    sums = {f"joint_{name}": buffer for name, buffer in sums.items()}
-    rule = NormGradients(
-        norm.eps,
-        (*_norm_inputs(job), *[(name, buffer.layout.dtype) for name, buffer in sums.items()]),
-        tuple(Output(name, buffer.layout.dtype) for name, buffer in results.items()),
-        count=math.prod(job.problem.shape) / math.prod(norm.shape),
-    )
-    program.map(rule, norm.shape, **buffers, **sums, **line)
-    return line

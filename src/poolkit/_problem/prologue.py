@@ -26,16 +26,24 @@ class Norm:
 
     given: the types of the mean and the variance that the caller brings. Without them, the
         statistics are x's own, over the dimensions in which `shape` is 1.
+    running: the types of a running mean and variance, which are then updated in place: each
+        becomes `alpha * x's own + beta * old`, with the call's alpha and beta.
     """
 
     shape: tuple[int, ...]
     eps: float
     given: tuple[DType, DType] | None = None
+    running: tuple[DType, DType] | None = None
 
     def statistics(self, dtype: DType) -> tuple[Spec, Spec]:
         """The mean and the biased variance, for an x of that type."""
         mean, variance = self.given or (statistics_dtype(dtype),) * 2
         return Spec("mean", self.shape, mean), Spec("variance", self.shape, variance)
+
+    @property
+    def updated(self) -> tuple[Spec, ...]:
+        pairs = zip(("running_mean", "running_variance"), self.running or (), strict=False)
+        return tuple(Spec(name, self.shape, dtype) for name, dtype in pairs)
 
 
 def statistics_dtype(dtype: DType) -> DType:
@@ -47,6 +55,7 @@ class Prologue:
     """`activation(norm(x) * scale + shift)`, rounded once to x's type. Any part may be absent.
 
     operands: "scale", "shift" or both, of x's rank and with a size of 1 along the pooled axes.
+        With a norm they may end with an "offset", which is added to x before all else.
     mask: "where", of x's rank, if the problem's reduction is masked.
     """
 
@@ -170,7 +179,8 @@ class FusedForward(_Fused, Forward):
     def inputs(self) -> tuple[Spec, ...]:
         prologue = self.prologue
         given = () if prologue.needs_moments else prologue.statistics(self.problem.dtype)
-        return *super().inputs, *prologue.arrays, *given
+        updated = prologue.norm.updated if prologue.norm else ()
+        return *super().inputs, *prologue.arrays, *given, *updated
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
@@ -212,9 +222,15 @@ class FusedBackward(_Fused, Backward):
         return self.of_operands or self.prologue.needs_moments
 
     @property
+    def needs_products(self) -> bool:
+        """Whether it also adds up the gradient times x."""
+        scales = any(spec.name == "scale" for spec in self.prologue.operands)
+        return (self.of_operands and scales) or self.prologue.needs_moments
+
+    @property
     def inputs(self) -> tuple[Spec, ...]:
         problem, prologue = self.problem, self.prologue
-        rereads = problem.residual != "input" and (self.activation or self.needs_sums)
+        rereads = problem.residual != "input" and (self.activation or self.needs_products)
         x = [Spec("x", problem.shape, problem.dtype)] if rereads else []
         return *super().inputs, *x, *prologue.arrays, *prologue.statistics(problem.dtype)
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from poolkit._ir.builder import State
-from poolkit._ir.convert import widen
+from poolkit._ir.convert import arithmetic, widen
 from poolkit._ir.elementary import multiply_add
 from poolkit._ir.values import Type, Value, maximum, select
 from poolkit._problem.dtypes import DType
-from poolkit._stencil.rule import Operand, Output, Rule, source
+from poolkit._stencil.rule import Operand, Rule, source
 from poolkit._stencil.sites import Site
 
 
@@ -48,17 +48,15 @@ class Deviations(Rule):
 
 @dataclass(frozen=True)
 class Moments(Deviations):
-    """The mean and the biased variance."""
-
-    mean: Output
-    variance: Output
+    """The mean and the biased variance, for a wrapper to write."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return source("x", self.dtype), self.mean.operand, self.variance.operand
+        return (source("x", self.dtype),)
 
-    def finish(self, state: State, site: Site) -> dict[str, Value]:
+    def totals(self, state: State) -> dict[str, Value]:
+        """They are rounded as they will be stored, so the gradient sees the same numbers."""
         count, pivot, deviations, squares = state
-        offset = deviations / count
+        offset, stored = deviations / count, arithmetic(self.dtype)
         variance = maximum(0.0, squares / count - offset * offset)
-        return self.mean.write(pivot + offset, site) | self.variance.write(variance, site)
+        return {"mean": (pivot + offset).to(stored), "variance": variance.to(stored)}

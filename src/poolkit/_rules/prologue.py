@@ -153,7 +153,7 @@ class Chained(Wrapper):
 
 @dataclass(frozen=True)
 class OperandGradients(Rule):
-    """The sums of g * x and of g, where g is the gradient of `x * scale + shift`.
+    """The sums of g and of g * x, where g is the gradient of `x * scale + shift`.
 
     "gradient" holds that of the pooled elements. With `winners`, the sources are a selecting
     pool's outputs, "x" has the elements that won, and an output with no winner adds nothing.
@@ -163,37 +163,49 @@ class OperandGradients(Rule):
     total: Type
     outputs: tuple[Output, ...]
     """Any of "dscale" and "dshift"."""
+    products: bool
+    """Whether it adds up g * x too."""
     winners: DType | None = None
+
+    @property
+    def _reads_x(self) -> bool:
+        return self.products or bool(self.transform.activation)
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         dtype = self.transform.dtype
+        x = [source("x", dtype)] if self._reads_x else []
         winners = [source("winners", self.winners)] if self.winners else []
         results = [output.operand for output in self.outputs]
         uniforms = self.transform.operands if self.transform.activation else ()
-        return source("gradient", dtype), source("x", dtype), *winners, *results, *uniforms
+        return source("gradient", dtype), *x, *winners, *results, *uniforms
 
     @property
     def state(self) -> tuple[Type, ...]:
-        return self.total, self.total
+        return (self.total,) * (1 + self.products)
 
     @property
     def code_size(self) -> int:
         return self.transform.code_size
 
     def read(self, site: Site) -> State:
-        gradient, x = (widen(site.load(name), self.transform.dtype) for name in ("gradient", "x"))
-        gradient = self.transform.before_activation(gradient, x, site)
+        gradient = widen(site.load("gradient"), self.transform.dtype)
+        if self._reads_x:
+            x = widen(site.load("x"), self.transform.dtype)
+            gradient = self.transform.before_activation(gradient, x, site)
         idle = equal(gradient, 0)  # such as a skipped NaN, which must not spoil the sum
         if self.winners:
             idle |= equal(site.load("winners"), site.builder.constant(storage(self.winners), -1))
         # Selecting any earlier would give AVX-512 masked loads, which are several times slower.
         gradient = gradient.to(self.total)
-        return select(idle, 0, gradient * x.to(self.total)), select(idle, 0, gradient)
+        terms = [gradient, gradient * x.to(self.total)] if self.products else [gradient]
+        return tuple(select(idle, 0, term) for term in terms)
+
+    def totals(self, state: State) -> dict[str, Value]:
+        return dict(zip(("dshift", "dscale"), state, strict=False))
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
-        totals = dict(zip(("dscale", "dshift"), state, strict=True))
-        results: dict[str, Value] = {}
+        totals, results = self.totals(state), dict[str, Value]()
         for output in self.outputs:
             results |= output.write(totals[output.name], site)
         return results

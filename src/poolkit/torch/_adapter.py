@@ -101,9 +101,7 @@ class DifferentiableAdapter(TorchAdapter):
         return torch.full((), float(value), dtype=torch.float64, device=x.device)
 
     def fused(self, pool: Pool, x: Tensor, operands: Mapping[str, Tensor], out: Any) -> Any:
-        outputs = fused_pool(
-            _tensors(x, operands), pool, lambda: layer_of(pool, x), pool.activation
-        )
+        outputs = fused_pool(pool, _tensors(x, operands))
         y = _into(out, outputs[0])
         return (y, outputs[1]) if pool.return_indices else y
 

@@ -60,9 +60,12 @@ class _Tensor(ctypes.Structure):
 
 
 class Details(ctypes.Structure):
-    """What a key's entry says beside its plan. `Input`s and then `Output`s follow it."""
+    """What a key's entry says beside its plan. `Input`s and then `Output`s follow it.
 
-    _fields_ = word_fields("device_type gpu inputs outputs")
+    owner: the address of a Python object that lives as long as the entry does.
+    """
+
+    _fields_ = word_fields("owner device_type gpu inputs outputs")
 
 
 class Input(ctypes.Structure):
@@ -215,12 +218,14 @@ def _release(f: Function, stack: Value, signature: Value) -> None:
     _each_argument(f, Words(stack), Record(signature, Signature), on_kind, free_box)
 
 
-def _launch(f: Function, entry_address: Value, tensors: Value, handles: Value) -> Value:
+def _launch(
+    f: Function, entry_address: Value, tensors: Value, handles: Value, alpha: Value, beta: Value
+) -> Value:
     """Allocate the outputs and run the plan. Give their number, or 0 after undoing a failure."""
     entry, ask = Record(entry_address, lookup.Entry), _Asker(f)
     details, outputs = Record(entry.details, Details), Words(handles)
     frame, made, cursor = f.words(launches.ARRAYS + 2 * MAX_TENSORS), f.words(1), f.words(1)
-    frame[launches.ALPHA], frame[launches.BETA], frame[launches.SCRATCH] = _ONE, 0, 0
+    frame[launches.ALPHA], frame[launches.BETA], frame[launches.SCRATCH] = alpha, beta, 0
     inputs = entry.details + ctypes.sizeof(Details)
 
     def locate(number: Value) -> None:
@@ -267,16 +272,26 @@ def _launch(f: Function, entry_address: Value, tensors: Value, handles: Value) -
 _ONE = 0x3FF0_0000_0000_0000  # the bits of 1.0
 
 
-def _is_unwatched(f: Function, handle: Value, signature_address: Value) -> Value:
-    """Whether the dispatcher would do nothing more with a tensor before its backend's kernel."""
+def _is_plain(f: Function, handle: Value, signature_address: Value) -> Value:
+    """Whether nothing but autograd's reverse mode would see a tensor before its backend does."""
     signature, ask = Record(signature_address, Signature), _Asker(f)
     implementation = Words(handle)[0]
     keys = Words(implementation + signature.keys_offset)[0]
     with f.when(_nonzero(keys & signature.other_keys) | _nonzero(f.invoke("dispatch_mode_count"))):
         f.leave(f.index(0))
-    flags = f.invoke("requires_grad", implementation) & f.invoke("aoti_torch_grad_mode_is_enabled")
-    tangent = f.invoke("tangent", implementation, 0, handle)
-    return equal((flags & 1) | ask("aoti_torch_is_defined", tangent), 0)
+    return equal(ask("aoti_torch_is_defined", f.invoke("tangent", implementation, 0, handle)), 0)
+
+
+def _needs_gradient(f: Function, handle: Value) -> Value:
+    required = f.invoke("requires_grad", Words(handle)[0])
+    return required & f.invoke("aoti_torch_grad_mode_is_enabled") & 1
+
+
+def _is_unwatched(f: Function, handle: Value, signature: Value) -> Value:
+    """Whether the dispatcher would do nothing more with a tensor before its backend's kernel."""
+    with f.when(equal(f.invoke("is_plain", handle, signature), 0)):
+        f.leave(f.index(0))
+    return equal(f.invoke("needs_gradient", handle), 0)
 
 
 def _call_python(
@@ -311,7 +326,7 @@ def _serve(f: Function, key: Value, length: Value, tensors: Value, handles: Valu
     slot = f.invoke("pin", key, length)
     with f.when(equal(slot, 0)):
         f.leave(slot)
-    count = f.invoke("launch", lookup.entry_in(slot).address, tensors, handles)
+    count = f.invoke("launch", lookup.entry_in(slot).address, tensors, handles, _ONE, 0)
     lookup.unpin(f, slot)
     return count
 
@@ -359,7 +374,8 @@ def parts(libtorch: Mapping[str, int]) -> dict[str, int]:
         "pin": lookup.pin(),
         "page_bytes": mmap.PAGESIZE,
     }
-    for emit in _read, _release, _launch, _serve, _is_unwatched, _call_python, _kernel:
+    watchers = _is_plain, _needs_gradient, _is_unwatched
+    for emit in _read, _release, _launch, _serve, *watchers, _call_python, _kernel:
         imports[emit.__name__.strip("_")] = compiled(f"torch{emit.__name__}", emit, imports)
     return imports
 

@@ -46,7 +46,7 @@ def pool(name: str, input: Any, *values: Any) -> Any:
         bound = bound_layers.keep(key, BoundLayer(_arguments.layer_for(name, input, values), input))
     results = bound.run(input)
     if missed and isinstance(results, Tensor):
-        publish(missed, Bound(bound.inference, [0]), [input])
+        publish(missed, Bound(bound.inference, [0]), [results])
     return results
 
 

@@ -6,6 +6,7 @@ so here all but the tensors and the sizes are one string.
 """
 
 import json
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,9 +34,12 @@ def call(operator: Operator, values: Sequence[Any]) -> Any:
             constants.append(len(value))
         else:
             constants.append(str(value).removeprefix("torch.") if _is_dtype(kind, value) else value)
+    # Inductor's cache outlives an upgrade, and must miss if an operator's outputs have changed.
+    specs = operator.job_of(*values).outputs
+    constants.append(zlib.crc32(str([(shape, dtype.name) for _, shape, dtype in specs]).encode()))
     # Inductor can write a string between double quotes into C++, and escapes nothing in it.
     text = json.dumps(constants, separators=(",", ":")).replace('"', "'")
-    if len(tensors) == 1 and len(operator.job_of(*values).outputs) == 1:
+    if len(tensors) == 1 and len(specs) == 1:
         outputs = [_UNARY(tensors[0], text, sizes)]
     else:
         outputs = _GENERAL(tensors[0], text, sizes, *tensors[1:])

@@ -1,14 +1,17 @@
 """`fuse`: a model whose forward pass is a traced and rewritten graph of another's."""
 
 import contextlib
+import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
+from torch.compiler import is_dynamo_compiling
 
-from ._internals import has_hooks
+from ._internals import CHILDREN, has_hooks, structure_of
 from ._matching import POOLING_MODULES
 from ._rewriting import rewrite
 
@@ -97,6 +100,42 @@ def _untraceable(model: nn.Module, reason: object) -> ValueError:
     )
 
 
+def _as_function(model: nn.Module, graph: fx.Graph) -> Callable[..., Any]:
+    """The graph as a function of a module like `model`, and then of its own arguments.
+
+    It finds each submodule in its parent's dictionary. As an attribute that takes a microsecond.
+    """
+    nodes = list(graph.nodes)
+    with graph.inserting_before(nodes[0]):
+        found = {"": graph.placeholder("fused_module")}
+    submodules = dict(model.named_modules(remove_duplicate=False))
+
+    def find(path: str) -> fx.Node:
+        parent, _, name = path.rpartition(".")
+        if path in submodules and path not in found:
+            children = graph.call_function(getattr, (find(parent), CHILDREN))
+            found[path] = graph.call_function(operator.getitem, (children, name))
+        return found.get(path) or graph.call_function(getattr, (find(parent), name))
+
+    for node in nodes:
+        if node.op in ("get_attr", "call_module"):
+            with graph.inserting_before(node):
+                result = find(node.target)
+                if node.op == "call_module":
+                    result = graph.call_method("__call__", (result, *node.args), node.kwargs)
+            node.replace_all_uses_with(result)
+            graph.erase_node(node)
+    return functools.partial(type(fx.GraphModule(nn.Module(), graph)).forward, None)
+
+
+class _Latest(NamedTuple):
+    """The graph of the last call, and copies of all that it depends on."""
+
+    fixed: Hashable
+    structures: list[Any]
+    forward: Callable[..., Any]
+
+
 class FusedModule(nn.Module):
     """What `fuse` gives.
 
@@ -106,12 +145,13 @@ class FusedModule(nn.Module):
 
     _model: nn.Module
     _forwards: dict[Hashable, Callable[..., Any]]
+    _latest: _Latest | None
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         # Its parameters, buffers, submodules and hooks are in the very dictionaries of the model.
         shared = {name: vars(model)[name] for name in vars(self)}
-        vars(self).update(shared, _model=model, _forwards={})
+        vars(self).update(shared, _model=model, _forwards={}, _latest=None)
         self._signature = inspect.signature(model.forward)
         parameters = self._signature.parameters.values()
         if any(each.kind in _VARIADIC for each in parameters):
@@ -134,6 +174,17 @@ class FusedModule(nn.Module):
         fixed = tuple(
             [(n, each) for n, each in enumerate(args) if each is None or type(each) is bool]
         )
+        if is_dynamo_compiling():
+            return self._look_up(fixed)
+        # Comparing takes a fraction of the time that making a key does.
+        latest, structures = self._latest, [*map(structure_of, self._watched)]
+        if not (latest and latest.fixed == fixed and latest.structures == structures):
+            forward = self._look_up(fixed)
+            copies = [(mode, *map(dict, rest)) for mode, *rest in map(structure_of, self._watched)]
+            latest = self._latest = _Latest(fixed, copies, forward)
+        return latest.forward
+
+    def _look_up(self, fixed: Hashable) -> Callable[..., Any]:
         forward = self._forwards.get(self._key(fixed))
         if forward is None:
             if (modules := list(self._model.modules())) != self._watched:
@@ -155,8 +206,7 @@ class FusedModule(nn.Module):
         except Exception as error:
             raise _untraceable(model, error) from error
         rewrite(model, graph)
-        forward: Callable[..., Any] = type(fx.GraphModule(model, graph)).forward
-        return forward
+        return _as_function(model, graph)
 
     def train(self, mode: bool = True) -> "FusedModule":
         self._model.train(mode)
@@ -180,4 +230,4 @@ class FusedModule(nn.Module):
             return getattr(self._model, name)
 
     def __getstate__(self) -> Any:
-        return vars(self) | {"_forwards": {}}
+        return vars(self) | {"_forwards": {}, "_latest": None}

@@ -181,6 +181,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+CHILDREN = "_modules"
+
+structure_of = operator.attrgetter("training", CHILDREN, *_HOOKS)
+"""A module's mode, and the dictionaries of its children and of its hooks."""
+
+
 def check_norm_rank(norm: Any, x: Tensor) -> None:
     """Raise what a batch norm module raises for an input of the wrong rank."""
     norm._check_input_dim(x)
@@ -249,7 +256,8 @@ def cpp_functions(library: Callable[[str], ctypes.CDLL]) -> dict[str, int]:
 keys_of_tensor = _find("torch._C._dispatch_keys", None)
 keys_below = _find("torch._C._dispatch_keyset_full_after", None)
 _implementation = _find("torch.Tensor._cdata", None)
-implementation_of = operator.attrgetter("_cdata")
+IMPLEMENTATION = "_cdata"
+implementation_of = operator.attrgetter(IMPLEMENTATION)
 _functional_tensor = _find("torch._subclasses.functional_tensor.FunctionalTensor", ())
 
 

@@ -127,7 +127,7 @@ class Kernel:
         inputs = [tensors[position] for position in bound.inputs]
         outputs: list[Tensor] = bound.call(inputs)
         if words and not bound.check:
-            publish(array.array("q", words).tobytes(), bound, tensors)
+            publish(array.array("q", words).tobytes(), bound, outputs)
         return outputs
 
 
@@ -143,8 +143,8 @@ def _kind_of(schema_type: str) -> int:
     return kind | Kind.OPTIONAL if schema_type.endswith("?") else kind
 
 
-def publish(key: bytes, bound: Bound, tensors: Sequence[Tensor]) -> None:
-    """Let native code repeat a call that has just run on these tensors."""
+def publish(key: bytes, bound: Bound, outputs: Sequence[Tensor], owner: object = None) -> None:
+    """Let native code repeat a call that has just given these outputs, or views of all of them."""
     call, count = bound.call, len(bound.inputs)
     gpu = call.gpu
     # A key ends with the least alignment of any tensor, and does not say which one has it.
@@ -153,14 +153,15 @@ def publish(key: bytes, bound: Bound, tensors: Sequence[Tensor]) -> None:
     if plan.is_long:
         return
     device_type = _libtorch.code_of("device_type_cpu" if gpu is None else "device_type_cuda")
-    details = [device_type, -1 if gpu is None else gpu, count, len(call.layouts) - count]
+    details = [id(owner), device_type, -1 if gpu is None else gpu, count, len(outputs)]
     for position, layout in zip(bound.inputs, call.layouts, strict=False):
         details += position, layout.dtype.size, layout.extent[1]
-    for layout in *call.layouts[count:], Layout((plan.scratch,), (1,), UINT8):
+    layouts = [call.adapter.layout(each, "an output") for each in outputs]
+    for layout in *layouts, Layout((plan.scratch,), (1,), UINT8):
         shape, strides, dtype = layout
         details += _libtorch.code_of(f"dtype_{dtype.name}"), layout.extent[1], len(shape)
         details += *shape, *[stride // dtype.size for stride in strides]
-    lookup.publish(key, table, details, plan)
+    lookup.publish(key, table, details, (plan, owner))
 
 
 # An exception cannot cross LibTorch's C interface. So Python keeps it and gives no outputs, and the

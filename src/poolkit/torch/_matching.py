@@ -15,7 +15,7 @@ from torch.nn import functional
 from . import _calls
 from . import functional as our_functional
 from . import nn as our_nn
-from ._chains import OPERATOR, Pooling
+from ._chains import CONVOLUTION_FUNCTIONS, OPERATOR, Pooling
 from ._internals import has_hooks
 from ._layer import Layer
 from ._operators import POOL
@@ -50,7 +50,6 @@ _ACTIVATION_FUNCTIONS |= {
 }
 
 CONVOLUTION_MODULES = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
-CONVOLUTION_FUNCTIONS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 
 # These give a tensor that shares no memory with any other.
 _FRESH_MODULES = *CONVOLUTION_MODULES.values(), nn.Linear, nn.GroupNorm, nn.LayerNorm, *NORMS

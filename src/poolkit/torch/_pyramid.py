@@ -9,8 +9,9 @@ from torch import Tensor
 from poolkit._problem.pyramid import PyramidBackward, PyramidForward
 
 from ._autograd import Node, call_below_autograd, derivative_arguments, may_record
-from ._fused import FusedOperator, refuse_derivative
-from ._layer import SCHEMA, Layer
+from ._eager_jobs import Recipe, Reverse
+from ._fused import FusedOperator, LastDerivative, refuse_derivative
+from ._layer import SCHEMA, Layer, order_of
 from ._operators import LIBRARY, SAVED, split
 
 
@@ -31,7 +32,7 @@ _FORWARD = f"(Tensor x, {SCHEMA}, int levels, int dim) -> Tensor[]"
 PYRAMID = FusedOperator(f"pyramid{_FORWARD}", functools.partial(_forward, False)).op
 """This operator gives y. An exported program stores it."""
 
-PYRAMID_TRAIN = FusedOperator(f"_pyramid_training{_FORWARD}", functools.partial(_forward, True)).op
+PYRAMID_TRAIN = FusedOperator(f"_pyramid_train{_FORWARD}", functools.partial(_forward, True)).op
 """This operator gives y, and then the winners."""
 
 PYRAMID_VJP = FusedOperator(
@@ -47,7 +48,7 @@ class Pyramid(Node):
     jvp_rule = refuse_derivative
 
     @staticmethod
-    def keep(outputs: Sequence[Tensor], x: Tensor, *values: Any) -> Any:
+    def keep(outputs: Sequence[Any], x: Tensor, *values: Any) -> Any:
         return (*derivative_arguments(x, Layer(*values[:-2])), *values[-2:]), outputs[1:]
 
     @staticmethod
@@ -55,13 +56,8 @@ class Pyramid(Node):
         return {0: PYRAMID_VJP(dy, *values, *saved)[0]}
 
 
-class PyramidGradient(Node):
+class PyramidGradient(LastDerivative, Node):
     op = PYRAMID_VJP
-    vjp_rule = jvp_rule = refuse_derivative
-
-    @staticmethod
-    def keep(*_: Any) -> Any:
-        return None, ()
 
 
 def _pyramid(x: Tensor, *values: Any) -> Any:
@@ -71,3 +67,15 @@ def _pyramid(x: Tensor, *values: Any) -> Any:
 
 
 LIBRARY.impl(PYRAMID, _pyramid, "Autograd")  # type: ignore[no-untyped-call]
+
+
+def pyramid_recipe(train: bool, x: Tensor, layer: Layer, levels: int, dim: int) -> Recipe:
+    """The eager call whose one argument is x."""
+    job, reverse = _forward(train, x, *layer, levels, dim), None
+    if train:
+        values, winners = Pyramid.keep(range(-len(job.outputs), 0), x, *layer, levels, dim)
+        gradient = PyramidBackward(job.problem, levels, dim)
+        reverse = Reverse(
+            gradient, winners, [0], lambda dy, saved: PYRAMID_VJP(dy, *values, *saved)
+        )
+    return Recipe(job, [0], order_of(x, layer.dim_order), 1, reverse)

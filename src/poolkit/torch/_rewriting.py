@@ -10,10 +10,9 @@ from torch.nn import functional
 from poolkit._problem import arguments
 
 from . import _chains
-from ._chains import OPERATOR, Pooling
+from ._chains import CONVOLUTION_FUNCTIONS, OPERATOR, Pooling
 from ._layer import Layer
 from ._matching import (
-    CONVOLUTION_FUNCTIONS,
     CONVOLUTION_MODULES,
     NORMS,
     Pool,
@@ -26,14 +25,14 @@ from ._matching import (
 
 
 def rewrite(
-    root: nn.Module, graph: fx.Graph, wanted: Callable[[Pooling], bool] = lambda _: True
+    root: nn.Module, graph: fx.Graph, wanted: Callable[[Pool], bool] = lambda _: True
 ) -> None:
     """Fuse every pyramid, and each chain that ends in a `wanted` pool. `root` has the modules."""
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in (torch.cat, torch.concat):
             _fuse_pyramid(root, node)
     for node in list(graph.nodes):
-        if (pool := pool_at(root, node)) and wanted(pool.pooling):
+        if (pool := pool_at(root, node)) and wanted(pool):
             _fuse_chain(root, pool)
 
 
