@@ -98,7 +98,7 @@ def test_an_ahead_of_time_package_runs_from_python(device, tmp_path):
 
 @pytest.mark.parametrize("error", [MemoryError("full"), KeyboardInterrupt(), OSError(5, "disk")])
 def test_a_failure_in_planning_is_that_exception_in_the_caller(monkeypatch, error):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     x = torch.randn(1, 7, 33 + len(str(error)))
