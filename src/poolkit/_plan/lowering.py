@@ -4,13 +4,13 @@ import functools
 
 from poolkit._problem.jobs import Backward, Forward, Select, winner_specs
 from poolkit._problem.layout import innermost
-from poolkit._rules.elementwise import Copy
 from poolkit._stencil.rule import Output
 
 from .counting import with_counting
 from .program import Buffer, Buffers, Program
 from .reductions import lowering_of
 from .reductions.winners import find_winners, winner_rule, winner_tangent
+from .views import compacted, dense_copy
 
 
 @functools.singledispatch
@@ -21,7 +21,8 @@ def lower(job: object, program: Program, buffers: Buffers) -> None:
 
 @lower.register
 def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
-    problem, buffers = job.problem, with_counting(job.problem, buffers)
+    problem = job.problem
+    buffers = with_counting(problem, compacted(program, problem, buffers))
     y: Output | None = Output("y", problem.result, job.blend)
     if job.indices:
         indices = Output("indices", job.indices.dtype)
@@ -37,21 +38,16 @@ def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
 
 @lower.register
 def _backward(job: Backward, program: Program, buffers: Buffers) -> None:
-    dy = in_order(program, buffers["dy"])
-    lowering_of(job.problem).gradient(
-        job, program, with_counting(job.problem, buffers | {"dy": dy})
-    )
+    problem = job.problem
+    buffers = compacted(program, problem, buffers) | {"dy": in_order(program, buffers["dy"])}
+    lowering_of(problem).gradient(job, program, with_counting(problem, buffers))
 
 
 def in_order(program: Program, dy: Buffer) -> Buffer:
     """`dy`, or a copy if it is broadcast or lies in another order, which would defeat vectors."""
     shape, strides, dtype = dy.layout
     inner = innermost(shape, program.order)
-    if inner is None or strides[inner] == dtype.size:
-        return dy
-    copy = program.temporary(shape, dtype)
-    program.map(Copy(dtype), shape, x=dy, y=copy)
-    return copy
+    return dy if inner is None or strides[inner] == dtype.size else dense_copy(program, dy)
 
 
 lower.register(Select, winner_tangent)

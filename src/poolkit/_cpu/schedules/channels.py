@@ -7,6 +7,8 @@ from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import power_of_two_up_to, unrolls
 from poolkit._tiles.splits import Split
 
+from .compaction import Compaction
+from .row_operands import MAX_CHANNELS
 from .tiled_kernel import Tiled
 
 # On Zen 3, anything from 1 to 4 KiB saved a quarter of the time on layers of 192 channels.
@@ -19,6 +21,8 @@ def channels(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return "the innermost axis is pooled"
     if reason := stencil.why_not_contiguous(stencil.operands, repeats=True):
         return reason
+    if inner.targets <= MAX_CHANNELS and Compaction.of(stencil, isa):
+        return "a copy of few channels is quicker in shuffles"
     lanes = min(costs.native_lanes(stencil, isa), power_of_two_up_to(inner.targets))
     loops = any(dim.access and not unrolls(dim) for dim in stencil.dims)
     count = costs.vectors_per_loop(stencil, isa, lanes, inner.targets // lanes) if loops else 1

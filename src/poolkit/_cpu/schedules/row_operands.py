@@ -14,7 +14,7 @@ from poolkit._stencil.rule import Operand
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Dim, Stencil
 
-_MAX_CHANNELS = 4
+MAX_CHANNELS = 4
 _PREFETCH_BYTES = 4096
 
 
@@ -38,7 +38,7 @@ class Row:
         depth = 1 if last.access else 2
         channels = 1 if last.access else int(last.targets)
         dim = stencil.dims[max(len(stencil.dims) - depth, 0)]
-        if not dim.access or channels > _MAX_CHANNELS:
+        if not dim.access or channels > MAX_CHANNELS:
             return "the innermost axis is neither pooled nor a few channels"
         if not dim.access.periodic:
             return "windows along the row are not regular"

@@ -17,6 +17,8 @@ from poolkit._tiles.splits import Split
 from poolkit._tiles.tile import Tile, merge_lanes
 from poolkit._tiles.walks import Cooperative
 
+from .pixel_taps import PixelTaps
+
 
 @dataclass(frozen=True)
 class AlongTaps(CpuKernel):
@@ -56,12 +58,15 @@ class AlongTaps(CpuKernel):
 
 
 def taps(stencil: Stencil, isa: Target) -> CpuKernel | str:
-    dim = stencil.dims[-1]
+    pixels = PixelTaps.of(stencil, isa)
+    dim = stencil.dims[-2 if pixels else -1]
     suits_rows = dim.access and unrolls(dim) and dim.access.step <= 8
-    if reason := long_run_declines(stencil, 4, 3 if suits_rows else math.inf):
+    if not pixels and (reason := long_run_declines(stencil, 4, 3 if suits_rows else math.inf)):
         return reason
     if suits_rows and dim.targets >= 4:
         return "there are enough short windows to fill the lanes"
+    if pixels:
+        return pixels
     lanes = costs.native_lanes(stencil, isa)
     # Four accumulators hide the latency of a long chain of dependent operations.
     if dim.length >= 32 * lanes:

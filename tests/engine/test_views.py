@@ -1,0 +1,116 @@
+"""Views that are copied before they are pooled, and rows of pixels that are reduced in runs."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import numpy
+import pytest
+from support import cases
+from support.checks import Bench, assert_same
+from support.emulator import emulator
+from support.memory import guarded_array
+
+import poolkit
+from poolkit._cpu import device as cpu
+from poolkit._cpu.schedules.compaction import Compaction
+from poolkit._cpu.schedules.pixel_taps import PixelTaps
+from poolkit._cpu.targets import runnable
+from poolkit._plan import Plan, views
+from poolkit._problem import dtypes
+from poolkit._problem.axis import Bins
+from poolkit._problem.jobs import Forward
+from poolkit._problem.layout import Layout, dense
+
+VIEWS = {
+    "a channel": lambda image: image[..., 1],
+    "a flipped channel": lambda image: image[:, ::-1, 1],
+    "flipped pixels": lambda image: image[:, ::-1],
+    "stepped pixels": lambda image: image[::2, ::2],
+    "turned channels": lambda image: image[..., ::-1],
+    "two channels": lambda image: image[..., :2],
+    "a flipped row": lambda image: image.reshape(len(image), -1)[:, ::-1],
+    "a stepped row": lambda image: image.reshape(len(image), -1)[::2, ::2],
+}
+POOL = poolkit.Pool("max", 3, 1, 1, axes=(0, 1))
+
+
+def image(dtype, shape=(40, 77, 3)):
+    return numpy.random.default_rng(0).integers(0, 256, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
+def test_a_view_is_shuffled_into_a_copy_without_reading_past_its_ends(name, dtype):
+    view = VIEWS[name](image(dtype))
+    layout = Layout(view.shape, view.strides, dtypes.DTYPES[dtype])
+    for at_end in (False, True):
+        x, _ = guarded_array(layout, at_end, 1)
+        x[...] = view
+        assert_same(POOL(x), POOL(view.copy()), exact=True)
+    job = Forward(POOL._problem(view.shape, layout.dtype))
+    y = dense(view.shape, layout.order, layout.dtype)
+    assert isinstance(Plan(job, [view.strides, y.strides], cpu.host()).steps[0].kernel, Compaction)
+
+
+def test_other_arrays_are_read_where_they_lie(monkeypatch):
+    x = image("uint8")
+    sparse = poolkit.Pool("max", 2, 8, axes=(0, 1))
+    assert "rule copy" in POOL.explain(x[:, ::-1])
+    assert "rule copy" not in sparse.explain(image("uint8", (400, 400))[:, ::-1])
+    for each in x[::-1], x[5:, 5:], x[:6, :9, 1], numpy.broadcast_to(x[:1, :, 1], (99, 77)):
+        assert "rule copy" not in POOL.explain(each)
+    monkeypatch.setattr(views, "_MOST_BYTES", x.size // 4)
+    assert "rule copy" not in POOL.explain(x[1:, :, 1])
+
+
+@pytest.mark.parametrize("name", ["cpu", "emulator"])
+def test_random_views_agree_with_the_reference(monkeypatch, name):
+    monkeypatch.setattr(views, "_LEAST_TAPS", 0)
+    copies, copy = [], views.dense_copy
+    monkeypatch.setattr(views, "dense_copy", lambda *given: copies.append(1) or copy(*given))
+    for seed in range(500, 516):
+        case = replace(cases.draw(seed), style=["gapped", "wild"][seed % 2])
+        Bench(case, cpu.host() if name == "cpu" else emulator(), shared=seed % 3 == 0).check()
+    assert len(copies) >= 6
+
+
+def pixel_cases():
+    """Those of the random cases with blocks that, given few channels last, are reduced in runs."""
+    for seed in itertools.count(9000):
+        case, rng = cases.draw(seed, family="blocks"), random.Random(seed)
+        problem = case.problem
+        problem = replace(problem, shape=(1, rng.choice([2, 3, 3, 4]), *problem.shape[2:]))
+        case = replace(case, problem=problem, order=(0, *problem.dims, 1), style="dense")
+        if any(isinstance(step.kernel, PixelTaps) for step in Bench(case, cpu.host()).steps()):
+            yield case
+
+
+def test_long_windows_of_few_channels_agree_with_the_reference():
+    devices = itertools.cycle(map(cpu.Cpu, runnable()))
+    for case in itertools.islice(pixel_cases(), 18):
+        assert "taps" in Bench(case, next(devices), shared=case.seed % 3 == 0).check()
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+def test_a_whole_image_of_pixels_is_reduced_in_parts(kind):
+    case = cases.draw(1, kind, dtypes.FLOAT32)
+    axes = Bins(131, 1), Bins(257, 1)
+    problem = replace(case.problem, shape=(1, 3, 131, 257), dims=(2, 3), axes=axes)
+    case = replace(case, problem=problem, order=(0, 2, 3, 1), style="dense")
+    steps = Bench(case, cpu.host()).steps()
+    assert isinstance(steps[0].kernel, PixelTaps) and steps[0].rule_name.startswith("partial")
+    Bench(case, cpu.host()).check()
+
+
+def test_masks_scales_and_variances_of_few_channels():
+    x, scale = image("float32"), numpy.array([1, -2, 3], "float32")
+    where = x > 50
+    whole = {"output_size": 1, "axes": (0, 1)}
+    results = [
+        (poolkit.Pool("max", **whole)(x, scale=scale, shift=1), (x * scale + 1).max((0, 1))),
+        (poolkit.Pool("sum", **whole)(x, where=where), x.sum((0, 1), where=where)),
+        (poolkit.Pool("var", **whole)(x), x.var((0, 1), "float64")),
+    ]
+    for actual, expected in results:
+        numpy.testing.assert_allclose(actual[0, 0], expected, rtol=1e-5)
