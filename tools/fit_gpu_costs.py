@@ -18,7 +18,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,8 +31,9 @@ from poolkit._gpu.device import Gpu, gpu_at
 from poolkit._gpu.kernel import Chip
 from poolkit._gpu.ptx import ptx
 from poolkit._gpu.runtime import driver
-from poolkit._gpu.schedules import direct, shared
+from poolkit._gpu.schedules import argmax_runs, chain, direct, shared, shared_costs
 from poolkit._gpu.schedules.block_tiles import with_block_tile
+from poolkit._gpu.schedules.chain_kernel import ChainKernel, chain_kernel
 from poolkit._gpu.schedules.shared_kernel import SharedKernel
 from poolkit._gpu.targets import GENERATIONS, target_for
 from poolkit._gpu.weights import PREFERENCES, Weights
@@ -47,8 +48,8 @@ from poolkit._tiles.splits import Split
 JOBS = {"forward": Forward, "train": functools.partial(Forward, train=True), "backward": Backward}
 SYMBOL = "candidate"
 
-# Of the direct and of the shared-memory kernels, a case times those with the lowest estimates,
-# and a sample of the others whose estimates are within a factor of the lowest.
+# Of the direct kernels, the shared-memory ones and the chains, a case times those with the lowest
+# estimates, and a sample of the others whose estimates are within a factor of the lowest.
 BEST_TILES, SAMPLED_TILES, SAMPLED_FACTOR = 3, 4, 3
 REPEATS = 5
 
@@ -60,17 +61,28 @@ OUTLIER = 0.1
 PRIOR = 0.1
 
 
+def _crowded(layer, rng):
+    """A drawn layer with windows that overlap much."""
+    window = rng.choice([7, 9, 11, 13, 15, 21, 31, 51][: 3 if len(layer["size"]) == 3 else None])
+    changes = {"window": window, "stride": 1, "padding": window // 2, "dilation": 1}
+    return layer | changes | {"name": f"{layer['name']}_as_{window}s1"}
+
+
 def draw_cases(seed, count):
-    """Cases of a layer, layout, dtype and job. Every third has one of the benchmark's layers."""
+    """Cases of a layer, layout, dtype and job.
+
+    Of every four layers one is the benchmark's, and one has windows that overlap much.
+    """
     rng, workloads = random.Random(seed), suites.workloads("cuda")
-    for index, drawn in enumerate(suites.drawn("cuda", seed, count)):
-        layer = drawn if index % 3 else workloads[index // 3 % len(workloads)]
-        yield {
-            "layer": layer,
-            "layout": rng.choice(LAYOUTS),
-            "dtype": rng.choice(["float32", "bfloat16"]),
-            "job": rng.choice(list(JOBS)),
-        }
+    for index, layer in enumerate(suites.drawn("cuda", seed, count)):
+        if index % 4 == 0:
+            layer = workloads[index // 4 % len(workloads)]
+        elif index % 4 == 3 and len(layer["size"]) < 3:
+            layer = _crowded(layer, rng)
+        job = rng.choice(list(JOBS))
+        dtypes = ["float32", "bfloat16", "float16", *["uint8"] * (job == "forward")]
+        layout, dtype = rng.choice(LAYOUTS), rng.choice(dtypes)
+        yield {"layer": layer, "layout": layout, "dtype": dtype, "job": job}
 
 
 def plan_of(case, device):
@@ -87,30 +99,71 @@ def host_device(chip):
     return Gpu(0, "any", target_for(GENERATIONS[0]), chip)
 
 
+def one_pass_device(device, schedule):
+    """The device with only that schedule, which is given whole windows however they overlap."""
+    methods = {"goes_by_axis": lambda self, stencil: False}
+    kind = type("OnePass", (type(device),), methods)
+    return kind(**vars(device) | {"schedules": (schedule,)})
+
+
+def passes_of(case, device):
+    """A case's one pass, or the two that might be a chain, or none if it has more."""
+    offered = []
+
+    def only_note(passes, chip):
+        offered.append(passes)
+        return "it is only noted"
+
+    def any_kernel(stencil, chip):
+        return direct.DirectKernel.of(stencil, (Split(),) * len(stencil.dims))
+
+    noting = one_pass_device(device, Schedule(any_kernel, only_note))
+    steps = plan_of(case, noting)[1].steps
+    return offered[0] if offered else [steps[0].kernel.stencil] * (len(steps) == 1)
+
+
 def tile_of(kernel):
-    """A kernel's choices as JSON: its splits, and its block tile, which is empty if direct."""
-    block_tile = kernel.block_tile if isinstance(kernel, SharedKernel) else ()
-    return [[list(astuple(split)) for split in kernel.splits], list(map(int, block_tile))]
+    """A kernel's choices as JSON: its kind, its splits or stages, and any block tile."""
+    if isinstance(kernel, ChainKernel):
+        return ["chain", tile_of(kernel.producer)[:2], tile_of(kernel.consumer)]
+    splits = [list(astuple(split)) for split in kernel.splits]
+    if not isinstance(kernel, SharedKernel):
+        return ["direct", splits]
+    kind = "runs" if kernel.copies_all_results else "words" if kernel.in_words else "shared"
+    return [kind, splits, list(map(int, kernel.block_tile))]
 
 
-def kernel_of(stencil, tile):
-    splits, block_tile = tuple(Split(*split) for split in tile[0]), tile[1]
-    if block_tile:
-        return with_block_tile(SharedKernel(stencil, splits), block_tile).finalised()
-    return direct.DirectKernel.of(stencil, splits).finalised()
+def _unblocked(stencil, kind, splits):
+    splits = tuple(Split(*split) for split in splits)
+    if kind == "direct":
+        return direct.DirectKernel.of(stencil, splits)
+    if kind == "runs":
+        return argmax_runs.in_segments(stencil)
+    return SharedKernel(stencil, splits, in_words=kind == "words")
 
 
-def plan_with_tile(case, tile, device):
-    """A case's job and the plan that runs one given tile."""
+def kernel_of(passes, tile):
+    if tile[0] == "chain":
+        *stencils, links = chain.linked(passes if len(passes) > 1 else chain.axis_passes(*passes))
+        stages = [_unblocked(s, *each[:2]) for s, each in zip(stencils, tile[1:], strict=True)]
+        return chain_kernel(*stages, links, tile[2][2]).finalised()
+    kernel = _unblocked(*passes, *tile[:2])
+    return (with_block_tile(kernel, tile[2]) if tile[2:] else kernel).finalised()
 
-    def given(stencil, chip):
-        return kernel_of(stencil, tile)
 
-    return plan_of(case, replace(device, schedules=(Schedule(given),)))
+def plan_with_kernel(case, kernel, device):
+    """A case's job and the plan that runs one given kernel."""
+
+    def given(passes, chip):
+        return kernel
+
+    return plan_of(case, one_pass_device(device, Schedule(given, given)))
 
 
 def _sample(ranked, rng):
     """The best of some kernels, which come with their estimates, and a few of the others."""
+    if isinstance(ranked, str):
+        return []
     unique = {kernel: cost for cost, kernel in ranked}
     close = [kernel for kernel, cost in unique.items() if cost <= SAMPLED_FACTOR * ranked[0][0]]
     others = close[BEST_TILES:]
@@ -118,18 +171,22 @@ def _sample(ranked, rng):
 
 
 def choose_tiles(case, device):
-    """A case's stencil and the tiles to time: none, unless its plan is one pass of tiles."""
-    steps = plan_of(case, device)[1].steps
-    stencil, chip = steps[0].kernel.stencil, device.chip
-    if len(steps) > 1 or steps[0].schedule not in ("shared", "channels", "general"):
-        return stencil, []
+    """A case's passes and the tiles to time: none, unless one kernel of tiles could run it."""
+    passes, chip, kernels = passes_of(case, device), device.chip, []
     rng = random.Random(json.dumps(case))
-    ranked = direct.ranked(stencil, chip, direct.most_lanes(stencil))
-    kernels = _sample([(cost, direct.DirectKernel.of(stencil, s)) for cost, s in ranked], rng)
-    ranked = shared.ranked(stencil, chip)
-    if not isinstance(ranked, str):
-        kernels += _sample(ranked, rng)
-    return stencil, [tile_of(kernel) for kernel in kernels]
+    if len(passes) == 1:
+        (stencil,) = passes
+        schedules = {step.schedule for step in plan_of(case, device)[1].steps}
+        if schedules <= {"chain", "shared", "channels", "general"} and not chain.is_crowded(
+            stencil
+        ):
+            ranked = direct.ranked(stencil, chip, direct.most_lanes(stencil))
+            kernels += _sample([(n, direct.DirectKernel.of(stencil, s)) for n, s in ranked], rng)
+            kernels += _sample(shared.ranked(stencil, chip), rng)
+        kernels += _sample(chain.ranked(chain.axis_passes(stencil), chip), rng)
+    else:
+        kernels += _sample(chain.ranked(passes, chip), rng)
+    return passes, [tile_of(kernel) for kernel in kernels]
 
 
 class Compiler(NamedTuple):
@@ -142,12 +199,12 @@ class Compiler(NamedTuple):
     def __call__(self, case):
         """The case, its tiles, and their machine code by the `repr` of each kernel's template."""
         target = target_for(self.capability)
-        stencil, tiles = choose_tiles(case, Gpu(0, "any", target, self.chip))
+        passes, tiles = choose_tiles(case, Gpu(0, "any", target, self.chip))
         binaries = {}
         with tempfile.TemporaryDirectory() as folder:
             source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
             for tile in tiles:
-                template, _ = abstract(kernel_of(stencil, tile), specialise=True)
+                template, _ = abstract(kernel_of(passes, tile), specialise=True)
                 source.write_text(ptx(template, SYMBOL, target))
                 command = [self.ptxas, f"-arch=sm_{self.capability}", source, "-o", binary]
                 subprocess.run(command, check=True)
@@ -213,16 +270,25 @@ class Timer:
         return self.microseconds(lambda: self._copy(size)) * traffic / (2 * size)
 
 
+def terms_of(kernel):
+    if isinstance(kernel, direct.DirectKernel):
+        counts = count_ops(kernel.stencil, kernel.splits)
+        return direct.cost_terms(kernel.stencil, kernel.splits, counts)
+    return shared_costs.cost_terms(kernel)
+
+
 def time_case(case, tiles, device, timer):
     """The case with its timings, in microseconds."""
-    job, plan = plan_with_tile(case, tiles[0], device)
-    traffic = plan.steps[0].kernel.stencil.traffic
+    passes = passes_of(case, device)
+    kernels = [kernel_of(passes, tile) for tile in tiles]
+    job, _ = plan_with_kernel(case, kernels[0], device)
+    traffic = terms_of(kernels[0]).traffic
     arrays = [timer.array(spec) for spec in (*job.inputs, *job.outputs)]
     addresses = [address for _, address in arrays]
     times = []
-    for tile in tiles:
+    for kernel in kernels:
         forget_shapes()  # so that each candidate has its sizes compiled in
-        _, candidate = plan_with_tile(case, tile, device)
+        _, candidate = plan_with_kernel(case, kernel, device)
         assert candidate.scratch == 0
         times.append(round(timer.microseconds(functools.partial(candidate.run, addresses)), 1))
     copy = round(timer.copy_microseconds(traffic), 1)
@@ -275,16 +341,11 @@ class Timing(NamedTuple):
 
 
 def timings_of(case, chip):
-    _, plan = plan_with_tile(case, case["tiles"][0], host_device(chip))
-    stencil, timings = plan.steps[0].kernel.stencil, []
+    passes, timings = passes_of(case, host_device(chip)), []
     for tile, microseconds in zip(case["tiles"], case["tile_us"], strict=True):
-        kernel = kernel_of(stencil, tile)
-        counts = count_ops(stencil, kernel.splits)
-        if isinstance(kernel, SharedKernel):
-            terms = shared.cost_terms(kernel, counts)
-        else:
-            terms = direct.cost_terms(stencil, kernel.splits, counts)
-        timings.append(Timing(terms, kernel.splits[-1].lanes, microseconds / case["copy_us"]))
+        kernel = kernel_of(passes, tile)
+        lanes = kernel.splits[-1].lanes if tile[0] == "direct" else 1
+        timings.append(Timing(terms_of(kernel), lanes, microseconds / case["copy_us"]))
     return timings
 
 
@@ -299,10 +360,11 @@ def regret(timings, chip):
     def estimate(timing):
         return costs.estimate(timing.terms, chip)
 
-    chosen = min((timing for timing in timings if timing.terms.is_direct), key=estimate)
-    other = min((t for t in timings if not t.terms.is_direct), key=estimate, default=None)
-    if other and not shared.prefers_direct(estimate(other), estimate(chosen), chosen.lanes, chip):
-        chosen = other
+    chosen = min(timings, key=estimate)
+    rival = min((t for t in timings if t.terms.is_direct), key=estimate, default=chosen)
+    may_yield = not chosen.terms.producer
+    if may_yield and shared.prefers_direct(estimate(chosen), estimate(rival), rival.lanes, chip):
+        chosen = rival
     return chosen.ratio / min(timing.ratio for timing in timings)
 
 

@@ -36,10 +36,10 @@ def tool(monkeypatch):
 def test_a_saved_tile_gives_the_plans_kernel_again(tool):
     device, kinds = tool.host_device(H200), []
     for case in tool.draw_cases(0, 9):
-        stencil, tiles = tool.choose_tiles(case, device)
-        if tiles:
-            (step,) = tool.plan_of(case, device)[1].steps
-            kernels = [tool.kernel_of(stencil, tile) for tile in json.loads(json.dumps(tiles))]
+        passes, tiles = tool.choose_tiles(case, device)
+        step, *more = tool.plan_of(case, device)[1].steps
+        if tiles and not more:
+            kernels = [tool.kernel_of(passes, tile) for tile in json.loads(json.dumps(tiles))]
             assert repr(step.kernel) in map(repr, kernels)
             kinds.append(type(step.kernel).__name__)
     assert set(kinds) == {"DirectKernel", "SharedKernel"}
@@ -98,7 +98,7 @@ def test_every_timed_tile_computes_the_layer(tool):
     timer = HostTimer()
     _, tiles = tool.choose_tiles(SMALL, emulator())
     timed = tool.time_case(SMALL, tiles, emulator(), timer)
-    assert {bool(block_tile) for _, block_tile in tiles} == {False, True}
+    assert {kind for kind, *_ in tiles} == {"direct", "shared"}
     assert timed["tile_us"] == list(range(1, len(tiles) + 1))
     assert timed["copy_us"] == sum(array.nbytes for array in timer.arrays)
     for result in timer.results:

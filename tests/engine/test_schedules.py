@@ -6,6 +6,7 @@ POOLKIT_TEST_CASES sets how many random cases each gets, for a longer run.
 import itertools
 import math
 import os
+import random
 from dataclasses import replace
 
 import pytest
@@ -17,13 +18,17 @@ from support.gpu import GpuBench
 from poolkit._cpu import device as cpu
 from poolkit._cpu.targets import runnable
 from poolkit._gpu import device as gpu
+from poolkit._gpu.schedules import chain as chains
 from poolkit._gpu.schedules.shared import ranked
-from poolkit._problem.dtypes import DTYPES
+from poolkit._problem.axis import padded_windows
+from poolkit._problem.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, UINT8
+from poolkit._problem.problem import Problem, Reduction
 from poolkit._tiles.device import Schedule
 
 CASES = int(os.environ.get("POOLKIT_TEST_CASES", 24))
 FAMILIES = dict.fromkeys(["doubling", "scans", "argmax_runs"], "long")
 FAMILIES |= dict.fromkeys(["taps", "inputs", "block_reduce"], "blocks")
+FAMILIES["chain"] = "crowded"
 DEVICES = [
     "cpu",
     "emulator",
@@ -43,13 +48,27 @@ def forced(device, name):
     (schedule,) = [schedule for schedule in device.schedules if schedule.name == name]
     if name == "shared":
         schedule = Schedule(shared)
+    if name == "chain":
+        schedule = Schedule(chain, any_chain)
     return replace(device, schedules=(schedule, device.schedules[-1]))
 
 
 def shared(stencil, chip):
     """The schedule of this name, but it does not decline in favour of a direct kernel."""
-    kernels = ranked(stencil, chip)
-    return kernels if isinstance(kernels, str) else kernels[0][1]
+    return any_of(ranked(stencil, chip), stencil)
+
+
+def chain(stencil, chip):
+    return any_chain(chains.axis_passes(stencil), chip)
+
+
+def any_chain(passes, chip):
+    return any_of(chains.ranked(passes, chip), passes and passes[0])
+
+
+def any_of(kernels, stencil):
+    """One of the candidates, whatever its estimate."""
+    return kernels if isinstance(kernels, str) else kernels[stencil.traffic % 97 % len(kernels)][1]
 
 
 def check(bench, case, device):
@@ -83,6 +102,35 @@ def test_schedule(device, schedule):
         if ran == CASES:
             break
     assert ran == CASES
+
+
+def long_row(seed):
+    rng, dtype = random.Random(seed), [UINT8, FLOAT16, FLOAT32][seed % 3]
+    size, window = rng.randrange(800, 1500) * (1 + seed % 2 * 9), rng.choice([33, 70, 101])
+    axis = padded_windows(size, window, 1, 1, window // 2, rng.randrange(window))
+    problem = Problem((3, 1, size), (2,), (axis,), Reduction("max"), dtype, dtype)
+    return cases.Case(seed, problem, (0, 1, 2), "dense")
+
+
+def strided_halves(seed):
+    return cases.draw(seed, dtype=[FLOAT16, BFLOAT16, UINT8][seed % 3])
+
+
+@pytest.mark.parametrize(
+    ("feature", "draw"), [("inner_tiles", long_row), ("in_words", strided_halves)]
+)
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_the_forms_of_a_shared_memory_kernel(device, feature, draw):
+    device, bench = device_and_bench(device)
+    device = forced(device, "shared")
+
+    def has_feature(case):
+        return any(getattr(step.kernel, feature, False) for step in bench(case, device).steps())
+
+    found = list(itertools.islice(filter(has_feature, map(draw, range(500))), 6))
+    assert len(found) == 6
+    for case in found:
+        assert "shared" in check(bench, case, device)
 
 
 @pytest.mark.parametrize("kind", cases.KINDS)

@@ -43,6 +43,10 @@ def _huge(rng, size):
     return _long(rng, size, (270, 300, 530))
 
 
+def _crowded(rng, size):
+    return _long(rng, size, (7, 9, 9, 13, 17, 33))
+
+
 def _blocks(rng, size):
     if rng.random() < 0.7:
         return Bins(size, rng.choice([1, 1, 1, 2, 3, 7, size + 2]))
@@ -81,13 +85,18 @@ def _result(rng, kind, dtype):
 
 
 def draw(seed, kind=None, dtype=None, family=None):
-    """`family` is "long" or "huge" for overlapping windows, or "blocks" for ones that barely do."""
+    """`family` is "long" or "huge" for overlapping windows, or "blocks" for ones that barely do.
+
+    "crowded" is for two axes of windows that overlap much.
+    """
     rng = random.Random(seed)
     kind = kind or rng.choice([*KINDS, "max", "max", "avg"])
     dtype = dtype or rng.choice([*FLOATS * 3, *[dtypes.FLOAT32] * 6, dtypes.UINT8, *INTEGERS])
     rank = rng.choice([1, 1, 2] if family else [1, 1, 2, 2, 2, 2, 3, 4])
+    rank = 2 if family == "crowded" else rank
     usual = rng.choice([_small, _small, _small, _long, _blocks]) if rank < 3 else _small
-    family = {"long": _long, "huge": _huge, "blocks": _blocks}.get(family, usual)
+    families = {"long": _long, "huge": _huge, "blocks": _blocks, "crowded": _crowded}
+    family = families.get(family, usual)
     limit = {1: 400, 2: 44, 3: 11, 4: 5}[rank]
     sizes = [
         rng.choice([rng.randint(1, limit), min(rng.choice([8, 16, 32]), limit)])

@@ -21,7 +21,7 @@ from poolkit._ir import cache
 from poolkit._ir.builder import VOID, Builder
 from poolkit._ir.convert import narrow, widen
 from poolkit._ir.pointer import SHARED, Pointer
-from poolkit._ir.values import I16, I64, U8, Value, compare, equal, is_nan, select
+from poolkit._ir.values import I16, I32, I64, U8, Value, compare, equal, is_nan, select
 from poolkit._native import loader
 from poolkit._native.function import address_of
 from poolkit._native.launches import Launch
@@ -121,6 +121,9 @@ class HostBuilder(PtxBuilder):
         record = Pointer.named(self, "%record").base
         self.call(I64, check, record, Pointer(address).address, *numbers)
 
+    def _pair_extreme(self, name, a, b):
+        return self.intrinsic(name, a.bitcast(I16), b.bitcast(I16)).bitcast(I32)
+
     def half_extreme(self, name, half, a, b):
         dtype = BFLOAT16 if half == "bfloat" else FLOAT16
         x, y = widen(a, dtype), widen(b, dtype)
@@ -205,6 +208,9 @@ class Emulator(Gpu):
 def emulator(recent=True):
     """A GPU with one processor, so that small problems get large ones' tiles."""
     target = replace(
-        runnable()[0], vector_bytes=CHUNK, nan_extremes=recent, half_extremes=recent, is_gpu=True
+        runnable()[0],
+        vector_bytes=CHUNK,
+        is_gpu=True,
+        **dict.fromkeys(["nan_extremes", "half_extremes", "pair_extremes"], recent),
     )
     return Emulator(0, f"emulator ({'recent' if recent else 'old'})", target, Chip(1, 64 << 10))

@@ -14,6 +14,7 @@ from poolkit._ir.values import F32, I16, I32, I64, MASK, U8, Number, Type, Value
 
 MAX_THREADS = 256
 WARP = 32
+WORD = 4
 CHUNK = 16
 SECTOR = 32
 LINE = 128
@@ -109,6 +110,18 @@ class PtxBuilder(Builder):
         # As 16-bit floats they are compared two at a time.
         template = f"fcmp oeq {half_type('half', a.lanes)} {{0.name}}, {{1.name}}"
         return self.pure(MASK.times(a.lanes), template, *[self._as_half("half", v) for v in (a, b)])
+
+    def byte_extreme(self, name: str, a: Value, b: Value) -> Value:
+        # A pair's upper byte decides its order, so the lower one need not be cleared.
+        words = [vector.bitcast(I32) for vector in (a, b)]
+        odd = self._pair_extreme(name, *words)
+        even = self._pair_extreme(name, *[word << 8 for word in words])
+        count = a.lanes
+        picks = [n + 1 if n % 2 == 0 else count + n for n in range(count)]
+        return shuffle([vector.bitcast(a.type) for vector in (even, odd)], picks)
+
+    def _pair_extreme(self, name: str, a: Value, b: Value) -> Value:
+        return self._assembly(I32, f"{name[1:]}.{name[0]}16x2 $0, $1, $2;", a, b)
 
     def _as_half(self, half: str, bits: Value) -> Value:
         return self.pure(

@@ -4,7 +4,15 @@ import itertools
 from collections.abc import Iterator
 
 from poolkit._stencil.stencil import Dim, Stencil
-from poolkit._tiles.counts import OpCounts, count_ops, shares_loop, slides, unrolled, unrolls
+from poolkit._tiles.counts import (
+    MAX_UNROLLED,
+    OpCounts,
+    count_ops,
+    shares_loop,
+    slides,
+    unrolled,
+    unrolls,
+)
 from poolkit._tiles.splits import Split
 
 from .kernel import Chip
@@ -17,6 +25,8 @@ _SHORT_DIM_COUNTS = (1, 2, 3, 4, 5, 7, 8, 10, 14, 16)
 _LONG_DIM_COUNTS = (1, 2, 4, 7, 14)
 _THIRD_DIM_COUNTS = (1, 2, 4)
 _SLIDING_COUNTS = (8, 15, 31)
+# Threads' tiles of so many bytes start in different banks of shared memory.
+_SLIDING_BYTE_COUNTS = (12, 28, 60)
 
 # A count that divides its dimension matters only up to this many targets.
 _SHORT_DIM = 128
@@ -71,7 +81,9 @@ def _splits(stencil: Stencil, dim: Dim, counts: tuple[int, ...]) -> Iterator[Spl
         yield from (unrolled(dim, count) for count in fitting or [1])
     if slides(stencil, dim) and dim.overlap > 12:
         most = min(dim.length // dim.access.step, dim.targets)
-        yield from (Split("sliding", count, unroll=4) for count in _SLIDING_COUNTS if count <= most)
+        lengths = _SLIDING_BYTE_COUNTS if stencil.rule.state_bytes == 1 else _SLIDING_COUNTS
+        for count in filter(most.__ge__, lengths):
+            yield Split("sliding", count, unroll=8 if dim.length - count >= 32 else 4)
     if not unrolls(dim) or (dim.length > 9 and dim.overlap < 4):
         yield _looped(stencil, dim)
         if shares_loop(dim):
@@ -89,7 +101,10 @@ def _counts(stencil: Stencil, chip: Chip, dim: Dim, depth: int) -> tuple[int, ..
         return (_default_count(stencil, dim),)
     if depth == 2:
         return _THIRD_DIM_COUNTS
-    return _SHORT_DIM_COUNTS if dim.targets <= _SHORT_DIM else _LONG_DIM_COUNTS
+    counts = _SHORT_DIM_COUNTS if dim.targets <= _SHORT_DIM else _LONG_DIM_COUNTS
+    if dim.targets <= MAX_UNROLLED and dim.targets not in counts and not depth:
+        return *counts, int(dim.targets)  # a whole line, whose padding is known as it is compiled
+    return counts
 
 
 def candidates(stencil: Stencil, chip: Chip, lanes: int) -> list[tuple[Splits, OpCounts]]:

@@ -18,7 +18,7 @@ from poolkit._stencil.stencil import Dim, Stencil
 from poolkit._tiles.counts import OpCounts, has_regular_footprint, operand_footprint
 from poolkit._tiles.splits import Split
 
-from .builder import LINE, SECTOR, WARP
+from .builder import LINE, SECTOR, WARP, WORD
 from .candidates import Splits, is_default
 from .kernel import Chip
 from .weights import Weights
@@ -80,6 +80,13 @@ class CostTerms(NamedTuple):
     copied_elements: int = 0
     runs: int = 0
     unaligned_runs: int = 0
+    run_chunks: int = 0
+    """The chunks of operands that lie in several runs."""
+    word_loads: float = 0
+    """The loads of one tile that fetch several narrow elements at once."""
+
+    producer: "CostTerms | None" = None
+    """In a chain, the terms of the first pass's tiles."""
 
 
 def source_share(stencil: Stencil) -> float:
@@ -114,17 +121,18 @@ def warp_access(
                 step = dim.extent(operand) / split.tiles(dim)
             spread.append((split, min(count, ceil_div(WARP, threads)), step, pitch))
             threads *= count
-    return _warp_access(tuple(spread))
+    return _warp_access(tuple(spread), operand.size * splits[-1].lanes)
 
 
 @functools.lru_cache(maxsize=1024)
-def _warp_access(spread: tuple[tuple[Split, int, float, int], ...]) -> WarpAccess:
+def _warp_access(spread: tuple[tuple[Split, int, float, int], ...], size: int) -> WarpAccess:
     addresses = [0]
     for split, count, step, pitch in spread:
         cell = step / (split.count * split.lanes)
         offsets = [int(split.first_cell(tile) * cell) * pitch for tile in range(count)]
         addresses = [at + offset for offset in offsets for at in addresses][:WARP]
-    sectors, lines, words = ({at // unit for at in addresses} for unit in (SECTOR, LINE, 4))
+    sectors, lines = ({at // unit for at in addresses} for unit in (SECTOR, LINE))
+    words = {(at + byte) // WORD for at in addresses for byte in range(0, size, WORD)}
     banks = collections.Counter(word % WARP for word in words)
     return WarpAccess(len(sectors), len(lines), max(banks.values()))
 
@@ -177,6 +185,7 @@ def _tile_instructions(terms: CostTerms, weights: Weights) -> float:
         + weights.iteration * tile.iterations
         + weights.store * tile.stores
         + address * tile.loads
+        + weights.word_load * terms.word_loads
         + read * tile.reads
         + getattr(weights, tile.combine_weight) * tile.combines
     )
@@ -190,6 +199,7 @@ def _copy_instructions(terms: CostTerms, weights: Weights) -> float:
     return (
         weights.copy_thread * terms.threads
         + weights.copy_byte * terms.copied_bytes
+        + weights.copy_run_chunk * terms.run_chunks
         + weights.copy_element * terms.copied_elements
     )
 
@@ -221,8 +231,10 @@ def _memory_time(terms: CostTerms, weights: Weights) -> float:
 def predict(terms: CostTerms, chip: Chip) -> float:
     """A kernel's time, over that of a copy with the same traffic."""
     weights = chip.weights
-    tile, copy = _tile_instructions(terms, weights), _copy_instructions(terms, weights)
-    wanted_registers = weights.base_registers + weights.live_registers * terms.tile.live
+    stages = [terms.producer, terms] if terms.producer else [terms]
+    copy = _copy_instructions(terms, weights)
+    live = max(stage.tile.live for stage in stages)
+    wanted_registers = weights.base_registers + weights.live_registers * live
     registers = min(wanted_registers, _THREAD_REGISTERS)
     resident_blocks = min(
         chip.shared_bytes // (terms.shared_bytes + _RESERVED_SHARED_BYTES) or 1,
@@ -230,22 +242,21 @@ def predict(terms: CostTerms, chip: Chip) -> float:
         _SM_BLOCKS,
         ceil_div(terms.blocks, chip.sm_count),
     )
-    thread_instructions = tile * ceil_div(terms.block_tiles, terms.threads) + copy / terms.threads
-    cycles = weights.instruction_cycles * thread_instructions
-    if terms.shared_bytes:
-        cycles += weights.copy_cycles
-    tiles = ceil_div(terms.block_tiles, WARP) * WARP
-    block_limits = [
-        tiles * tile + copy,
-        tiles * _load_store_time(terms, weights),
-        cycles * _THREADS_PER_CYCLE / resident_blocks,
-    ]
+    issued, accessed, in_a_row = copy, 0.0, copy / terms.threads
+    for stage in stages:
+        tile, tiles = _tile_instructions(stage, weights), ceil_div(stage.block_tiles, WARP) * WARP
+        issued += tiles * tile
+        accessed += tiles * _load_store_time(stage, weights)
+        in_a_row += tile * ceil_div(stage.block_tiles, terms.threads)
+    cycles = weights.instruction_cycles * in_a_row + weights.copy_cycles * bool(terms.shared_bytes)
+    block_limits = [issued, accessed, cycles * _THREADS_PER_CYCLE / resident_blocks]
     blocks = max(terms.blocks, chip.sm_count)  # an SM without a block idles meanwhile
     times = [limit * blocks * weights.instruction_bytes / terms.traffic for limit in block_limits]
     times.append(_memory_time(terms, weights))
     total: float = sum(time**weights.norm for time in times) ** (1 / weights.norm)
     total *= (wanted_registers / registers) ** 2  # the others spill
     total *= 1 + weights.few_blocks * (3 * terms.shared_bytes / chip.shared_bytes) ** 3
+    total *= weights.chain if terms.producer else 1
     return total * weights.narrow_loads if terms.narrow_loads else total
 
 

@@ -13,7 +13,7 @@ from .builder import CHUNK, PtxBuilder
 from .kernel import Chip, GpuKernel
 from .ptx import ptx
 from .runtime import driver, launch
-from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES
+from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES, chain
 from .targets import target_for
 
 
@@ -33,8 +33,10 @@ class Gpu:
         return self.chip
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
-        limit = 169 if len(stencil.rule.state) == 1 else 81
-        return stencil.overlap > limit or max(dim.overlap for dim in stencil.dims) > 32
+        chains = any(schedule.fit is chain.chain for schedule in self.schedules)
+        if not chain.is_crowded(stencil):
+            return False
+        return not chains or isinstance(chain.chain(stencil, self.chip), str)
 
     def parts(self, stencil: Stencil) -> int:
         if max(dim.overlap for dim in stencil.dims) > 3:

@@ -23,6 +23,8 @@ class Weights(NamedTuple):
     """The address of one load from global memory."""
     shared_address: float = 1.4
     """The address of one load from shared memory."""
+    word_load: float = 0.5
+    """Aligning a word that holds several narrow elements."""
     read: float = 0.7
     """Turning a loaded source into one register."""
     masked_read: float = 2
@@ -45,6 +47,8 @@ class Weights(NamedTuple):
     """For each thread."""
     copy_byte: float = 0.94
     """For each byte."""
+    copy_run_chunk: float = 10
+    """The extra for each chunk of an operand that lies in several runs."""
     copy_element: float = 72
     """For each element that is copied singly, at the ends of a result's unaligned run."""
 
@@ -91,6 +95,8 @@ class Weights(NamedTuple):
     """The limits combine in a p-norm with this p: two that are nearly met cost more than one."""
     few_blocks: float = 0.12
     """The share by which a kernel slows down if only three blocks fit in shared memory."""
+    chain: float = 1
+    """The factor on a kernel of two passes."""
     narrow_loads: float = 1.15
     """The factor on a direct kernel whose loads have fewer than 8 bytes."""
 

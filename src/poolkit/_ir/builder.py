@@ -303,6 +303,10 @@ class Builder:
             return select(mask, total + term, total)
         return total + select(mask, term, 0)
 
+    def byte_extreme(self, name: str, a: Value, b: Value) -> Value:
+        """`llvm.<name>` on whole words of bytes, for a target with `pair_extremes`."""
+        raise NotImplementedError
+
     def half_extreme(self, name: str, half: str, a: Value, b: Value) -> Value:
         """`llvm.<name>` on the bits of two 16-bit floats of LLVM type `half`."""
         raise NotImplementedError

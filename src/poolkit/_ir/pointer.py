@@ -81,13 +81,18 @@ class Pointer:
     def address(self) -> Value:
         return self.base.builder.pure(I64, "ptrtoint {0.type} {0.name} to i64", self.value)
 
-    def load(self, type: Type) -> Value:
-        builder, align = self.base.builder, min(self.align, type.size & -type.size)
-        builder.check_access(self.value, self.space, type.size, align, writes=False)
+    def _load_template(self, type: Type) -> str:
+        align = min(self.align, type.size & -type.size)
+        self.base.builder.check_access(self.value, self.space, type.size, align, writes=False)
         note = ", !invariant.load !0" if self.constant else ""
-        return builder.effect(
-            type, f"load {type}, {{0.type}} {{0.name}}, align {align}{note}", self.value
-        )
+        return f"load {type}, {{0.type}} {{0.name}}, align {align}{note}"
+
+    def load(self, type: Type) -> Value:
+        return self.base.builder.effect(type, self._load_template(type), self.value)
+
+    def load_once(self, type: Type) -> Value:
+        """A load of memory that no longer changes, as a pure expression that its uses share."""
+        return self.base.builder.pure(type, self._load_template(type), self.value)
 
     def store(self, value: Value) -> None:
         builder, size = self.base.builder, value.type.size

@@ -350,9 +350,20 @@ def compare(test: str, a: Number, b: Number, unordered: bool = False) -> Number:
             possible = {decide(gap, 0) for gap in (least, most, min(max(0, least), most))}
             if len(possible) == 1:
                 return possible.pop()
+            if a.builder.target.is_gpu and (a.offset or (b.name and b.offset)):
+                a, b = _gap_and_constant(a, b)
         sign = "s" if a.type.kind == "int" else "u"
         opcode = f"icmp {test}" if test in ("eq", "ne") else f"icmp {sign}{test}"
     return a.builder.pure(MASK.times(a.lanes), opcode + " {0.type} {0.name}, {1.name}", a, b)
+
+
+def _gap_and_constant(a: Value, b: Value) -> tuple[Value, Value]:
+    """Indices that compare as these do. The first has no offset, so a tile's tests share it."""
+    gap = a - b
+    least, most = a.type.range
+    exact = _corners(operator.sub, a._base(), b._base())
+    fits = exact and all(least <= number <= most for number in (*exact, -gap.offset))
+    return (gap._base(), a.builder.constant(a.type, -gap.offset)) if fits and a.name else (a, b)
 
 
 def equal(a: Number, b: Number) -> Number:
@@ -407,6 +418,8 @@ def _extreme(pick: Callable[[int, int], int], a: Number, b: Number) -> Number:
             if bounds_of(low)[1] <= bounds_of(high)[0]:
                 return high if pick is max else low
     name = ("s" if a.type.kind == "int" else "u") + pick.__name__
+    if a.type.bits == 8 and a.lanes % 4 == 0 and a.builder.target.pair_extremes:
+        return a.builder.byte_extreme(name, a, b)
     return a.builder.intrinsic(name, a, b)._with(0, _corners(pick, a, b))
 
 

@@ -101,9 +101,8 @@ class MaxBackward(_ByWinner):
         return (storage(self.dtype) if self._moves_bits else self.total,)
 
     def _pairs(self, winner: Value) -> bool:
-        """Whether the winner is tested against two taps at once, as a GPU can."""
-        single = winner.lanes == 1 and self.winners.bits == 8 and not self.disjoint
-        return single and winner.builder.target.is_gpu
+        """Whether one test serves two taps, or two lanes, as it can on a GPU."""
+        return self.winners.bits == 8 and not self.disjoint and winner.builder.target.is_gpu
 
     def read(self, site: Site) -> State:
         dy, winner = site.load("dy"), site.load("winners")
@@ -115,7 +114,9 @@ class MaxBackward(_ByWinner):
 
     def gather(self, state: State | None, item: State, tap: Number, pointwise: State) -> State:
         dy, winner = item
-        if self._pairs(winner) and isinstance(tap, int):
+        if self._pairs(winner) and isinstance(tap, int) and winner.lanes > 1:
+            won = winner.builder.small_equal(winner, winner.builder.constant(winner.type, tap))
+        elif self._pairs(winner) and isinstance(tap, int):
             two = winner.builder.vector([tap & ~1, tap | 1], U16)
             won = winner.builder.small_equal(winner.to(U16).broadcast(2), two).lane(tap & 1)
         else:

@@ -2,9 +2,10 @@
 
 from poolkit._tiles.device import Schedule
 
-from . import argmax_runs, block_reduce, channels, general, scans, selection, shared
+from . import argmax_runs, block_reduce, chain, channels, general, scans, selection, shared
 
 SCHEDULES = (
+    Schedule(chain.chain, chain.chain_of),
     Schedule(scans.scans),
     Schedule(argmax_runs.argmax_runs),
     Schedule(block_reduce.block_reduce),

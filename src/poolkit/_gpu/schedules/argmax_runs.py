@@ -83,9 +83,12 @@ class SharedArgmaxRunsKernel(SharedKernel):
         runs.accumulate(operands, line, batch=8)
 
 
-def _shared_kernel(stencil: Stencil, dim_index: int, chip: Chip) -> SharedKernel | None:
-    """The kernel with segments about a window long, and the smallest block of enough threads."""
-    dim = stencil.dims[dim_index]
+def in_segments(stencil: Stencil) -> SharedKernel | None:
+    """The kernel with segments about a window long in shared memory, if there can be one."""
+    runs = ArgmaxRuns.of(stencil, _MIN_OVERLAP, windows=4)
+    if isinstance(runs, str):
+        return None
+    dim = stencil.dims[runs.dim_index]
     assert dim.access
     span = dim.access.windows.span
     if why_not_copyable(stencil) or dim.access.cell > _MAX_STRIDE or span > _SEGMENTS[-1][1]:
@@ -94,7 +97,13 @@ def _shared_kernel(stencil: Stencil, dim_index: int, chip: Chip) -> SharedKernel
     length = next(n for n, most in _SEGMENTS if span <= most)
     count = ceil_div(min(length, dim.targets | 1), dim.access.cell)
     splits = tuple(Split("unrolled", count) if other is dim else Split() for other in stencil.dims)
-    kernels = list(candidate_kernels(SharedArgmaxRunsKernel(stencil, splits), chip))
+    return SharedArgmaxRunsKernel(stencil, splits)
+
+
+def _shared_kernel(stencil: Stencil, chip: Chip) -> SharedKernel | None:
+    """That kernel, with the smallest block of enough threads."""
+    segments = in_segments(stencil)
+    kernels = list(candidate_kernels(segments, chip)) if segments else []
     for kernel in kernels:
         if math.prod(kernel.block_tile) >= _ENOUGH_THREADS:
             return kernel
@@ -107,7 +116,7 @@ def argmax_runs(stencil: Stencil, chip: Chip) -> GpuKernel | str:
         return runs
     if only_loops(stencil, chip):
         return "the windows are too little work to be worth a kernel of their own"
-    if kernel := _shared_kernel(stencil, runs.dim_index, chip):
+    if kernel := _shared_kernel(stencil, chip):
         return kernel
     if stencil.volume <= MAX_UNROLLED:
         return "segments cannot use shared memory, and in global memory a tile is faster"

@@ -4,19 +4,17 @@ Threads' own loads would not coalesce there, so each block first copies its sour
 memory. The schedule declines if a direct kernel has the lower estimate.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator
 
 from poolkit._gpu import costs
-from poolkit._gpu.builder import CHUNK, WARP
-from poolkit._gpu.candidates import Splits, candidates, only_loops
+from poolkit._gpu.builder import WORD
+from poolkit._gpu.candidates import candidates, only_loops
 from poolkit._gpu.kernel import Chip, GpuKernel
-from poolkit._ir.values import ceil_div
-from poolkit._stencil.rule import Operand
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import OpCounts, tiles
 
-from . import direct
+from . import direct, shared_costs
 from .block_tiles import candidate_kernels, why_not_copyable
 from .shared_kernel import SharedKernel
 
@@ -25,84 +23,55 @@ from .shared_kernel import SharedKernel
 _BEST_TILES = 6
 _SAMPLED_TILES = 3
 _SAMPLE_STEP = 12
+# Along a shorter row of sources, words would save no load.
+_WORD_ROW = 6
 
 
-def _access_terms(
-    stencil: Stencil,
-    splits: Splits,
-    counts: OpCounts,
-    block_tile: Sequence[int],
-    pitches: Mapping[str, Sequence[int]],
-) -> costs.CostTerms:
-    """The terms of the tiles alone, with one warp to a block and nothing copied."""
+def thread_tiles(stencil: Stencil, chip: Chip, lanes: int = 1) -> list[SharedKernel]:
+    """A kernel for each thread tile, with no block tile yet, the most promising first."""
+    strides = {operand.name: stencil.strides(operand.name) for operand in stencil.operands}
 
-    def bank_cycles(operand: Operand) -> int:
-        if operand.name not in pitches:
-            return 1
-        access = costs.warp_access(stencil, splits, block_tile, operand, pitches[operand.name])
-        return access.conflicts * ceil_div(operand.size, 4)
+    def rough_estimate(option: tuple[SharedKernel, OpCounts]) -> float:
+        """The estimate if the operands lay in shared memory already, at their own strides."""
+        kernel, counts = option
+        terms = shared_costs.tile_terms(kernel, counts, tiles(stencil, kernel.splits), strides)
+        return costs.estimate(terms, chip)
 
-    return costs.CostTerms(
-        costs.tile_terms(stencil, splits, counts),
-        stencil.traffic,
-        blocks=ceil_div(math.prod(tiles(stencil, splits)), WARP),
-        threads=WARP,
-        block_tiles=WARP,
-        is_direct=False,
-        load_steps=counts.reads * sum(map(bank_cycles, stencil.sources)),
-        store_steps=counts.targets * sum(map(bank_cycles, stencil.at_target)),
-    )
+    options = [(SharedKernel(stencil, s), counts) for s, counts in candidates(stencil, chip, lanes)]
+    return [kernel for kernel, _ in sorted(options, key=rough_estimate)]
 
 
-def cost_terms(kernel: SharedKernel, counts: OpCounts) -> costs.CostTerms:
-    stencil = kernel.stencil
-    operands = {operand.name: operand for operand in stencil.operands}
-    fetched = runs = unaligned_runs = elements = 0
-    for layout in kernel.layouts:
-        operand = operands[layout.name]
-        if operand.is_source:
-            fetched += layout.size
-        if operand.is_source or layout.aligned:
-            runs += layout.runs
-        else:
-            unaligned_runs += layout.runs
-            elements += layout.runs * 2 * CHUNK // operand.size
-    pitches = {layout.name: layout.pitches for layout in kernel.layouts}
-    return _access_terms(stencil, kernel.splits, counts, kernel.block_tile, pitches)._replace(
-        blocks=kernel.blocks,
-        threads=kernel.threads,
-        block_tiles=math.prod(kernel.block_tile),
-        halo=max(fetched * kernel.blocks / stencil.traffic - costs.source_share(stencil), 0),
-        shared_bytes=kernel.shared_bytes,
-        copied_bytes=sum(layout.size for layout in kernel.layouts),
-        copied_elements=elements,
-        runs=runs,
-        unaligned_runs=unaligned_runs,
-    )
+def _both_loads(kernel: SharedKernel) -> Iterator[SharedKernel]:
+    """The kernel, and if its tiles read rows of narrow elements, one that loads them as words."""
+    yield kernel
+    dim, split = kernel.stencil.dims[-1], kernel.splits[-1]
+    narrow = any(operand.size < WORD for operand in kernel.stencil.sources)
+    plain = dim.access and dim.access.axis.dilation == 1 and split.walk == "unrolled"
+    if narrow and plain and split.reads(dim) >= _WORD_ROW:
+        yield SharedKernel(kernel.stencil, kernel.splits, in_words=True)
 
 
 def ranked(stencil: Stencil, chip: Chip) -> list[tuple[float, SharedKernel]] | str:
     """The candidate kernels with their estimates, the lowest first, or why there is none."""
     if reason := why_not_copyable(stencil):
         return reason
-    strides = {operand.name: stencil.strides(operand.name) for operand in stencil.operands}
-
-    def rough_estimate(option: tuple[Splits, OpCounts]) -> float:
-        """The estimate if the operands lay in shared memory already, at their own strides."""
-        splits, counts = option
-        terms = _access_terms(stencil, splits, counts, tiles(stencil, splits), strides)
-        return costs.estimate(terms, chip)
-
-    options = sorted(candidates(stencil, chip, 1), key=rough_estimate)
+    options = thread_tiles(stencil, chip)
     sampled = options[_BEST_TILES::_SAMPLE_STEP][:_SAMPLED_TILES]
     kernels = [
-        (costs.estimate(cost_terms(kernel, counts), chip), kernel)
-        for splits, counts in options[:_BEST_TILES] + sampled
-        for kernel in candidate_kernels(SharedKernel(stencil, splits), chip)
+        (costs.estimate(shared_costs.cost_terms(kernel), chip), kernel)
+        for option in options[:_BEST_TILES] + sampled
+        for loaded in _both_loads(option)
+        for kernel in candidate_kernels(loaded, chip)
     ]
     if not kernels:
         return "a tile's sources do not fit in shared memory"
     return sorted(kernels, key=lambda option: option[0])
+
+
+@functools.lru_cache(maxsize=4)
+def cheapest(stencil: Stencil, chip: Chip) -> tuple[float, SharedKernel] | str:
+    kernels = ranked(stencil, chip)
+    return kernels if isinstance(kernels, str) else kernels[0]
 
 
 def prefers_direct(shared_cost: float, direct_cost: float, direct_lanes: int, chip: Chip) -> bool:
@@ -114,11 +83,10 @@ def prefers_direct(shared_cost: float, direct_cost: float, direct_lanes: int, ch
 def shared(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     if only_loops(stencil, chip):
         return "the windows are too little work to be worth a kernel of their own"
-    kernels = ranked(stencil, chip)
-    if isinstance(kernels, str):
-        return kernels
-    cost, kernel = kernels[0]
+    best = cheapest(stencil, chip)
+    if isinstance(best, str):
+        return best
     direct_cost, splits = direct.cheapest(stencil, chip, direct.most_lanes(stencil))
-    if prefers_direct(cost, direct_cost, splits[-1].lanes, chip):
+    if prefers_direct(best[0], direct_cost, splits[-1].lanes, chip):
         return "loading straight from global memory is estimated to be faster"
-    return kernel
+    return best[1]

@@ -26,6 +26,7 @@ from poolkit._ir.values import (
     unravel,
 )
 from poolkit._problem.axis import Size
+from poolkit._problem.layout import dense_strides
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.parameters import Bytes, Flag, Sizes, Static
 from poolkit._stencil.rule import Operand
@@ -33,6 +34,7 @@ from poolkit._stencil.stencil import Stencil
 
 # From this many bytes on, a run keeps its address modulo a cache line.
 _LONG_RUN = 1024
+_ZERO = Static(0)
 
 
 class Interval(NamedTuple):
@@ -70,9 +72,7 @@ class SharedLayout:
     """The most chunks that one run touches."""
 
     @staticmethod
-    def of(
-        stencil: Stencil, operand: Operand, intervals: Sequence[Interval], offset: int
-    ) -> "SharedLayout":
+    def of(stencil: Stencil, operand: Operand, intervals: Sequence[Interval]) -> "SharedLayout":
         strides, run_dim = stencil.strides(operand.name), len(intervals) - 1
         while (
             run_dim
@@ -93,8 +93,8 @@ class SharedLayout:
         first_corner = sum(interval.first * stride for interval, stride in pairs)
         shift = first_corner % CHUNK if same_shift else 0
         unknown = period - (CHUNK if same_shift else 1)
-        # A source's chunks are fetched whole, so no two of its runs may share one.
-        size = run + CHUNK - 1 if operand.is_source and not aligned else run
+        # Chunks are fetched whole, so no two runs of an input may share one.
+        size = run if operand.is_written or aligned else run + CHUNK - 1
         for dim in reversed(range(run_dim)):
             pitches[dim] = size + (strides[dim] - size) % period
             size = pitches[dim] * intervals[dim].extent
@@ -105,7 +105,7 @@ class SharedLayout:
             run_dim,
             static_ones([interval.extent for interval in intervals]),
             (*pitches[:-1], Static(pitches[-1])),
-            ceil_div(offset, period) * period,
+            0,
             mark(period),
             mark(shift),
             mark(unknown),
@@ -113,6 +113,21 @@ class SharedLayout:
             statically_aligned,
             ceil_div(run + period - (CHUNK if aligned else 1), CHUNK),
         )
+
+    def placed(self, allocated: int, before: int = 0, after: int = 0) -> tuple["SharedLayout", int]:
+        """The layout between two margins after `allocated` bytes, and the bytes in use then."""
+        offset = ceil_div(allocated + before, self.period) * self.period
+        return replace(self, offset=offset), offset + self.size + after
+
+    def packed(self, size: int, unit: int) -> "SharedLayout":
+        """The layout of an array that is never copied, of elements of `size` bytes.
+
+        Its rows are an odd number of `unit`s apart, so that a column lies in many banks.
+        """
+        *outer, row = self.extents
+        pitch = (ceil_div(row * size, unit) | 1) * unit if unit else row * size
+        pitches = *dense_strides(outer, range(len(outer)), pitch), Static(size)
+        return replace(self, pitches=pitches, period=Static(CHUNK), shift=_ZERO, unknown=_ZERO)
 
     @property
     def size(self) -> int:
@@ -149,6 +164,7 @@ class SharedCopy:
     ) -> None:
         self._layout, self._builder, self._corner = layout, builder, corner
         self._operand = stencil.operand(layout.name)
+        self.is_fetched = not self._operand.is_written
         self._shape, self._strides = stencil.shape(self._operand), stencil.strides(layout.name)
         self._known_aligned = layout.statically_aligned or layout.aligned is True
         self._end = frame.bounds(stencil, self._operand)[1]
@@ -169,7 +185,7 @@ class SharedCopy:
         return pointer
 
     def emit(self, thread: Value, threads: Number) -> None:
-        """Write one thread's share of fetching a source, or of storing a result."""
+        """Write one thread's share of fetching an input, or of storing a result."""
         layout, builder, size = self._layout, self._builder, self._operand.size
         corner, pitch = self._corner[layout.run_dim], layout.pitches[layout.run_dim]
         begin = (maximum(corner, 0) - corner) * pitch
@@ -182,7 +198,7 @@ class SharedCopy:
                 lead = ((begin + shift) & (layout.period - 1)).assume(0, LINE - 1)
             at = begin + index * CHUNK - lead
             shared, global_ = (replace(pointer + at, align=CHUNK) for pointer in (shared, global_))
-            if self._operand.is_source:
+            if self.is_fetched:
                 with builder.when(exists & (aligned or at + CHUNK > begin) & (at < end)):
                     self._fetch(shared, global_, end - at)
             else:
@@ -200,7 +216,7 @@ class SharedCopy:
                 (global_ + at).store((shared + at).load(self._operand.type))
 
         builder.loop(thread, layout.runs * layout.chunks, copy_chunk, threads)
-        if not (self._known_aligned or self._operand.is_source):
+        if not (self._known_aligned or self.is_fetched):
             with builder.when(negate(layout.aligned)):
                 builder.loop(thread, layout.runs * (2 * CHUNK // size), copy_element, threads)
 
