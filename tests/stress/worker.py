@@ -53,9 +53,10 @@ def check(front, seed):
     schedules, compile = set(), Plan.compile
 
     # The seed says which kernels are specialised, and not what the process happened to run before.
-    def by_seed(plan, allowed=None):
+    def by_seed(plan, allowed=None, windows=None):
         schedules.update(step.schedule for step in plan.steps)
-        return compile(plan, 0 if shared else math.inf)
+        any_window = shared and shape % 2 == 0
+        return compile(plan, 0 if shared else math.inf, 0 if any_window else math.inf)
 
     try:
         with mock.patch.object(Plan, "compile", by_seed):

@@ -136,7 +136,7 @@ def test_a_warm_call_without_memory_raises_pytorchs_error():
 @pytest.mark.gpu
 def test_one_warm_up_makes_a_long_capture_safe(monkeypatch):
     forget_shapes()
-    monkeypatch.setattr(Plan.compile, "__defaults__", (0,))  # generic kernels, which turn hot
+    monkeypatch.setattr(Plan.compile, "__defaults__", (0, 0))  # generic kernels, which turn hot
     x, graph = torch.randn(2, 3, 37, 41, device="cuda"), torch.cuda.CUDAGraph()
     pool(x), poolkit.avg_pool(x, (3, 3))
     loaded = len(poolkit._ir.cache._loaded)
@@ -164,7 +164,7 @@ def test_warm_calls_follow_the_current_stream_and_any_alignment():
 
 def test_a_generic_kernel_is_specialised_once_it_is_hot(monkeypatch):
     forget_shapes()
-    monkeypatch.setattr(Plan.compile, "__defaults__", (0,))
+    monkeypatch.setattr(Plan.compile, "__defaults__", (0, 0))
     x = torch.randn(2, 37, 43)
     visits = [bool(our_python_calls(lambda: pool(x))) for _ in range(3 * HOT_CALLS)]
     assert [number for number, visited in enumerate(visits) if visited] == [0, HOT_CALLS]
