@@ -13,7 +13,7 @@ from support.emulator import emulator
 
 import poolkit
 from poolkit._cpu.device import host
-from poolkit._cpu.schedules import slabs
+from poolkit._cpu.schedules import bands, slabs
 from poolkit._gpu.kernel import Chip
 from poolkit._plan import Plan, program
 from poolkit._problem.dtypes import FLOAT16, FLOAT32, UINT8
@@ -26,6 +26,17 @@ def plan_of(job, device):
     specs = [*job.inputs, *job.outputs]
     strides = [dense(spec.shape, range(len(spec.shape)), spec.dtype).strides for spec in specs]
     return Plan(job, strides, device, 16)
+
+
+def passes_of(planned):
+    """The stencil of each pass, also of those that share a kernel of `bands`."""
+    kernels = [step.kernel for step in planned.steps]
+    stages = [[stage.work.kernel for stage in getattr(each, "stages", ())] for each in kernels]
+    return [
+        each.stencil
+        for kernel, own in zip(kernels, stages, strict=True)
+        for each in own or [kernel]
+    ]
 
 
 def plan(pool, shape, device, dtype=FLOAT32):
@@ -64,15 +75,14 @@ def test_scratch_is_one_state_an_element(
     assert planned.scratch - threads_own <= state_bytes * math.prod(shape) + 512
     # A thread's rows grow with the window.
     assert threads_own <= os.cpu_count() << (21 if window == 3001 else 20)
-    assert padding != "same" or all(
-        len(step.kernel.stencil.windowed) == 1 for step in planned.steps
-    )
+    assert padding != "same" or all(len(each.windowed) == 1 for each in passes_of(planned))
 
 
 @pytest.mark.parametrize("device", [host, emulator])
 def test_slices_give_the_whole_pass_results(device, monkeypatch):
     monkeypatch.setattr(program, "SMALL_SCRATCH", 0)
     monkeypatch.setattr(slabs, "_CACHE_BUDGET", 0)
+    monkeypatch.setattr(bands, "_RING_BUDGET", 0)
     drawn = (cases.draw(seed, family="long") for seed in range(3000))
     small = (case for case in drawn if math.prod(case.problem.out_shape[2:]) < 1500)
     chosen = (case for case in small if is_sliced(case, device()))
@@ -98,7 +108,11 @@ def is_sliced(case, device):
 )
 def test_a_long_max_gradient_does_not_test_each_tap(device, pool, blend):
     job = Backward(pool._forward((900, 900), FLOAT32).problem, blend=blend)
-    assert sum(s.schedule in ("argmax_runs", "scatter") for s in plan_of(job, device()).steps) == 2
+    planned = plan_of(job, device())
+    if planned.steps[-1].schedule == "bands":
+        assert [each.volume for each in passes_of(planned)] == [4, 4, 8] * 2
+    else:
+        assert sum(step.schedule in ("argmax_runs", "scatter") for step in planned.steps) == 2
 
 
 @pytest.mark.parametrize("kind", ["max", "avg"])

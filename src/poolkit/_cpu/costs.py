@@ -47,6 +47,11 @@ def _most_cells(stencil: Stencil, index: int) -> int:
     return max(2 ** (dim.overlap - 1) // dim.access.cell, 1)
 
 
+def is_crowded(stencil: Stencil) -> bool:
+    """Whether one pass an axis beats a single pass, even through main memory."""
+    return stencil.overlap > 49 or max(dim.overlap for dim in stencil.dims) > 12
+
+
 def is_short_line(stencil: Stencil) -> bool:
     """Whether one tile can take all of the only pooled dimension, and so have no borders."""
     if len(stencil.windowed) != 1:

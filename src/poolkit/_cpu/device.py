@@ -10,9 +10,10 @@ from poolkit._native.launches import Launch
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.device import Schedule
 
+from . import costs
 from .kernel import CpuKernel
 from .runtime import thread_pool
-from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES, slabs
+from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES
 from .targets import runnable
 
 # Ctrl-C is heard between bursts of about a tenth of a second for each thread.
@@ -36,8 +37,9 @@ class Cpu:
         return self.target
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
-        crowded = stencil.overlap > 49 or max(dim.overlap for dim in stencil.dims) > 12
-        return crowded and bool(slabs.declines(stencil, self.target))
+        cached = [each.fit for each in self.schedules if each.fit_chain]
+        declined = (isinstance(fit(stencil, self.target), str) for fit in cached)
+        return costs.is_crowded(stencil) and all(declined)
 
     def parts(self, stencil: Stencil) -> int:
         """The count is the same for any number of threads, since it sets the order of a sum."""

@@ -118,11 +118,12 @@ class Pointer:
         pair = builder.effect(I64, template, self.value)
         return builder.effect(MASK, "extractvalue {{i64, i1}} {0.name}, 1", pair)
 
-    def prefetch(self) -> None:
-        """Ask a CPU to cache this address. The hint is harmless at any address."""
+    def prefetch(self, level: int = 1) -> None:
+        """Ask a CPU to keep this address in a `level` of its cache. Any address is harmless."""
         builder, signature = self.base.builder, "@llvm.prefetch.p0(ptr addrspace(0)"
         builder.declare(f"declare void {signature}, i32, i32, i32)")
-        builder.effect(VOID, f"call void {signature} {{0.name}}, i32 0, i32 3, i32 1)", self.value)
+        call = f"call void {signature} {{0.name}}, i32 0, i32 {4 - level}, i32 1)"
+        builder.effect(VOID, call, self.value)
 
     def copy_from(self, source: Pointer, size: Number) -> None:
         """Copy any number of bytes. LLVM's own memcpy would be a library call."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from poolkit._ir.builder import State
 from poolkit._ir.convert import arithmetic, storage, widen
-from poolkit._ir.values import F32, U16, Number, Type, Value, compare, equal, select
+from poolkit._ir.values import F32, U16, Number, Type, Value, compare, equal, negate, select
 from poolkit._problem.dtypes import DType
 from poolkit._problem.jobs import Blend
 from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
@@ -23,6 +23,12 @@ def add_where(mask: Number, state: State | None, term: Value) -> State:
     if isinstance(mask, bool):
         return (state[0] + term,) if mask else state
     return (term.builder.add_where(mask, state[0], term),)
+
+
+def no_winner_unless(valid: Value, winner: Value) -> Value:
+    if valid.lanes > 1 or winner.builder.target.is_gpu:
+        return select(valid, winner, -1)
+    return winner | negate(valid).spread(winner.type)  # a CPU would branch on a lone mask
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,7 @@ class MaxBackward(_ByWinner):
         return dy if self._moves_bits else widen(dy, self.dtype).to(self.total), winner
 
     def mask(self, state: State, valid: Value) -> State:
-        return state[0], select(valid, state[1], -1)
+        return state[0], no_winner_unless(valid, state[1])
 
     def gather(self, state: State | None, item: State, tap: Number, pointwise: State) -> State:
         dy, winner = item

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Self
 
 from poolkit._ir.builder import Builder
 from poolkit._ir.pointer import GENERIC, GLOBAL, Pointer
@@ -25,10 +26,11 @@ class Frame:
     def beta(self) -> Value:
         return self._word(self._first + 1).bitcast(F64)
 
-    def over(self, slots: Sequence[Pointer]) -> "Frame":
+    def over(self, slots: Sequence[Pointer]) -> "InnerFrame":
         """A frame with the same alpha and beta, and these addresses in its slots."""
         scalars = [self._word(self._first + n) for n in range(2)]
-        return Frame(self.builder, [*scalars, *(slot.address for slot in slots)].__getitem__, 0)
+        words = [*scalars, *(slot.address for slot in slots)]
+        return InnerFrame(self.builder, words.__getitem__, 0)
 
     def pointer(self, ref: BufferRef, align: int, constant: bool = False) -> Pointer:
         address = self._word(self._first + 2 + ref.slot)
@@ -56,3 +58,15 @@ class Frame:
         for position, stride in itertools.zip_longest(at, stencil.strides(name), fillvalue=0):
             pointer = pointer.step(position, stride)
         return pointer
+
+
+class InnerFrame(Frame):
+    """The frame of a pass within a kernel, whose other passes write what this one reads."""
+
+    @classmethod
+    def like(cls, frame: Frame) -> Self:
+        """A frame of this class with another's arguments."""
+        return cls(frame.builder, frame._word, frame._first)
+
+    def pointer(self, ref: BufferRef, align: int, constant: bool = False) -> Pointer:
+        return super().pointer(ref, align)

@@ -40,15 +40,18 @@ class Scratch:
         return max(len(rule.state), 2) * _ALIGN
 
 
-def by_axis(stencil: Stencil, scratch: Scratch, borrows: bool = False) -> list[Stencil]:
+def by_axis(
+    stencil: Stencil, scratch: Scratch, borrows: bool = False, outermost_first: bool = False
+) -> list[Stencil]:
     """One pass for each windowed dimension, not yet canonicalised.
 
-    If it `borrows`, states may wait in the memory of the stencil's results.
+    If it `borrows`, states may wait in the memory of the stencil's results. Only a rule with no
+    winners may go through the dimensions `outermost_first`.
     """
     ranks = {dim: each.access.pooled.rank for dim, each in enumerate(stencil.dims) if each.access}
     shape, loops = [dim.sources for dim in stencil.dims], []
     # The last logical axis goes first, so that the first of tied elements still wins.
-    for reduced in sorted(ranks, key=lambda dim: -ranks[dim]):
+    for reduced in ranks if outermost_first else sorted(ranks, key=lambda dim: -ranks[dim]):
         dims = _pointwise_dims(stencil, shape)
         dims[reduced] = stencil.dims[reduced]
         loops.append(dims)

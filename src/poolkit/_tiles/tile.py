@@ -15,7 +15,7 @@ from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Dim, Stencil
 
 from .pivots import pivot_of
-from .walks import Slots, States, TileOps, Walk
+from .walks import Pointwise, Slots, States, TileOps, Unrolled, Walk
 
 
 class Tile:
@@ -75,19 +75,31 @@ class Tile:
             slots: rule.pointwise(Site(self._operands, self._target(slots))) for slots in identities
         }
 
+        steps: list[tuple[list[Index], list[tuple[Slots, Number]]]] = []
+        # Without loops the order is free, and a CPU's compiler keeps to the one that it is given.
+        in_turn = not self._operands.frame.builder.target.is_gpu and all(
+            isinstance(walk, Unrolled | Pointwise) for walk in self._walks
+        )
+
+        def take(carried: States, at: list[Index], readers: list[tuple[Slots, Number]]) -> States:
+            item, valid = self._read(at), all_of([point.valid for point in at])
+            if valid is False:
+                return carried
+            item = item if valid is True else rule.mask(item, valid)
+            return carried | {
+                slots: rule.gather(carried.get(slots), item, tap_index, pointwise[slots])
+                for slots, tap_index in readers
+            }
+
         def visit(
             carried: States, outer: list[Index], readers: list[tuple[Slots, Number]]
         ) -> States:
             level = len(outer)
+            if level == len(self._walks) and in_turn:
+                steps.append((outer, readers))
+                return carried
             if level == len(self._walks):
-                item, valid = self._read(outer), all_of([point.valid for point in outer])
-                if valid is False:
-                    return carried
-                item = item if valid is True else rule.mask(item, valid)
-                return carried | {
-                    slots: rule.gather(carried.get(slots), item, tap_index, pointwise[slots])
-                    for slots, tap_index in readers
-                }
+                return take(carried, outer, readers)
 
             def visit_source(carried: States, at: Index, taps: list[tuple[int, Number]]) -> States:
                 extended = [
@@ -101,7 +113,12 @@ class Tile:
                 carried, lambda carried: identities | carried, visit_source
             )
 
-        yield from (identities | visit({}, [], [((), 0)])).items()
+        carried, done = visit({}, [], [((), 0)]), 0
+        ends = {slots: n for n, (_, readers) in enumerate(steps, 1) for slots, _ in readers}
+        for slots, identity in identities.items():
+            while done < ends.get(slots, 0):
+                carried, done = take(carried, *steps[done]), done + 1
+            yield slots, carried.get(slots, identity)
 
 
 def fold_order(stencil: Stencil) -> list[int]:

@@ -7,6 +7,7 @@ from poolkit._tiles.device import Schedule
 
 from . import (
     argmax_runs,
+    bands,
     channels,
     doubling,
     general,
@@ -23,7 +24,8 @@ from . import (
 
 # A pass takes the first schedule that accepts it. The last accepts everything.
 SCHEDULES = (
-    Schedule(slabs.slabs),
+    Schedule(slabs.slabs, slabs.chained),
+    Schedule(bands.bands, bands.chained),
     Schedule(scatter.scatter),
     Schedule(doubling.doubling),
     Schedule(scans.scans),
@@ -43,4 +45,6 @@ WHOLE_WINDOW_SCHEDULES = (
 )
 
 # The passes inside a slab choose among these, since slabs do not nest.
-INNER_SCHEDULES = tuple(each for each in SCHEDULES if each.name not in ("slabs", "scatter"))
+INNER_SCHEDULES = tuple(
+    each for each in SCHEDULES if each.name not in ("slabs", "bands", "scatter")
+)

@@ -26,7 +26,8 @@ from poolkit._stencil.stencil import SCRATCH, BufferRef, Dim, Stencil
 from poolkit._tiles.counts import power_of_two_up_to
 from poolkit._tiles.tile import fold_order
 
-from .slab_kernel import Slabs, StencilPass, plane_elements, slab_of, why_slabs_cannot_overlap
+from .chain import Chain
+from .slab_kernel import Slabs, StencilPass
 
 # Measured on Zen 3. Only a window's rows are in use at once, so a slab may outgrow the cache.
 _CACHE_BUDGET = 768 << 10
@@ -54,6 +55,7 @@ class Scatter:
     channels: int
 
     takes_any_window = True
+    thread_bytes = 0
 
     @property
     def summary(self) -> str:
@@ -121,9 +123,11 @@ def scatter(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return "windows are irregular, or winners are the caller's"
     if math.prod(a.window for a in axes) < _MIN_TAPS_PER_LANE * costs.native_lanes(stencil, isa):
         return "windows have few taps"
-    if reason := why_slabs_cannot_overlap(stencil):
-        return reason
-    fitting = _CACHE_BUDGET // (plane_elements(stencil) * rule.total.size)
+    chain = Chain.of([stencil])
+    if isinstance(chain, str):
+        return chain
+    plane = math.prod(chain.extents[1:]) // (chain.channels or 1)
+    fitting = _CACHE_BUDGET // (plane * rule.total.size)
     channels = None if inner.access else inner.targets
     if channels and channels > min(fitting, 2 * _CHANNELS):
         channels = min(power_of_two_up_to(fitting), _CHANNELS)
@@ -132,12 +136,14 @@ def scatter(stencil: Stencil, isa: Target) -> CpuKernel | str:
     planes = 1
     if not channels and fitting >= 4 * _PLANES:
         planes = power_of_two_up_to(min(_PLANES, stencil.dims[0].targets))
-    return _in_slabs(stencil, isa, planes, channels)
+    return replace(_in_slabs(chain, isa, planes, channels), stencil=stencil)
 
 
-def _in_slabs(stencil: Stencil, isa: Target, planes: int, channels: int | None) -> Slabs:
+def _in_slabs(chain: Chain, isa: Target, planes: int, channels: int | None) -> Slabs:
     """A kernel that scatters into scratch, then runs the rule's epilogue from there."""
-    slab, scratch, rule = slab_of(stencil, planes, channels), Scratch(), stencil.rule
+    block = {0: planes, len(chain.extents) - 1: channels} if channels else {0: planes}
+    (slab,), scratch = chain.cut(block).passes, Scratch()
+    rule = slab.rule
     assert isinstance(rule, MaxBackward)
     shape = [dim.targets for dim in slab.dims]
     pitches = dense_strides(shape, range(len(shape)), rule.total.size)
@@ -147,9 +153,9 @@ def _in_slabs(stencil: Stencil, isa: Target, planes: int, channels: int | None) 
         for dim, pitch in zip(slab.dims, pitches, strict=True)
     ]
     epilogue = replace(rule.epilogue, sums=float_dtype(rule.total))
-    last = Stencil(epilogue, tuple(dims), (sums, *slab.refs[others:]), slab.align).canonicalised()
+    last = Stencil(epilogue, tuple(dims), (sums, *slab.refs[others:]), slab.align)
     passes = (
         Scatter(slab, pitches, scratch.size, planes, channels or 1),
         StencilPass.of(last, isa),
     )
-    return Slabs.of(stencil, planes, channels, passes, scratch.size)
+    return Slabs.of(chain, block, passes, {}, scratch.size)

@@ -13,19 +13,27 @@ class ShiftedOperands(Operands):
     """An accessor for vectors of which the last overlaps its neighbour.
 
     If writing an element twice would change it, that vector stores only its new lanes. Each vector
-    access prefetches `prefetch_distance` elements ahead, unless that is 0.
+    access prefetches `prefetch_distance` elements ahead, unless that is 0. If some operands are
+    named as `far`, only they do, and only into the level 2 cache, since they are not needed soon.
     """
 
     def __init__(
-        self, frame: Frame, stencil: Stencil, lanes: int, prefetch_distance: int = 0
+        self,
+        frame: Frame,
+        stencil: Stencil,
+        lanes: int,
+        prefetch_distance: int = 0,
+        far: Sequence[str] = (),
     ) -> None:
         super().__init__(frame, stencil, lanes)
         self._prefetch_distance = prefetch_distance
+        self._far = far
 
     def locate(self, name: str, at: Sequence[Index], lanes: int) -> Pointer:
         pointer, stencil = super().locate(name, at, lanes), self.stencil
-        if self._prefetch_distance and lanes > 1:
-            (pointer + self._prefetch_distance * stencil.operand(name).size).prefetch()
+        if self._prefetch_distance and lanes > 1 and (name in self._far or not self._far):
+            ahead = pointer + self._prefetch_distance * stencil.operand(name).size
+            ahead.prefetch(2 if self._far else 1)
         return pointer
 
     def store(self, at: Sequence[Index], results: dict[str, Value]) -> None:

@@ -1,23 +1,29 @@
-"""The kernel of `slabs` and `scatter`: cache blocking.
+"""The kernel of `slabs`, `scatter` and `bands`: cache blocking.
 
 A slab is a block of the arrays that fits in a core's cache. One thread runs several passes over
 it in a row, so what they hand to each other never goes to main memory.
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
 
 from poolkit._cpu import schedules
 from poolkit._cpu.kernel import LINE, CpuKernel, format_shape, loop_nest
+from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, ceil_div, minimum
 from poolkit._problem.axis import Size
-from poolkit._stencil.frame import Frame
+from poolkit._stencil.frame import Frame, InnerFrame
+from poolkit._stencil.parameters import Bytes, Dynamic, Sizes
 from poolkit._stencil.sites import Operands
-from poolkit._stencil.stencil import FIRST_ARRAY, BufferRef, Stencil
+from poolkit._stencil.stencil import WORKSPACE, BufferRef, Stencil
 from poolkit._tiles.device import first_fit
+
+from .chain import Block, Chain, Place
+
+MOST_WORKSPACE = 1 << 20
+"""The bytes that a kernel may keep for each thread."""
 
 
 class SlabPass(Protocol):
@@ -31,8 +37,37 @@ class SlabPass(Protocol):
     def takes_any_window(self) -> bool:
         """The same as a kernel's."""
 
+    @property
+    def thread_bytes(self) -> Number:
+        """The same as a kernel's."""
+
     def run(self, frame: Frame) -> None:
         """Emit all of its work on one slab."""
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """An array to prefetch: the next slab of it, which starts `distance` bytes into a `slot`.
+
+    It has the size of the operand `beside`, and each access to that fetches the same part of it.
+    """
+
+    beside: str
+    slot: int
+    distance: Bytes
+
+
+class _PrefetchingFrame(InnerFrame):
+    ahead: Sequence[Ahead]
+
+    def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
+        for each in self.ahead:
+            if each.beside == name:
+                pointer = self.pointer(BufferRef(each.slot, each.distance), 1)
+                for position, stride in zip(at, stencil.strides(name), strict=False):
+                    pointer = pointer.step(position, stride)
+                pointer.prefetch()
+        return super().locate(stencil, name, at, lanes)
 
 
 @dataclass(frozen=True)
@@ -41,10 +76,11 @@ class StencilPass:
 
     schedule: str
     kernel: CpuKernel
+    ahead: tuple[Ahead, ...] = ()
 
     @staticmethod
     def of(stencil: Stencil, isa: Target) -> "StencilPass":
-        name, kernel, _ = first_fit(schedules.INNER_SCHEDULES, stencil, isa)
+        name, kernel, _ = first_fit(schedules.INNER_SCHEDULES, stencil.canonicalised(), isa)
         return StencilPass(name, kernel)
 
     @property
@@ -52,61 +88,76 @@ class StencilPass:
         return self.kernel.takes_any_window
 
     @property
+    def thread_bytes(self) -> Number:
+        return self.kernel.thread_bytes
+
+    @property
     def summary(self) -> str:
         return f"{self.schedule}: {self.kernel.summary}"
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether it is a gradient that compares winners in scalar or run-time loops."""
+        return self.schedule in ("inputs", "general") and not self.kernel.stencil.rule.associative
+
     def run(self, frame: Frame) -> None:
-        self.kernel.run(frame)
+        prefetching = _PrefetchingFrame.like(frame)
+        prefetching.ahead = self.ahead
+        self.kernel.run(prefetching)
 
 
 @dataclass(frozen=True)
 class Slabs(CpuKernel):
     """A kernel that runs its `passes` over one slab after another.
 
-    A slab is `planes` entries of the first dimension, and `channels` of the last unless that is
-    None. The last slab along either is shifted inwards, over its neighbour. If the stencil is
-    `batched`, all this holds within each entry of a first dimension of its own.
+    Some dimensions, of those `extents`, are divided into slabs of `block` entries. The last slab
+    along each is shifted inwards, over its neighbour. `shape` is a whole slab's.
 
-    Each pass finds the slab's operands as the frame's arrays, in order. The passes hand data to
-    each other in `scratch` bytes, and each may use `pass_workspace` bytes more.
+    Each pass finds the slab's part of the arrays at `places` in the frame's slots, in order. The
+    local ones take `scratch` bytes, and each pass may use `pass_workspace` bytes more.
     """
 
-    planes: int
-    channels: int | None
+    extents: Sizes
+    block: tuple[int, ...]
+    shape: Sizes
+    places: tuple[Place, ...]
     passes: tuple[SlabPass, ...]
     scratch: Size
     pass_workspace: Size
-    batched: bool = False
 
-    @staticmethod
+    @classmethod
     def of(
-        stencil: Stencil,
-        planes: int,
-        channels: int | None,
+        cls,
+        chain: Chain,
+        block: Block,
         passes: Sequence[SlabPass],
+        offsets: Mapping[int, int],
         scratch: int,
-    ) -> "Slabs":
-        kernels = [each.kernel for each in passes if isinstance(each, StencilPass)]
-        workspace = max((kernel.thread_bytes for kernel in kernels), default=0)
-        return Slabs(stencil, planes, channels, tuple(passes), scratch, workspace + LINE)
+    ) -> Self:
+        """The kernel of a chain whose local arrays lie at those `offsets`, by slot."""
+        first, *others = (chain.extents[dim] for dim in block)
+        return cls(
+            chain.as_stencil(),
+            (Dynamic(first), *others),
+            tuple(block.values()),
+            tuple(dim.targets for dim in chain.cut(block).passes[-1].dims),
+            chain.places(block, offsets),
+            tuple(passes),
+            max(scratch, LINE),
+            max(each.thread_bytes for each in passes) + LINE,
+        )
 
     @property
-    def _entry(self) -> Stencil:
-        return entry_of(self.stencil) if self.batched else self.stencil
+    def slabs(self) -> list[Number]:
+        return [ceil_div(*each) for each in zip(self.extents, self.block, strict=True)]
 
     @property
     def grid(self) -> list[Number]:
-        dims = self._entry.dims
-        grid = [self.stencil.dims[0].targets] if self.batched else []
-        grid.append(ceil_div(dims[0].targets, self.planes))
-        if self.channels is not None:
-            grid.append(ceil_div(dims[-1].targets, self.channels))
-        return grid
+        return self.slabs
 
     @property
     def summary(self) -> str:
-        slab = [dim.targets for dim in slab_of(self._entry, self.planes, self.channels).dims]
-        lines = [f"slab {format_shape(slab)}, grid {format_shape(self.grid)}"]
+        lines = [f"slab {format_shape(self.shape)}, grid {format_shape(self.grid)}"]
         lines += [f"  {each.summary}" for each in self.passes]
         return "\n".join(lines)
 
@@ -122,49 +173,27 @@ class Slabs(CpuKernel):
     def cost(self) -> int:
         return 2 * len(self.passes) * self.stencil.traffic
 
-    def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
-        frame, dims = operands.frame, self._entry.dims
+    def slots(self, frame: Frame, at: Sequence[Value], thread: Value) -> list[Pointer]:
+        """What the slots of a pass's frame hold, for the slab `at` a point of the grid."""
         scratch = self.thread_workspace(frame, thread)
+        entries = zip(at, self.block, self.extents, strict=True)
+        corner = [minimum(index * size, extent - size) for index, size, extent in entries]
+        slots = [scratch, scratch + self.scratch]
+        for place in self.places:
+            local = place.ref.slot == WORKSPACE
+            pointer = scratch + place.ref.offset if local else frame.pointer(place.ref, 1)
+            for position, stride in zip(corner, place.strides, strict=False):
+                pointer = pointer.step(position, stride)
+            slots.append(pointer)
+        return slots
+
+    def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
+        frame = operands.frame
 
         def slab(at: list[Value]) -> None:
-            entry, at = at[: self.batched], at[self.batched :]
-            corner: list[Number] = [0] * len(dims)
-            corner[0] = minimum(at[0] * self.planes, dims[0].targets - self.planes)
-            if self.channels is not None:
-                corner[-1] = minimum(at[1] * self.channels, dims[-1].targets - self.channels)
-            corner = [*entry, *corner]
-            arrays = [frame.locate(self.stencil, o.name, corner) for o in self.stencil.operands]
-            inner = frame.over([scratch, scratch + self.scratch, *arrays])
+            inner = frame.over(self.slots(frame, at, thread))
             for each in self.passes:
                 with frame.builder.borrowing_stack():
                     each.run(inner)
 
         loop_nest(frame.builder, ranges, slab)
-
-
-def entry_of(stencil: Stencil) -> Stencil:
-    """The stencil of one entry of the first dimension."""
-    return replace(stencil, dims=stencil.dims[1:])
-
-
-def slab_of(stencil: Stencil, planes: int, channels: int | None) -> Stencil:
-    """The stencil of one slab, not yet canonicalised."""
-    dims = list(stencil.dims)
-    dims[0] = replace(dims[0], sources=planes, targets=planes)
-    if channels is not None:
-        dims[-1] = replace(dims[-1], sources=channels, targets=channels)
-    refs = tuple(BufferRef(FIRST_ARRAY + index) for index in range(len(stencil.refs)))
-    return replace(stencil, dims=tuple(dims), refs=refs)
-
-
-def plane_elements(stencil: Stencil) -> int:
-    """A bound on the elements of one channel of one plane, before or after any pass."""
-    dims = stencil.dims[1:] if stencil.dims[-1].access else stencil.dims[1:-1]
-    return math.prod(max(dim.sources, dim.targets) for dim in dims)
-
-
-def why_slabs_cannot_overlap(stencil: Stencil) -> str | None:
-    """Why a last slab may not be shifted over its neighbour, if it may not."""
-    if any(operand.role in ("update", "indexed") for operand in stencil.operands):
-        return "results cannot be written twice"
-    return None

@@ -18,11 +18,12 @@ from .shifted import ShiftedOperands
 class Tiled(CpuKernel):
     """A kernel with one split for each dimension, and lanes along the last.
 
-    Each vector access prefetches `prefetch_distance` elements ahead, unless that is 0.
+    `ShiftedOperands` says how it prefetches, by `prefetch_distance` and `far`.
     """
 
     splits: tuple[Split, ...]
     prefetch_distance: int = 0
+    far: tuple[str, ...] = ()
 
     @property
     def grid(self) -> list[Number]:
@@ -44,7 +45,8 @@ class Tiled(CpuKernel):
         return max(self.stencil.traffic, 8 * operations)
 
     def prepare(self, frame: Frame) -> Operands:
-        return ShiftedOperands(frame, self.stencil, self.splits[-1].lanes, self.prefetch_distance)
+        lanes = self.splits[-1].lanes
+        return ShiftedOperands(frame, self.stencil, lanes, self.prefetch_distance, self.far)
 
     def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         def tile(at: list[Value]) -> None:

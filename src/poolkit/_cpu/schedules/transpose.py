@@ -19,6 +19,7 @@ class Transpose:
     """A slab pass between `lanes` planes of `length` elements and `length` vectors.
 
     The planes are `pitch` bytes apart. It goes `inwards` from planes to vectors, or else back.
+    If it `prefetches`, the next planes come from memory meanwhile.
     """
 
     planes: BufferRef
@@ -28,8 +29,10 @@ class Transpose:
     bits: int
     lanes: int
     inwards: bool
+    prefetches: bool
 
     takes_any_window = True
+    thread_bytes = 0
 
     @property
     def summary(self) -> str:
@@ -50,9 +53,8 @@ class Transpose:
                 for row in range(side)
             ]
             together = [vectors.step(at + n, self.lanes * size) for n in range(side)]
-            # The next planes come from memory meanwhile, in order.
             ahead = planes.step(self.lanes, self.pitch).step(at, self.lanes * size)
-            for line in range(0, side * self.lanes * size, LINE):
+            for line in range(0, side * self.lanes * size * self.prefetches, LINE):
                 (ahead + line).prefetch()
             if self.inwards:
                 rows = [

@@ -1,5 +1,6 @@
 """The passes that all selecting reductions share: finding winners, and both derivatives."""
 
+import functools
 import math
 
 from poolkit._ir.convert import arithmetic, float_dtype
@@ -12,6 +13,7 @@ from poolkit._stencil.rule import Output, Rule
 from poolkit._tiles.counts import MAX_UNROLLED
 
 from . import lowering_of
+from .subwindows import Gradient, has_stages, narrowed
 from .sums import float_total
 
 
@@ -34,6 +36,21 @@ def find_winners(
     y: Buffer,
 ) -> None:
     """Fill the winners of each group of axes, and `y` too if there is an `output`."""
+    add = functools.partial(
+        _find_winners, problem=problem, x=x, winners=winners, output=output, y=y
+    )
+    if len(winners) == 1 or problem.borders or not program.chain(add):
+        add(program)
+
+
+def _find_winners(
+    program: Program,
+    problem: Problem,
+    x: Buffer,
+    winners: list[Buffer],
+    output: Output | None,
+    y: Buffer,
+) -> None:
     *early, last = problem.axis_groups()
     largest = max([group.out_shape for group in early], key=math.prod, default=())
     ping_pong = [program.temporary(largest, problem.dtype).ref for _ in early[:2]]
@@ -54,13 +71,31 @@ def winner_gradient(
 ) -> None:
     """Send each dy to its window's winner, with the sign of x there if `signed`."""
     problem = job.problem
-    groups = winner_groups(problem, job.window_indices)
     specs = winner_specs(problem, job.window_indices)
     if "x" in buffers:
         winners = [program.temporary(spec.shape, spec.dtype) for spec in specs]
         find_winners(program, problem, buffers["x"], winners, None, buffers["dy"])
     else:
         winners = [buffers[spec.name] for spec in specs]
+    add = functools.partial(_to_winners, job=job, buffers=buffers, winners=winners, signed=signed)
+    on_gpu = program.device.target.is_gpu
+    staged = not (on_gpu or job.window_indices) and has_stages(problem)
+    chains = staged or (on_gpu and len(winners) > 1 and not problem.borders)
+    if not (chains and program.chain(functools.partial(add, staged=staged))):
+        add(program)
+
+
+def _to_winners(
+    program: Program,
+    job: Backward,
+    buffers: Buffers,
+    winners: list[Buffer],
+    signed: bool,
+    staged: bool = False,
+) -> None:
+    """Add the passes of `winner_gradient`. Those that are `staged` pay only within a chain."""
+    problem = job.problem
+    groups = winner_groups(problem, job.window_indices)
     dy, unrounded = buffers["dy"], float_dtype(arithmetic(problem.dtype))
     epilogue = Epilogue(unrounded, Output("dx", problem.dtype, job.blend), signed)
     # The schedules for long windows write only to winners, so an epilogue that reads at every
@@ -69,13 +104,16 @@ def winner_gradient(
     for group, kept in reversed(list(zip(groups, winners, strict=True))):
         last = group is groups[0] and not apart
         dx = buffers["dx"] if last else program.temporary(group.shape, unrounded)
+        total = float_total(group, [axis.overlap for axis in group.axes])
+        if staged:
+            group, dy, kept = narrowed(program, Gradient(group, dy, kept), total)
         rule = MaxBackward(
             dy.layout.dtype,
             kept.layout.dtype,
             epilogue if last else Epilogue(unrounded, Output("dx", unrounded)),
             disjoint=all(axis.disjoint for axis in group.axes),
-            monotone=problem.reduction.row.monotone and not job.window_indices,
-            total=float_total(group, [axis.overlap for axis in group.axes]),
+            monotone=problem.reduction.row.monotone and not (job.window_indices or staged),
+            total=total,
         )
         program.backward(rule, group, **buffers | {"dy": dy, "winners": kept, "dx": dx})
         dy = dx

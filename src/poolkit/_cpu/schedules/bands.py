@@ -1,0 +1,283 @@
+"""The schedule for large planes with much overlap: one pass an axis, joined by line buffers.
+
+Rows lie along the outermost pooled dimension. The last pass goes down them a band at a time, and
+each pass before it makes just the rows that the next one lacks. Those wait in a ring of rows, which
+stays in the cache. Each thread has a stretch of the rows, and works out its halo again.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from poolkit._cpu import costs
+from poolkit._cpu.kernel import LINE, CpuKernel, format_shape, loop_nest
+from poolkit._ir.pointer import Pointer
+from poolkit._ir.target import Target
+from poolkit._ir.values import Number, Value, ceil_div, clamp, maximum, minimum
+from poolkit._problem.axis import Size
+from poolkit._stencil.access import TransposedTaps
+from poolkit._stencil.frame import InnerFrame
+from poolkit._stencil.passes import Scratch
+from poolkit._stencil.rule import Operand
+from poolkit._stencil.sites import Operands
+from poolkit._stencil.stencil import SCRATCH, WORKSPACE, BufferRef, Dim, Stencil
+from poolkit._tiles.counts import power_of_two_up_to
+from poolkit._tiles.splits import Split
+
+from .chain import Block, Chain, Use, moved, uses
+from .rows import Rows
+from .scans import Scans
+from .slab_kernel import MOST_WORKSPACE, Slabs, StencilPass
+from .tiled_kernel import Tiled
+
+_MIN_OVERLAP = 16
+_RING_BUDGET = 640 << 10
+_FEWEST_CHANNELS = 16
+# `rows` reads near an array's ends from copies, which a ring would outdate. This keeps it clear.
+_MARGIN = 16 << 10
+# Each stretch is at least so many times as long as its halo.
+_STRETCH_HALOS = 2
+_STRETCHES_A_CORE = 2
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A pass whose rows lie along `dim_index`. A band is `tiles` of its tiles, and `height` rows.
+
+    The local arrays that it writes, in `slots`, are rings of `ring` rows.
+    """
+
+    work: StencilPass
+    dim_index: int
+    height: Size
+    tiles: int
+    slots: tuple[int, ...]
+    ring: Size = 1
+
+    @property
+    def dim(self) -> Dim:
+        return self.work.kernel.stencil.dims[self.dim_index]
+
+    @property
+    def bands(self) -> Number:
+        return ceil_div(self.dim.targets, self.height)
+
+    def sources(self, band: Number) -> tuple[Number, Number]:
+        """The range of the rows that a band reads."""
+        first, access = band * self.height, self.dim.access
+        last = minimum(first + self.height, self.dim.targets) - 1
+        if not access:
+            return first, last + 1
+        if isinstance(access, TransposedTaps):
+            return access.outputs(first, last)
+        axis = access.windows
+        return clamp(axis.start(first), 0, axis.size), clamp(
+            axis.start(last) + axis.span, 0, axis.size
+        )
+
+    @property
+    def footprint(self) -> int:
+        """A bound on the length of that range."""
+        if not self.dim.access:
+            return int(self.height)
+        axis = self.dim.windows
+        if self.dim.access.forward:
+            return int((self.height - 1) * axis.stride + axis.span)
+        return int((self.height + axis.span - 2) // axis.stride + 1)
+
+
+class _RingFrame(InnerFrame):
+    """A frame in which the rows of some slots' arrays, along `dim_index`, wrap round."""
+
+    dim_index: int
+    rings: dict[int, Number]
+
+    def _ring(self, stencil: Stencil, name: str) -> Number | None:
+        return self.rings.get(stencil.refs[stencil.operand_index(name)].slot)
+
+    def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
+        at, ring = list(at), self._ring(stencil, name)
+        if ring is not None and len(at) > self.dim_index:
+            at[self.dim_index] = self.builder.index(at[self.dim_index]) % ring
+        return super().locate(stencil, name, at, lanes)
+
+    def bounds(self, stencil: Stencil, operand: Operand) -> tuple[Value, Value]:
+        """All the rings, and the margins round them in which a row's overreads end."""
+        if self._ring(stencil, operand.name) is None:
+            return super().bounds(stencil, operand)
+        first, end = (self.pointer(BufferRef(slot), 1).address for slot in (SCRATCH, WORKSPACE))
+        return first, end
+
+
+@dataclass(frozen=True)
+class Bands(Slabs):
+    """A kernel whose grid ends with a slab's stretches, each `stretch` bands of the last stage."""
+
+    stages: tuple[Stage, ...] = field(default=(), kw_only=True)
+    stretch: Size = field(default=1, kw_only=True)
+
+    @property
+    def grid(self) -> list[Number]:
+        return [*self.slabs, ceil_div(self.stages[-1].bands, self.stretch)]
+
+    @property
+    def summary(self) -> str:
+        lines = [f"slab {format_shape(self.shape)}, grid {format_shape(self.slabs)}"]
+        for stage in self.stages:
+            ring = f", into a ring of {stage.ring}" * bool(stage.slots)
+            lines.append(f"  {stage.work.summary}, bands of {stage.height}{ring}")
+        return "\n".join(lines)
+
+    @property
+    def takes_any_window(self) -> bool:
+        return all(stage.work.takes_any_window for stage in self.stages)
+
+    @property
+    def cost(self) -> int:
+        return 2 * len(self.stages) * self.stencil.traffic
+
+    def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
+        frame, builder, stages = operands.frame, operands.frame.builder, self.stages
+        # How many of each stage's bands have been made.
+        made = [Pointer.on_stack(builder, 8) for _ in stages]
+
+        def stretch(at: list[Value]) -> None:
+            slots, accessors = self.slots(frame, at[:-1], thread), []
+            for stage in stages:
+                inner = _RingFrame.like(frame.over(slots))
+                inner.dim_index = stage.dim_index
+                inner.rings = {slot: each.ring for each in stages for slot in each.slots}
+                accessors.append(stage.work.kernel.prepare(inner))
+
+            def make(number: int, end: Number) -> None:
+                stage, first = stages[number], made[number].load(builder.index_type)
+
+                def band(index: Value) -> None:
+                    if number:
+                        rows = stage.sources(index)[1]
+                        make(number - 1, ceil_div(rows, stages[number - 1].height))
+                    grid, tile = stage.work.kernel.grid, index * stage.tiles
+                    part = [(builder.index(0), builder.index(count)) for count in grid]
+                    stop = minimum(tile + stage.tiles, grid[stage.dim_index])
+                    part[stage.dim_index] = tile, stop if stage.tiles > 1 else tile + 1
+                    stage.work.kernel.emit(accessors[number], part, builder.index(0))
+
+                builder.loop(first.assume(0, stage.bands), minimum(end, stage.bands), band)
+                made[number].store(maximum(first, end))
+
+            first = at[-1] * self.stretch
+            for number in reversed(range(len(stages))):
+                made[number].store(builder.index(first))
+                if number:
+                    first = stages[number].sources(first)[0] // stages[number - 1].height
+            make(len(stages) - 1, (at[-1] + 1) * self.stretch)
+
+        loop_nest(builder, ranges, stretch)
+
+
+def _stage(stencil: Stencil, chain: Chain, isa: Target) -> Stage | None:
+    """A pass of a slab as a stage, if its kernel can go a band at a time."""
+    rows = chain.leading
+
+    def in_ring(use: Use) -> Use:
+        if use.slot in chain.outside:
+            return use
+        strides = use.dense().strides
+        # With an odd number of cache lines between them, rows do not evict each other.
+        strides[rows] = (ceil_div(strides[rows], LINE) + 1 | 1) * LINE
+        return use._replace(strides=strides)
+
+    work = StencilPass.of(moved(stencil, in_ring), isa)
+    kernel, along = work.kernel, stencil.dims[rows]
+    index = 1 if along.access or along.pooled else 0
+    dim = kernel.stencil.dims[index]
+    if isinstance(kernel, Tiled | Rows):
+        splits = list(kernel.splits)
+        if splits[index].spacing > 1:  # tiles that interleave would need far longer rings
+            splits[index] = Split("unrolled")
+            work = replace(work, kernel=replace(kernel, splits=tuple(splits)))
+        height, tiles = splits[index].width(dim), 1
+    elif isinstance(kernel, Scans) and kernel.scan.dim_index == index:
+        height, tiles = kernel.scan.length * kernel.scan.spacing, kernel.scan.spacing
+    elif kernel.grid[index] == dim.targets:
+        height = tiles = 1
+    else:
+        return None
+    written = [use.slot for use in uses(stencil) if use.operand.is_written]
+    local = tuple(slot for slot in written if slot not in chain.outside)
+    return None if work.is_slow else Stage(work, index, height, tiles, local)
+
+
+def _why_not_a_line(chain: Chain) -> str | None:
+    """Why each pass does not just read the one before, and all of its rows."""
+    written: set[int] = set()
+    before: set[int] = set()
+    for stencil in chain.passes:
+        read = [use for use in uses(stencil) if use.slot in written]
+        if {use.slot for use in read} != before or not all(use.operand.is_source for use in read):
+            return "a pass needs more than the one before it"
+        dim = stencil.dims[chain.leading]
+        if dim.access and not dim.access.periodic:
+            return "windows across the rows are not regular"
+        if min(dim.sources, dim.targets) < 2:
+            return "there is one row"
+        if dim.access and written & set(chain.outside) and not _covers_all(dim):
+            return "some rows of winners would not be made"
+        results = {use.slot for use in uses(stencil) if use.operand.is_written}
+        written, before = written | results, results - set(chain.outside)
+    return None
+
+
+def _covers_all(dim: Dim) -> bool:
+    axis = dim.windows
+    reaches_end = axis.start(axis.out - 1) + axis.span >= axis.size
+    return bool(axis.before >= 0 and axis.span >= axis.stride and reaches_end)
+
+
+def _in_bands(chain: Chain, block: Block, isa: Target) -> Bands | str:
+    slab = chain.cut(block).by_axis()
+    if reason := _why_not_a_line(slab):
+        return reason
+    stages = [stage for each in slab.passes if (stage := _stage(each, slab, isa))]
+    if len(stages) < len(slab.passes):
+        return "a pass cannot go a band at a time"
+    scratch, offsets = Scratch(_MARGIN), {}
+    for number, stage in enumerate(stages[:-1]):
+        ring = stages[number + 1].footprint + stage.height - 1
+        stages[number] = replace(stage, ring=min(ring, stage.dim.targets))
+        for use in uses(stage.work.kernel.stencil):
+            if use.slot in stage.slots:
+                offsets[use.slot] = scratch.take(stages[number].ring * use.strides[stage.dim_index])
+    size = scratch.size + _MARGIN
+    kernel = Bands.of(chain, block, [stage.work for stage in stages], offsets, size)
+    if size > _RING_BUDGET or kernel.thread_bytes > MOST_WORKSPACE:
+        return "the rings do not fit in the cache"
+    last, slabs = stages[-1], math.prod(kernel.slabs)
+    halo = sum(stage.footprint - stage.height for stage in stages[1:])
+    wanted = ceil_div(_STRETCHES_A_CORE * (os.cpu_count() or 1), slabs)
+    stretch = max(ceil_div(last.bands, wanted), ceil_div(_STRETCH_HALOS * halo, last.height))
+    return replace(kernel, passes=(), stages=tuple(stages), stretch=stretch)
+
+
+def chained(stencils: Sequence[Stencil], isa: Target) -> CpuKernel | str:
+    chain = Chain.of(stencils)
+    if isinstance(chain, str):
+        return chain
+    if chain.overlap < _MIN_OVERLAP or len(chain.extents) - chain.leading < 2:
+        return "few windows overlap"
+    block, channels = dict.fromkeys(range(chain.leading), 1), chain.channels or 0
+    kernel = _in_bands(chain, block, isa)
+    while kernel == "the rings do not fit in the cache" and channels > _FEWEST_CHANNELS:
+        channels = power_of_two_up_to(channels - 1)
+        kernel = _in_bands(chain, block | {len(chain.extents) - 1: channels}, isa)
+    return kernel
+
+
+def bands(stencil: Stencil, isa: Target) -> CpuKernel | str:
+    if len(stencil.windowed) < 2 or not stencil.rule.associative:
+        return "it takes windows that can go one axis at a time"
+    if not costs.is_crowded(stencil):
+        return "few windows overlap"
+    kernel = chained([stencil], isa)
+    return kernel if isinstance(kernel, str) else replace(kernel, stencil=stencil)
