@@ -16,9 +16,10 @@ from support.checks import Bench, assert_same
 from support.emulator import emulator
 from support.gpu import GpuBench
 
+import poolkit
 from poolkit import _reference
 from poolkit._cpu import device as cpu
-from poolkit._cpu.schedules import histograms, tournaments
+from poolkit._cpu.schedules import bisection, histograms, tournaments
 from poolkit._cpu.targets import runnable
 from poolkit._gpu import device as gpu
 from poolkit._gpu.kernel import Chip
@@ -31,6 +32,7 @@ from poolkit._problem.jobs import Backward, Forward
 from poolkit._problem.layout import dense
 from poolkit._problem.problem import Problem, Reduction
 from poolkit._tiles import selection
+from poolkit._tiles.device import Schedule
 from poolkit._tiles.networks import Span, network
 
 CASES = int(os.environ.get("POOLKIT_TEST_CASES", 13))
@@ -159,6 +161,27 @@ def test_sliding_schedule(monkeypatch, module, types, families):
     name = module.__name__.rpartition(".")[2]
     drawn = quick_cases(7000, "quantile", types, families, sliding=True)
     assert sum(name in check(case, cpu.host()) for case in drawn) > 0.8 * CASES
+
+
+@pytest.mark.parametrize("kind", ["quantile", "mode"])
+def test_bisection(monkeypatch, kind):
+    monkeypatch.setattr(bisection.Bisection, "cost", 1)
+    schedules = Schedule(bisection.bisection), cpu.host().whole_window_schedules[-1]
+    targets = itertools.cycle(runnable())
+    for case in quick_cases(9000 + len(kind), kind, DTYPES, ["bins", "long", "large", "middle"]):
+        assert "bisection" in check(case, cpu.Cpu(next(targets), whole_window_schedules=schedules))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_bisection_finds_the_least_and_the_greatest_floats(dtype):
+    largest = numpy.finfo(dtype).max
+    ends = numpy.array([-math.inf, -largest, -0.0, largest, math.inf], dtype)
+    x = numpy.ones((len(ends), 700), dtype)
+    x[:, 333] = ends
+    for q, expected in (0, x.min(1)), (1, x.max(1)):
+        pool = poolkit.Pool("quantile", output_size=1, axes=1, q=q)
+        assert "pass 1: bisection" in pool.explain(x)
+        assert_same(pool(x)[:, 0], expected, exact=True)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,6 @@ from poolkit._ir.values import (
     maximum,
     minimum,
     select,
-    shuffle,
 )
 from poolkit._problem.memo import cached_property
 from poolkit._rules.order import Element, WholeWindow, tally
@@ -28,7 +27,6 @@ from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Stencil
 
 from .networks import Span, network
-from .vectors import fold_vectors
 
 Step = Callable[[State, Element], State]
 
@@ -125,15 +123,9 @@ class Looped:
     def _constant(self, type: Type, number: float) -> Value:
         return self.builder.constant(type.times(self.type.lanes), number)
 
-    def _total(self, start: Value, step: Step, join: Callable[[Value, Value], Value]) -> Value:
-        """A `fold` of one field, which may go in parts if `join` then makes one of them."""
-        return self.fold((start,), step)[0]
-
     def _count(self, test: Callable[[Element], Number]) -> Value:
-        def step(state: State, element: Element) -> State:
-            return (tally(state[0], test(element)),)
-
-        return self._total(self._constant(self.counter, 0), step, operator.add)
+        start = (self._constant(self.counter, 0),)
+        return self.fold(start, lambda state, element: (tally(state[0], test(element)),))[0]
 
     def _least(self, test: Callable[[Element], Number]) -> Value:
         """The smallest element that passes a test, which NaN must fail."""
@@ -141,7 +133,7 @@ class Looped:
         def step(state: State, element: Element) -> State:
             return (select(test(element), minimum(element.value, state[0]), state[0]),)
 
-        return self._total(self._constant(self.type, self.rule.highest), step, minimum)
+        return self.fold((self._constant(self.type, self.rule.highest),), step)[0]
 
     @cached_property
     def count(self) -> Value:
@@ -209,42 +201,6 @@ class Looped:
         ranges = [self._real_taps(dim) for dim in self.windows]
         taps = math.prod(maximum(end - first, 0) for first, end in ranges)
         return self.builder.fold(0, taps, start, count_next)[2]
-
-
-class AlongTaps(Looped):
-    """One window, whose questions take vectors of `lanes` taps along the innermost dimension."""
-
-    def __init__(self, operands: Operands, at: Sequence[Number], lanes: int) -> None:
-        super().__init__(operands, at)
-        self._lanes = lanes
-        self._vectors = Operands(operands.frame, operands.stencil, lanes)
-
-    def _total(self, start: Value, step: Step, join: Callable[[Value, Value], Value]) -> Value:
-        last, size = len(self.at) - 1, self.operands.stencil.dims[-1].sources
-
-        def enter(at: list[Index], state: State) -> State:
-            dim = len(at)
-            if dim not in self.windows:
-                return enter([*at, Index(self.at[dim], self.at[dim])], state)
-            window, taps = self.windows[dim], self._real_taps(dim)
-
-            def add(state: State, vector: Index) -> State:
-                value, present, _ = self.rule.element(Site(self._vectors, [*at, vector]))
-                return step(state, Element(value.to(self.type), present & vector.valid))
-
-            def visit(tap: Number, state: State) -> State:
-                position = window.start + tap * window.pooled.axis.dilation
-                return enter([*at, Index(position, position)], state)
-
-            if dim < last:
-                return self.builder.fold(*taps, state, visit)
-            run = window.start + taps[0], window.start + taps[1]
-            return fold_vectors(self.builder, run, size, self._lanes, state, add)
-
-        (result,) = enter([], (start.broadcast(self._lanes),))
-        while (half := result.lanes // 2) > 0:
-            result = join(*(shuffle([result], [*range(n, n + half)]) for n in (0, half)))
-        return result
 
 
 class Sorted(Looped):

@@ -11,7 +11,7 @@ from poolkit._rules.order import Element, QuantileTaps, Ranking, position
 from poolkit._stencil.sites import Operands
 from poolkit._stencil.stencil import Stencil
 
-from .elements import AlongTaps, Looped, Selected, Sorted, extreme, pooled_dims
+from .elements import Looped, Selected, Sorted, extreme, pooled_dims
 from .networks import Network, Point, Span, network
 
 # These keep a first call within about two seconds.
@@ -35,13 +35,11 @@ class Selection:
 
     If there are `ranks`, one network selects them from all the tile's windows, provided that none
     holds padding. Otherwise each window is on its own: sorted if it `sorts`, or else bisected.
-    A bisection reads vectors of `tap_lanes` taps.
     """
 
     outputs: tuple[int, ...]
     sorts: bool
     ranks: range | None = None
-    tap_lanes: int = 1
 
     @staticmethod
     def of(
@@ -99,9 +97,7 @@ class Selection:
         """Roughly the instructions of one tile."""
         if self.ranks:
             return len(self.network(stencil).wires)
-        return ceil_div(stencil.volume, self.tap_lanes) * (
-            16 if self.sorts else 24 * stencil.sources[0].size
-        )
+        return stencil.volume * (16 if self.sorts else 24 * stencil.sources[0].size)
 
     def grid(self, stencil: Stencil) -> list[Number]:
         """The tiles along each dimension."""
@@ -119,10 +115,7 @@ class Selection:
 
         def one(number: Value) -> None:
             at = [a + b for a, b in zip(first, unravel(number, self.outputs), strict=True)]
-            if self.tap_lanes > 1:
-                AlongTaps(operands, at, self.tap_lanes).store()
-            else:
-                (Sorted if self.sorts else Looped)(operands, at, inside).store()
+            (Sorted if self.sorts else Looped)(operands, at, inside).store()
 
         def one_by_one() -> None:
             builder.loop(0, math.prod(self.outputs), one)

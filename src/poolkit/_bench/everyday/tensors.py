@@ -180,4 +180,8 @@ def entry(row: Row, x: Array) -> Entry:
     judges = not (other_ties or rounds_early)
     if flipped:
         return Entry(lambda: function(to_tensor(x.copy())), judges=judges)
-    return with_autograd(function, tensor)._replace(judges=judges)
+    forward, training, _ = with_autograd(function, tensor)
+    if training and kind == "sum" and is_global(row):
+        # Its gradient is a broadcast view of dy, which storing it in `.grad` would fill out.
+        return Entry(forward, lambda dy: torch.empty_like(tensor).copy_(training(dy)), judges)
+    return Entry(forward, training, judges)

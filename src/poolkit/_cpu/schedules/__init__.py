@@ -8,6 +8,7 @@ from poolkit._tiles.device import Schedule
 from . import (
     argmax_runs,
     bands,
+    bisection,
     channels,
     doubling,
     general,
@@ -41,6 +42,7 @@ SCHEDULES = (
 WHOLE_WINDOW_SCHEDULES = (
     Schedule(tournaments.tournaments),
     Schedule(histograms.histograms),
+    Schedule(bisection.bisection),
     Schedule(selection.selection),
 )
 

@@ -75,8 +75,7 @@ class Selecting(CpuKernel):
     @property
     def summary(self) -> str:
         tile = [*self.selection.outputs[:-1], self.lanes]
-        lanes = self.lanes * self.selection.tap_lanes
-        return f"{self._summarise(tile, lanes)}, {self.selection.method}"
+        return f"{self._summarise(tile, self.lanes)}, {self.selection.method}"
 
     @property
     def cost(self) -> int:
@@ -136,16 +135,6 @@ def _unpadded(dim: Dim) -> range:
     return range(ceil_div(max(axis.before, 0), axis.stride), min(end, axis.out))
 
 
-def _tap_lanes(stencil: Stencil, isa: Target) -> int:
-    """How many of one window's taps a vector can take, which is 1 unless they lie side by side."""
-    last = stencil.dims[-1]
-    if not last.access or last.access.scattered or last.access.axis.dilation > 1:
-        return 1
-    if stencil.why_not_contiguous(stencil.sources):
-        return 1
-    return min(isa.vector_bytes // 4, power_of_two_up_to(min(last.length, last.sources)))
-
-
 def selection(stencil: Stencil, isa: Target) -> CpuKernel:
     stencil = _interleaved(stencil)
     rule, last = stencil.rule, stencil.dims[-1]
@@ -156,7 +145,6 @@ def selection(stencil: Stencil, isa: Target) -> CpuKernel:
     first, *others = stencil.operands  # only a mask may be broadcast
     apart = stencil.why_not_contiguous([first]) or stencil.why_not_contiguous(others, repeats=True)
     if len(inner) < 2 or apart:
-        tile = replace(tile, tap_lanes=_tap_lanes(stencil, isa)) if tile.loops else tile
         return Selecting(stencil, tile, 1, 0, last.targets, edges=False)
     # A loop's counts wait for each other, so it keeps two vectors going.
     vectors = 1 if tile.ranks or tile.sorts else 2
