@@ -1,6 +1,6 @@
 """`max_unpool`: the partial inverse of a max or a min."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from . import _engine, _options
@@ -8,7 +8,10 @@ from ._arrays import adapter_for
 from ._arrays.base import Array
 from ._options import Ints
 from ._problem import arguments
+from ._problem.bounded_cache import BoundedCache
 from ._problem.unpool import Unpool, UnpoolBackward
+
+_bound: BoundedCache[Hashable, tuple[Unpool, _engine.Call]] = BoundedCache(256)
 
 
 def max_unpool(
@@ -40,10 +43,15 @@ def max_unpool(
     if adapter.takes_over(y) or adapter.takes_over(indices):
         return adapter.unpool(_job(y, indices, output_size, axes), y, indices, check_indices)
     y, indices = adapter.adopt(y, "y"), adapter.adopt(indices, "indices")
-    job = _job(y, indices, output_size, axes)
-    if adapter.gpu(y) is None if check_indices is None else check_indices:
-        job.check_indices(indices)
-    return _engine.run(job, y, indices)[0]
+    options = _checked_options(output_size, axes)
+    key = adapter, adapter.signature(y), adapter.signature(indices), options
+    if (bound := _bound.get(key)) is None:
+        job = _job(y, indices, *options)
+        bound = _bound.keep(key, (job, _engine.Call(job, [y, indices])))
+    job, call = bound
+    if (call.gpu is None if check_indices is None else check_indices) and 0 not in job.shape:
+        job.check_indices(adapter.extremes(indices))
+    return call((y, indices))[0]
 
 
 def max_unpool_vjp(
@@ -91,10 +99,14 @@ def _job(y: Array, indices: Array, output_size: Any, axes: Any) -> Unpool:
     return job
 
 
-def _sizes_by_dim(shape: tuple[int, ...], output_size: Any, axes: Any) -> dict[int, int]:
+def _checked_options(output_size: Any, axes: Any) -> tuple[Any, Any]:
     # A whole shape may have an empty batch.
     sizes = _options.sizes(output_size, "output_size", least=0)
-    axes = None if axes is None else _options.axes(axes, "axes")
+    return sizes, None if axes is None else _options.axes(axes, "axes")
+
+
+def _sizes_by_dim(shape: tuple[int, ...], output_size: Any, axes: Any) -> dict[int, int]:
+    sizes, axes = _checked_options(output_size, axes)
     dims = arguments.pooled_dims(axes, sizes, "output_size", shape)
     if not isinstance(sizes, tuple) or len(sizes) != len(shape):
         return dict(zip(dims, arguments.per_axis(sizes, len(dims), "output_size"), strict=True))

@@ -6,6 +6,7 @@ import random
 import numpy
 import pytest
 from api.common import equal, run_on, sample
+from engine.test_plans import plan_of
 from support.emulator import emulator
 
 import poolkit
@@ -54,6 +55,35 @@ def test_random_problems_with_repeated_and_wild_indices(device, seed):
     equal(run_on(device(), job, y, indices)[0], x)
     equal(run_on(device(), UnpoolBackward(job), dx, indices)[0], last)
     equal(run_on(device(), UnpoolBackward(job, every_source=True), dx, indices)[0], every)
+
+
+@pytest.mark.parametrize("channels", [24, 256])
+def test_channels_last_in_slabs(channels):
+    job = Unpool((2, 3, 4, channels), (1, 2), (4, 5), DTYPES["float32"], INT64)
+    indices = numpy.random.default_rng(0).integers(-1, 21, job.shape)
+    y, dx = sample(job.shape), sample(job.out_shape)
+    x, last, _ = by_loops(job, y, indices, dx)
+    equal(run_on(host(), job, y, indices)[0], x)
+    equal(run_on(host(), UnpoolBackward(job), dx, indices)[0], last)
+
+
+@pytest.mark.parametrize("dims", [(1, 2), (2, 3)])
+def test_a_cpu_unpools_in_one_pass(dims):
+    job = Unpool((8, 56, 56, 56), dims, (112, 112), DTYPES["float32"], INT64)
+    for each in job, UnpoolBackward(job):
+        assert [step.schedule for step in plan_of(each, host()).steps] == ["planes"]
+    assert plan_of(job, host()).scratch == 0
+
+
+def test_a_stream_of_sizes():
+    for rows in range(9, 15):
+        x = sample((2, 2 * rows, 6, 3))
+        y, indices = max_pool(x, 2, axes=(1, 2), return_indices=True)
+        job = Unpool.of(y, indices, {1: 2 * rows, 2: 6})
+        expected, last, _ = by_loops(job, y, indices, x)
+        unpooled, backward = max_unpool_vjp(y, indices, x.shape, axes=(1, 2))
+        equal(unpooled, expected)
+        equal(backward(x), last)
 
 
 def test_the_ways_to_give_the_size_agree():

@@ -43,7 +43,11 @@ def test_every_front_and_schedule(tmp_path, device):
     assert f"\n{cases} of {cases} cases ran and passed" in output and cases >= 40
     assert tally(output, "front") == shares
     schedules = {name.removeprefix("plan.") for name in fronts if name.startswith("plan.")}
-    assert tally(output, "schedule").keys() == {*schedules, "selection"}
+    assert tally(output, "schedule").keys() == {
+        *schedules,
+        "selection",
+        *["planes"] * (device == "cpu"),
+    }
     results = tally(output, "result")
     assert results["y"] == cases and results["indices"] and results["dx"]
 

@@ -69,6 +69,10 @@ class Adapter:
     def written(self, array: Array) -> None:
         """Tell the framework that a kernel changed one of the caller's arrays."""
 
+    def extremes(self, integers: Array) -> list[int]:
+        """The least and the largest element. The least may be left out if none is negative."""
+        return [int(integers.min()), int(integers.max())]
+
     def signature(self, array: Array) -> Hashable:
         """Quick to make, and equal only for arrays of one layout on one device."""
         raise NotImplementedError

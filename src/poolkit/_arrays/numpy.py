@@ -76,6 +76,11 @@ class NumpyAdapter(Adapter):
         if not array.dtype.isnative:
             raise TypeError(f"{name} is {array.dtype.str}, but must be in native byte order")
 
+    def extremes(self, integers: Array) -> list[int]:
+        # As unsigned numbers the negative ones are the largest, so one pass mostly does.
+        largest = int(integers.view(f"u{integers.itemsize}").max())
+        return super().extremes(integers) if largest >> 8 * integers.itemsize - 1 else [largest]
+
     def signature(self, array: Array) -> Hashable:
         return array.shape, array.strides, array.dtype
 

@@ -142,10 +142,10 @@ class JaxAdapter(Adapter):
             raise ValueError("check_indices is True, but traced indices have no values to check")
         if check is None:
             check = not traced and self.gpu(indices) is None
-        if check:
+        if check and 0 not in job.shape:
             # Even indices that a program closes over can be read now.
             with jax.ensure_compile_time_eval():
-                job.check_indices(indices)
+                job.check_indices(self.extremes(indices))
         # Under `shard_map` a result varies between devices as the first input does.
         of_indices = jax.typeof(indices).manual_axis_type.varying
         missing = of_indices - jax.typeof(y).manual_axis_type.varying

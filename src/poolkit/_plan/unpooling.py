@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from poolkit._problem.dtypes import INT32, INT64
+from poolkit._problem.dtypes import DTYPES, INT32, INT64
 from poolkit._problem.unpool import Unpool, UnpoolBackward
-from poolkit._rules.unpool import Claim, Fill, Gather, Plane
+from poolkit._rules.unpool import Claim, Fill, Gather, GatherLast, Place, Plane
 
 from .lowering import lower
 from .program import Buffer, Buffers, Program
@@ -13,6 +13,10 @@ from .program import Buffer, Buffers, Program
 
 @lower.register
 def _unpool(job: Unpool, program: Program, buffers: Buffers) -> None:
+    if not program.device.target.is_gpu:
+        places, x = indexed(job.dims, "x", buffers["x"])
+        program.map(Place(job.index_dtype, places), job.shape, job.dims, **buffers | {"x": x})
+        return
     owners = _owners(job, program, buffers["indices"])
     plane, y = indexed(job.dims, "y", buffers["y"])
     rule = Gather(owners.layout.dtype, plane)
@@ -25,6 +29,9 @@ def _unpool_backward(job: UnpoolBackward, program: Program, buffers: Buffers) ->
     values, dx = indexed(unpool.dims, "dx", buffers["dx"])
     operands = {"indices": indices, "dx": dx, "gathered": buffers["dy"]}
     owners = None
+    if not (job.every_source or program.device.target.is_gpu):
+        program.map(GatherLast(unpool.index_dtype, values), unpool.shape, unpool.dims, **operands)
+        return
     if not job.every_source:
         owners, operands["owners"] = indexed(
             unpool.dims, "owners", _owners(unpool, program, indices)
@@ -47,6 +54,8 @@ def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:
 def indexed(dims: Sequence[int], name: str, buffer: Buffer) -> tuple[Plane, Buffer]:
     """Split a buffer into `dims`, which a rule indexes, and the others."""
     shape, strides, dtype = buffer.layout
+    # Elements only move, and x86's masked load of a float stalls on each miss of the cache.
+    dtype = DTYPES[f"int{dtype.bits}"] if dtype.is_float else dtype
     plane = Plane.of(name, dtype, [shape[d] for d in dims], [strides[d] for d in dims])
     across = tuple(0 if dim in dims else stride for dim, stride in enumerate(strides))
     return plane, buffer._replace(layout=buffer.layout._replace(strides=across))

@@ -1,7 +1,7 @@
 """Unpooling: values go back to the places that their indices name."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -80,12 +80,10 @@ class Unpool(Job):
                 "but the output must have fewer than 2**60 elements"
             )
 
-    def check_indices(self, indices: Any) -> None:
-        """Refuse an index out of range, -1 aside. This waits for a GPU's array."""
-        if 0 in self.shape:
-            return
+    def check_indices(self, extremes: Iterable[int]) -> None:
+        """Refuse an index out of range, -1 aside, given the extremes of all."""
         places = math.prod(self.sizes)
-        for index in int(indices.min()), int(indices.max()):
+        for index in extremes:
             if not -1 <= index < places:
                 raise ValueError(
                     f"indices holds {index}, but for output_size {self.sizes} "

@@ -1,7 +1,8 @@
 """Rules that follow an index to any place in a plane.
 
-Only integers are scattered: each source claims its place with an atomic max of its position,
-so the last wins whatever the order of threads. Values then move by gathering.
+A CPU thread goes through a whole plane in order, with `Place` and `GatherLast`. On a GPU only
+integers are scattered: each source claims its place with an atomic max of its position, so the last
+wins whatever the order of threads. Values then move by gathering.
 """
 
 import math
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from poolkit._ir.builder import State
 from poolkit._ir.convert import storage
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import I64, Number, Value, equal, select
+from poolkit._ir.values import I64, U64, Number, Value, equal, select
 from poolkit._problem.dtypes import DType
 from poolkit._stencil.parameters import Sizes, Strides
 from poolkit._stencil.rule import Operand, Output, pointwise
@@ -49,7 +50,9 @@ class Plane:
         return math.prod(self.sizes)
 
     def holds(self, index: Value) -> Number:
-        return (index.to(I64) >= 0) & (index.to(I64) < self.places)
+        return index.to(I64).wrapping().to(U64) < (index.builder.constant(I64, 0) + self.places).to(
+            U64
+        )
 
     def locate(self, site: Site, index: Value) -> Pointer:
         """The element at a flat index that the plane `holds`."""
@@ -147,3 +150,35 @@ class Gather(Elementwise):
         if self.owners:
             found &= equal(self.owners.load(site, index), _position(site, self.owners.dtype))
         return {"gathered": select(found, self.values.load(site, index), 0)}
+
+
+@dataclass(frozen=True)
+class GatherLast(Gather):
+    """The same, under a schedule that gives 0 to each target whose index a later one repeats."""
+
+    whole_window = True
+
+
+@dataclass(frozen=True)
+class Place(Elementwise):
+    """Each element of "y" goes to the place that it names. Its schedule first clears the plane."""
+
+    index_dtype: DType
+    places: Plane
+
+    whole_window = True
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        y = pointwise("y", self.places.dtype)
+        return pointwise("indices", self.index_dtype), y, self.places.operand
+
+    @property
+    def largest_index(self) -> int:
+        return self.places.places
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        index = site.load("indices")
+        with site.builder.when(self.places.holds(index)):
+            self.places.locate(site, index).store(site.load("y"))
+        return {}

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy
 import torch
 from torch.autograd import forward_ad
 
 from poolkit._arrays.base import Adapter, Array
+from poolkit._arrays.numpy import ADAPTER as NUMPY
 from poolkit._cpu.runtime import pages
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import Layout
@@ -17,6 +19,12 @@ from ._internals import current_gpu, current_stream, empty_cpu, empty_cuda, may_
 
 def signature(tensor: Array) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
+
+
+def extremes(tensor: Array) -> list[int]:
+    if tensor.is_cpu:  # NumPy is several times as quick, above all with channels last
+        return NUMPY.extremes(numpy.from_dlpack(tensor))
+    return [int(each) for each in tensor.aminmax()]
 
 
 def why_not_dense(tensor: Array) -> str | None:
@@ -73,6 +81,7 @@ class TorchAdapter(Adapter):
     def written(self, array: Array) -> None:
         torch.autograd.graph.increment_version(array)
 
+    extremes = staticmethod(extremes)  # type: ignore[assignment]
     signature = staticmethod(signature)  # type: ignore[assignment]
 
     def layout(self, array: Array, name: str) -> Layout:

@@ -21,6 +21,7 @@ from . import _jit, _libtorch
 from ._internals import hidden_from_dynamo
 from ._kernels import Bound, Kernel
 from ._layer import SCHEMA, Layer, is_concrete, order_of
+from ._memory import extremes
 
 LIBRARY = torch.library.Library("poolkit", "DEF")  # type: ignore[no-untyped-call]
 
@@ -151,10 +152,10 @@ def check_indices(job: Unpool, torch_rules: bool, y: Tensor, indices: Tensor, *_
     if _is_capturing(y):
         return
     if not torch_rules:
-        job.check_indices(indices)
+        job.check_indices(extremes(indices))
         return
     places = torch.Size(job.sizes).numel()
-    for index in torch.stack(indices.aminmax()).tolist():
+    for index in extremes(indices):
         if not 0 <= index < places:
             raise RuntimeError(
                 f"indices holds {index}, but for output_size {job.sizes} "

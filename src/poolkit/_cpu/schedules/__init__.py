@@ -14,6 +14,7 @@ from . import (
     general,
     histograms,
     inputs,
+    planes,
     rows,
     scans,
     scatter,
@@ -38,8 +39,9 @@ SCHEDULES = (
     Schedule(general.general),
 )
 
-# The same for the rules that take each window at once: quantiles and the mode.
+# The same for the rules that take each window or plane at once: quantiles, the mode and unpooling.
 WHOLE_WINDOW_SCHEDULES = (
+    Schedule(planes.planes),
     Schedule(tournaments.tournaments),
     Schedule(histograms.histograms),
     Schedule(bisection.bisection),
