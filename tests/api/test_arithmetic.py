@@ -178,3 +178,16 @@ def test_the_number_of_threads_changes_no_bit(pool, shape):
     finally:
         poolkit.set_num_threads(None)
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("p", [0.25, 1.5, 3, 4.9])
+def test_float32_norms_and_gradients_are_right_to_their_last_bits(p):
+    x = numpy.exp2(numpy.random.default_rng(0).uniform(-145, 120, 4000)).astype("float32")
+    x[1::2] = x[::2] * numpy.linspace(-1, 0.9, 2000, dtype="float32")
+    y, backward = poolkit.Pool("lp", 2, p=p).vjp(x)
+    pairs = x.astype("float64").reshape(-1, 2)
+    norms = (abs(pairs) ** p).sum(1, keepdims=True) ** (1 / p)
+    with numpy.errstate(divide="ignore"):
+        slopes = numpy.where(pairs == 0, 0, (abs(pairs) / norms) ** (p - 1)) * numpy.sign(pairs)
+    numpy.testing.assert_allclose(y, norms[:, 0], rtol=7e-8, atol=1e-45)
+    numpy.testing.assert_allclose(backward(numpy.ones_like(y)), slopes.ravel(), rtol=7e-8)

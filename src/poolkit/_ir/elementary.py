@@ -33,6 +33,16 @@ def polynomial(x: Value, coefficients: list[float]) -> Value:
     return total
 
 
+def _shallow_polynomial(x: Value, coefficients: list[float]) -> Value:
+    """The same by Estrin's scheme, whose chain of dependent operations is far shorter."""
+    terms = [x.builder.constant(x.type, coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        pairs = [terms[n : n + 2] for n in range(0, len(terms), 2)]
+        terms = [multiply_add(high[0], x, low) if high else low for low, *high in pairs]
+        x = x * x
+    return terms[0]
+
+
 def nearest_whole(x: Value) -> Value:
     """`x` rounded to a whole float, for `|x| < 2**(mantissa - 1)`."""
     shifter = 1.5 * 2.0 ** _format(x)[1]
@@ -99,11 +109,27 @@ def split(x: Value) -> tuple[Value, Value]:
     return fraction, select(subnormal, whole - mantissa, whole)
 
 
-def log2_near_one(m: Value) -> Value:
-    """`log2(m)` for `m` as `split` gives it."""
+def log2_near_one(m: Value, terms: int | None = None) -> Value:
+    """`log2(m)` for `m` as `split` gives it, from so many `terms` or else to its last bits."""
     ratio = (m - 1.0) / (m + 1.0)
-    terms = 5 if m.type.bits == 32 else 11
+    terms = terms or (5 if m.type.bits == 32 else 11)
     return ratio * polynomial(ratio * ratio, [2 / (2 * n + 1) / _LN2 for n in range(terms)])
+
+
+def rough_power(x: Value, exponent: Number) -> Value:
+    """`x**exponent` to 9 digits, where it and `x` are both positive normal float64s."""
+    integer, mantissa, bias = _format(x)
+    bits = x.bitcast(integer)
+    biased = (bits + round((2 - math.sqrt(2)) * 2**mantissa)) >> mantissa
+    fraction = (bits - (biased << mantissa) + (bias << mantissa)).bitcast(x.type)
+    whole = (biased | ((bias + mantissa) << mantissa)).bitcast(x.type) - (2.0**mantissa + bias)
+    logarithm = (whole + log2_near_one(fraction, terms=6)) * exponent
+    # Adding the shifter rounds to a whole number, and leaves that in the lowest bits.
+    shifter = 1.5 * 2.0**mantissa
+    shifted = logarithm + shifter
+    series = [_LN2**n / math.factorial(n) for n in range(9)]
+    power = _shallow_polynomial(logarithm - (shifted - shifter), series)
+    return (power.bitcast(integer) + (shifted.bitcast(integer) << mantissa)).bitcast(x.type)
 
 
 def is_ordinary(magnitude: Value) -> Number:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.convert import round_even, widen
@@ -11,6 +12,7 @@ from poolkit._ir.elementary import (
     log2_near_one,
     multiply_add,
     power_of_two,
+    rough_power,
     scale,
     split,
 )
@@ -20,6 +22,9 @@ from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
 from poolkit._stencil.sites import Site
 
 _ZERO_EXPONENT = -1e300
+
+SLOPE = "slopes", "exponents"
+"""The arrays that hand each window's slope to the gradient. Extended powers use both."""
 
 
 def _integer_power(base: Value, exponent: int) -> Value:
@@ -31,21 +36,25 @@ class Powers:
     """The arithmetic of sums of p-th powers. `whole` is p if that is a small integer.
 
     Where powers could leave the range of `type`, they are `extended`: (m, k) stands for m * 2**k.
+    They are `rough` where nine digits are more than the result shows.
     """
 
     p: float
     whole: int | None
     type: Type
     extended: bool
+    rough: bool = False
 
     @staticmethod
-    def of(p: float, dtype: DType, total: Type) -> "Powers":
+    def of(p: float, dtype: DType, total: Type, result: DType) -> "Powers":
         """The powers of elements of `dtype`, whose plain sum would be taken in `total`."""
         whole = int(p) if p.is_integer() and p <= 8 else None
         exponents = math.log2(dtype.largest + 1) + dtype.mantissa
         if p == 1 or (whole and p * exponents <= 64):
-            return Powers(p, whole, total, extended=False)
-        return Powers(p, whole, F64, extended=max(p, 1) * exponents > 800)
+            return Powers(p, whole, total, extended=False, rough=result.bits <= 32)
+        extended = max(p, 1) * exponents > 800
+        # The root of a small order magnifies errors, and could overflow.
+        return Powers(p, whole, F64, extended, not extended and result.bits <= 32 and p >= 0.25)
 
     @property
     def state(self) -> tuple[Type, ...]:
@@ -59,6 +68,8 @@ class Powers:
         """`base ** (p - less)`, for an ordinary base."""
         if self.whole and not self.extended:
             return (_integer_power(base, self.whole - less),)
+        if self.rough:
+            return (rough_power(base, self.p - less),)
         fraction, whole = split(base)
         if self.whole:
             return _integer_power(fraction, self.whole - less), whole * (self.whole - less)
@@ -91,6 +102,9 @@ class Powers:
             if not self.extended:
                 return root
             return select(is_ordinary(total), scale(root, state[1] * 0.5), root)
+        if self.rough:
+            total = total.to(F64)
+            return select(is_ordinary(total), rough_power(total, 1 / self.p), total)
         fraction, whole = split(total.to(F64))
         whole = whole + state[1] if self.extended else whole
         coarse = round_even(whole / self.p)
@@ -98,12 +112,26 @@ class Powers:
         fraction, fine = exp2_parts(rest)
         return select(is_ordinary(total), scale(fraction, coarse + fine), total.to(F64))
 
+    def slope(self, state: State, dy: Value) -> State:
+        """`dy / norm**(p-1)`, from a sum of powers. It is NaN if the norm is not finite."""
+        slope: State
+        if self.rough and not self.whole:
+            norm, slope = state[0], (dy * rough_power(state[0], 1 / self.p - 1),)
+        else:
+            norm = self.root(state).to(self.type)
+            power = self.raised(norm, less=1)
+            slope = (dy / power[0], *[-whole for whole in power[1:]])
+        return self.unless(negate(is_ordinary(norm)), norm - norm, slope)
+
+    def slopes(self, role: Literal["source", "result"]) -> list[Operand]:
+        """The arrays of the fields of each window's `slope`."""
+        return [Operand(name, self.type, role) for name in SLOPE[: len(self.state)]]
+
 
 @dataclass(frozen=True)
 class _OfPowers(Rule):
     dtype: DType
     powers: Powers
-    output: Output
     skip_nan: bool
 
     @property
@@ -126,13 +154,7 @@ class _OfPowers(Rule):
 
 
 @dataclass(frozen=True)
-class Norm(_OfPowers):
-    """The p-th root of the sum of the magnitudes' p-th powers."""
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return source("x", self.dtype), self.output.operand
-
+class _SumOfPowers(_OfPowers):
     def read(self, site: Site) -> State:
         magnitude = abs(self._x(site))
         power = self.powers.raised(magnitude)
@@ -140,27 +162,53 @@ class Norm(_OfPowers):
             return power
         return self.powers.unless(negate(is_ordinary(magnitude)), magnitude, power)
 
+
+@dataclass(frozen=True)
+class Norm(_SumOfPowers):
+    """The p-th root of the sum of the magnitudes' p-th powers."""
+
+    output: Output
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return source("x", self.dtype), self.output.operand
+
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         return self.output.write(self.powers.root(state), site)
 
 
 @dataclass(frozen=True)
+class NormSlopes(_SumOfPowers):
+    """Each window's `SLOPE`, from x and the window's "dy"."""
+
+    dy: DType
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return source("x", self.dtype), pointwise("dy", self.dy), *self.powers.slopes("result")
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        dy = widen(site.load("dy"), self.dy).to(self.powers.type)
+        return dict(zip(SLOPE, self.powers.slope(state, dy), strict=False))
+
+
+@dataclass(frozen=True)
 class NormGradient(_OfPowers):
-    """dx is `sign(x) * |x|**(p-1)` times the sum of `dy / y**(p-1)`; y has the powers' type.
+    """dx is `sign(x) * |x|**(p-1)` times the sum of its windows' slopes.
 
     A zero gets no gradient. Other elements of a window whose norm is not finite get NaN.
     """
 
+    output: Output
+
     @property
     def operands(self) -> tuple[Operand, ...]:
-        norms = Operand("norms", self.powers.type, "source")
-        return source("dy", self.dtype), norms, pointwise("x", self.dtype), self.output.operand
+        return *self.powers.slopes("source"), pointwise("x", self.dtype), self.output.operand
 
     def read(self, site: Site) -> State:
-        dy, norm = widen(site.load("dy"), self.dtype).to(self.powers.type), site.load("norms")
-        power = self.powers.raised(norm, less=1)
-        share = (dy / power[0], *[-whole for whole in power[1:]])
-        return self.powers.unless(negate(is_ordinary(norm)), norm - norm, share)
+        slope = tuple(site.load(each.name) for each in self.powers.slopes("source"))
+        # A short window's fields are both 0, which is not how an extended zero is written.
+        return self.powers.unless(False, 0, slope)
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         x = self._x(site)

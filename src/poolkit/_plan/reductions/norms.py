@@ -6,7 +6,7 @@ from poolkit._ir.convert import float_dtype
 from poolkit._plan.program import Buffers, Program
 from poolkit._problem.jobs import Backward
 from poolkit._problem.problem import Problem
-from poolkit._rules.norms import Norm, NormGradient, Powers
+from poolkit._rules.norms import Norm, NormGradient, NormSlopes, Powers
 from poolkit._stencil.rule import Output, Rule
 
 from . import Lowering
@@ -19,13 +19,13 @@ _largest_magnitude = functools.partial(extremum, magnitude=True)
 
 def _powers(problem: Problem) -> Powers:
     total = float_total(problem, [axis.window for axis in problem.axes])
-    return Powers.of(float(problem.reduction.p), problem.dtype, total)
+    return Powers.of(float(problem.reduction.p), problem.dtype, total, problem.result)
 
 
 def _rule(problem: Problem, output: Output, program: Program) -> Rule:
     if problem.reduction.selects:
         return _largest_magnitude(problem, output, program)
-    return Norm(problem.dtype, _powers(problem), output, problem.skips_nan)
+    return Norm(problem.dtype, _powers(problem), problem.skips_nan, output)
 
 
 def _gradient(job: Backward, program: Program, buffers: Buffers) -> None:
@@ -34,12 +34,15 @@ def _gradient(job: Backward, program: Program, buffers: Buffers) -> None:
         winner_gradient(job, program, buffers, signed=True)
         return
     powers = _powers(problem)
-    norms = program.temporary(problem.out_shape, float_dtype(powers.type))
-    rule = _rule(problem, Output("norms", norms.layout.dtype), program)
-    program.forward(rule, problem, norms=norms, **buffers)
+    slopes = {
+        each.name: program.temporary(problem.out_shape, float_dtype(powers.type))
+        for each in powers.slopes("result")
+    }
+    rule = NormSlopes(problem.dtype, powers, problem.skips_nan, problem.result)
+    program.forward(rule, problem, **buffers, **slopes)
     dx = Output("dx", problem.dtype, job.blend)
-    gradient = NormGradient(problem.dtype, powers, dx, problem.skips_nan)
-    program.backward(gradient, problem, norms=norms, **buffers)
+    gradient = NormGradient(problem.dtype, powers, problem.skips_nan, dx)
+    program.backward(gradient, problem, **buffers, **slopes)
 
 
 LOWERING = Lowering(_rule, _gradient, winner_rule=_largest_magnitude)
