@@ -191,3 +191,12 @@ def test_float32_norms_and_gradients_are_right_to_their_last_bits(p):
         slopes = numpy.where(pairs == 0, 0, (abs(pairs) / norms) ** (p - 1)) * numpy.sign(pairs)
     numpy.testing.assert_allclose(y, norms[:, 0], rtol=7e-8, atol=1e-45)
     numpy.testing.assert_allclose(backward(numpy.ones_like(y)), slopes.ravel(), rtol=7e-8)
+
+
+def test_float64_squares_keep_their_accuracy_at_every_magnitude():
+    exponents = numpy.arange(-1074, 1023, 0.37)
+    x = numpy.stack([numpy.exp2(exponents), -numpy.exp2(exponents - exponents % 7)], axis=1)
+    y = poolkit.lp_pool(x, 2, axes=1)[:, 0]
+    numpy.testing.assert_allclose(y, numpy.hypot(*x.T), rtol=4e-16, atol=5e-324)
+    odd = numpy.array([1e300, numpy.nan, numpy.inf, 1e-300, 1e-300, numpy.nan, 0, 0])
+    numpy.testing.assert_array_equal(poolkit.lp_pool(odd, 2), [numpy.nan, numpy.inf, numpy.nan, 0])

@@ -21,6 +21,8 @@ from poolkit._problem.dtypes import DType
 from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
 from poolkit._stencil.sites import Site
 
+from . import squares
+
 _ZERO_EXPONENT = -1e300
 
 SLOPE = "slopes", "exponents"
@@ -155,8 +157,28 @@ class _OfPowers(Rule):
 
 @dataclass(frozen=True)
 class _SumOfPowers(_OfPowers):
+    @property
+    def _in_ranges(self) -> bool:
+        """Whether it sums extended squares, for which three plain sums are far quicker."""
+        return self.powers.extended and self.powers.whole == 2
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return (F64,) * 3 if self._in_ranges else self.powers.state
+
+    def identity(self, builder: Builder) -> State:
+        return Rule.identity(self, builder) if self._in_ranges else self.powers.zero(builder)
+
+    def combine(self, a: State, b: State) -> State:
+        return Rule.combine(self, a, b) if self._in_ranges else self.powers.add(a, b)
+
+    def _sum(self, state: State) -> State:
+        return squares.joined(state) if self._in_ranges else state
+
     def read(self, site: Site) -> State:
         magnitude = abs(self._x(site))
+        if self._in_ranges:
+            return squares.squared(magnitude)
         power = self.powers.raised(magnitude)
         if self.powers.whole and not self.powers.extended:
             return power
@@ -174,7 +196,7 @@ class Norm(_SumOfPowers):
         return source("x", self.dtype), self.output.operand
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
-        return self.output.write(self.powers.root(state), site)
+        return self.output.write(self.powers.root(self._sum(state)), site)
 
 
 @dataclass(frozen=True)
@@ -189,7 +211,7 @@ class NormSlopes(_SumOfPowers):
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         dy = widen(site.load("dy"), self.dy).to(self.powers.type)
-        return dict(zip(SLOPE, self.powers.slope(state, dy), strict=False))
+        return dict(zip(SLOPE, self.powers.slope(self._sum(state), dy), strict=False))
 
 
 @dataclass(frozen=True)
