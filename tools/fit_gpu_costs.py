@@ -57,8 +57,10 @@ FITTED = [name for name in Weights._fields if name not in PREFERENCES]
 HELD_OUT_EVERY = 4
 # Errors in log time beyond this count less than squared, so that outliers do not steer the fit.
 OUTLIER = 0.1
+# An error that all of a case's tiles share spoils no choice among them, so it counts less.
+COMMON_ERROR = 0.4
 # How strongly a weight is drawn to its old value, which keeps those that no timing bears on.
-PRIOR = 0.1
+PRIOR = 0.2
 
 
 def _crowded(layer, rng):
@@ -380,7 +382,10 @@ def fit(cases, chip):
         return chip._replace(weights=weights)
 
     def residuals(log_factors):
-        return numpy.concatenate([log_errors(cases, scaled(log_factors)), PRIOR * log_factors])
+        trial = scaled(log_factors)
+        errors = [numpy.array(log_errors([case], trial)) for case in cases]
+        within = [each - (1 - COMMON_ERROR) * each.mean() for each in errors]
+        return numpy.concatenate([*within, PRIOR * log_factors])
 
     start = numpy.zeros(len(FITTED))
     result = least_squares(

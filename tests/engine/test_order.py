@@ -23,6 +23,7 @@ from poolkit._cpu.schedules import bisection, histograms, tournaments
 from poolkit._cpu.targets import runnable
 from poolkit._gpu import device as gpu
 from poolkit._gpu.kernel import Chip
+from poolkit._gpu.schedules import long_windows
 from poolkit._gpu.targets import target_for
 from poolkit._plan import Plan
 from poolkit._problem import dtypes
@@ -149,6 +150,21 @@ def test_selection(monkeypatch, name, kind, families):
     device = replace(device, whole_window_schedules=device.whole_window_schedules[-1:])
     for case in quick_cases(1000 * len(name + kind) * len(families), kind, DTYPES, families):
         assert "selection" in check(case, device, GpuBench if name == "gpu" else Bench)
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["one block", "several blocks"])
+@pytest.mark.parametrize(("kind", "schedule"), [("quantile", "radix"), ("mode", "hashing")])
+@pytest.mark.parametrize("name", DEVICES[1:])
+def test_threads_that_share_a_window(monkeypatch, name, kind, schedule, split):
+    monkeypatch.setattr(long_windows, "_SHORT_WINDOW", 0)
+    if split:
+        monkeypatch.setattr(long_windows, "_TAPS_A_PART", 1)
+        monkeypatch.setattr(long_windows, "_LEAST_PARTS", 2)
+        monkeypatch.setattr(long_windows, "_BLOCKS_AN_SM", 1500)
+    device, bench = (gpu.gpu_at(0), GpuBench) if name == "gpu" else (emulator(), Bench)
+    families = ["large", "bins", "long", "middle", "bins"]
+    ran = [check(case, device, bench) for case in quick_cases(7000 + split, kind, DTYPES, families)]
+    assert sum(schedule in schedules for schedules in ran) >= CASES * 0.7
 
 
 @pytest.mark.parametrize(

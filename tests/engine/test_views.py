@@ -66,7 +66,8 @@ def test_other_arrays_are_read_where_they_lie(monkeypatch):
 
 @pytest.mark.parametrize("name", ["cpu", "emulator"])
 def test_random_views_agree_with_the_reference(monkeypatch, name):
-    monkeypatch.setattr(views, "_LEAST_TAPS", 0)
+    for limit in "_LEAST_TAPS", "_FEW_READS", "_TAPS_A_LAUNCH":
+        monkeypatch.setattr(views, limit, 0)
     copies, copy = [], views.dense_copy
     monkeypatch.setattr(views, "dense_copy", lambda *given: copies.append(1) or copy(*given))
     for seed in range(500, 516):

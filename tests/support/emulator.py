@@ -103,8 +103,8 @@ class HostBuilder(PtxBuilder):
         return Pointer.at(self._constant_word("%record", _SHARED), SHARED, CHUNK)
 
     def phase(self, threads, body):
-        self._phases += 1
-        self._set(_PHASE, self._constant_word("%record", _BLOCK) * 16 + self._phases)
+        address = (Pointer.named(self, "%record") + _PHASE).value
+        self._set(_PHASE, self.effect(I64, "load i64, {0.type} {0.name}", address) + 1)
 
         def run(thread):
             self._set(_THREAD, thread)

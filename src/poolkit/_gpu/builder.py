@@ -51,7 +51,7 @@ class PtxBuilder(Builder):
         self.declare(f"@shared = external addrspace(3) global [0 x i8], align {LINE}")
         return Pointer.named(self, "@shared", SHARED, CHUNK)
 
-    def phase(self, threads: Number, body: Callable[[Value], None]) -> None:
+    def phase(self, threads: Number, body: Callable[[Value], object]) -> None:
         """`body(thread)` on each thread, after all that earlier phases did."""
         if self._phases:
             self._call("barrier0")

@@ -71,6 +71,11 @@ class GpuKernel:
     def emit(self, builder: PtxBuilder, frame: Frame) -> None:
         raise NotImplementedError
 
+    @property
+    def launches(self) -> tuple[Self, ...]:
+        """The kernels to launch in turn, which share the workspace. Most passes take just one."""
+        return (self,)
+
     def finalised(self) -> Self:
         """The kernel with 64-bit indices if its threads are too many for 32."""
         wide = self.stencil.wide or self.blocks * self.threads >= 1 << 30

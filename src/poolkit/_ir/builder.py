@@ -204,7 +204,7 @@ class Builder:
         stop: Number,
         carried: State,
         body: Callable[[int, Value, State], State],
-        step: int,
+        step: Number,
         batch: int,
     ) -> State:
         """`fold`, where `body(count, i, carried)` does `batch` iterations at once while it can."""
@@ -231,6 +231,19 @@ class Builder:
         again = body().materialised()
         self._scopes.pop()
         lines = [f"br label %{label}", f"{label}:", *scope.lines]
+        self._splice(
+            [*lines, f"br i1 {again.name}, label %{label}, label %{label}.end"], f"{label}.end"
+        )
+
+    def iterate(self, first: Value, body: Callable[[Value], tuple[Value, Value]]) -> None:
+        """`again, value = body(value)`, from `first` on and until `again` is false."""
+        label, first = f"iterate{next(self._numbers)}", first.materialised()
+        scope = self._open(label, hoists=True)
+        current = Value(self, first.type, f"%{label}.value", len(self._scopes) - 1)
+        again, following = (each.materialised() for each in body(current))
+        self._scopes.pop()
+        phi = self._phi(first.type, (first, self._scopes[-1].block), (following, scope.block))
+        lines = [f"br label %{label}", f"{label}:", f"{current.name} = {phi}", *scope.lines]
         self._splice(
             [*lines, f"br i1 {again.name}, label %{label}, label %{label}.end"], f"{label}.end"
         )

@@ -118,6 +118,14 @@ class Pointer:
         pair = builder.effect(I64, template, self.value)
         return builder.effect(MASK, "extractvalue {{i64, i1}} {0.name}, 1", pair)
 
+    def compare_exchange(self, old: Value, new: Value) -> Value:
+        """Atomically store `new` if the contents are `old`, in no order. Give what was there."""
+        builder = self.base.builder
+        operands = "{0.type} {0.name}, {1.type} {1.name}, {2.type} {2.name}"
+        template = f"cmpxchg {operands} monotonic monotonic"
+        pair = builder.effect(old.type, template, self.value, old, new)
+        return builder.effect(old.type, "extractvalue {{{0.type}, i1}} {0.name}, 0", pair)
+
     def prefetch(self, level: int = 1) -> None:
         """Ask a CPU to keep this address in a `level` of its cache. Any address is harmless."""
         builder, signature = self.base.builder, "@llvm.prefetch.p0(ptr addrspace(0)"

@@ -76,7 +76,8 @@ class Plan:
         program = Program(device, min(align, device.align), lead.layout.order)
         if all(0 not in spec.shape for spec in job.outputs):
             lower(job, program, buffers)
-        self.steps, self.device = program.steps, device
+        self.steps = [launch for step in program.steps for launch in step.launches]
+        self.device = device
         workspace = max([step.kernel.workspace for step in self.steps], default=0)
         self.scratch = program.scratch + workspace
         self.table = Table(

@@ -4,7 +4,7 @@ import functools
 
 from poolkit._problem.jobs import Backward, Forward
 from poolkit._problem.pyramid import PyramidBackward, PyramidForward
-from poolkit._rules.elementwise import Added, Copy
+from poolkit._rules.elementwise import Added, Copy, Copying
 
 from .lowering import in_order, lower
 from .program import Buffers, Fusion, Program
@@ -25,10 +25,15 @@ def _forward(job: PyramidForward, program: Program, buffers: Buffers) -> None:
 def _add_levels(program: Program, job: PyramidForward, buffers: Buffers) -> None:
     problem, x = job.problem, buffers["x"]
     first, *parts = (buffers["y"].part(job.dim, n, job.levels + 1) for n in range(job.levels + 1))
-    program.map(Copy(problem.dtype), problem.shape, x=x, y=first)
+    # On a GPU the first level makes the copy of x, which it has just read.
+    copies = program.device.target.is_gpu and not problem.borders
+    if not copies:
+        program.map(Copy(problem.dtype), problem.shape, x=x, y=first)
+    copying = functools.partial(Copying, dtype=problem.dtype)
     for level, y in enumerate(parts):
+        written = y.fused(copying, {"original": x, "copy": first}) if copies and not level else y
         winners = _winners(job, buffers, level) if job.train else {}
-        lower(Forward(problem, train=job.train), program, {"x": x, "y": y, **winners})
+        lower(Forward(problem, train=job.train), program, {"x": x, "y": written, **winners})
         x = y
 
 

@@ -1,8 +1,10 @@
 """One pass of a plan, or one chain of passes, with its kernel."""
 
+import copy
 import re
 import textwrap
 
+from poolkit._gpu.kernel import GpuKernel
 from poolkit._problem.lock import GENERATING
 from poolkit._stencil.parameters import abstract
 from poolkit._stencil.stencil import Stencil
@@ -17,6 +19,17 @@ class Step:
         schedules = device.whole_window_schedules if stencil.rule.whole_window else device.schedules
         self.schedule, kernel, self.declined = first_fit(schedules, stencil, device.hardware)
         self.kernel: Kernel = kernel.finalised()
+
+    @property
+    def launches(self) -> list["Step"]:
+        """A step for each launch that the pass takes, which on a GPU may be several."""
+        if not isinstance(self.kernel, GpuKernel):
+            return [self]
+        steps = []
+        for number, kernel in enumerate(self.kernel.launches):
+            steps.append(copy.copy(self))
+            steps[-1].kernel, steps[-1].declined = kernel, {} if number else self.declined
+        return steps
 
     @property
     def rule_name(self) -> str:

@@ -12,8 +12,9 @@ from .program import Buffer, Buffers, Program
 _MOST_BYTES = 1 << 29
 # Below this many taps in all, a second pass costs more than vectors save.
 _LEAST_TAPS = 4096
-# A GPU's threads read a window of so few taps as quickly as they would copy it.
-_FEW_TAPS = 4
+# A GPU's threads read an element so many times as quickly as they would copy it, and its launch
+# takes as long as so many taps do.
+_FEW_READS, _TAPS_A_LAUNCH = 9, 1 << 22
 _FEW_CHANNELS = 4
 
 
@@ -40,7 +41,7 @@ def _is_worth_copying(program: Program, problem: Problem, layout: Layout) -> boo
     repeats = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
     if repeats or elements < 2 or elements * dtype.size > _MOST_BYTES:
         return False
-    if program.device.target.is_gpu and problem.volume <= _FEW_TAPS and taps <= elements:
+    if program.device.target.is_gpu and taps <= max(_FEW_READS * elements, _TAPS_A_LAUNCH):
         return False
     return taps >= max(elements // 2, _LEAST_TAPS) and not _has_runs(program, problem, layout)
 

@@ -37,6 +37,20 @@ class Copy(Elementwise):
 
 
 @dataclass(frozen=True)
+class Copying(Wrapper):
+    """`rule`, which also copies the operand "original" to "copy"."""
+
+    dtype: DType
+
+    @property
+    def added(self) -> tuple[Operand, ...]:
+        return pointwise("original", self.dtype), Output("copy", self.dtype).operand
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        return self.rule.finish(state, site) | {"copy": site.load("original")}
+
+
+@dataclass(frozen=True)
 class Added(Wrapper):
     """`rule`, with the operand "addend" added to its result `name`."""
 

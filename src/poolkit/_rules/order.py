@@ -1,6 +1,5 @@
 """Quantiles and the mode: rules that need all the elements of a window at once."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -57,8 +56,8 @@ class Elements(Protocol):
     def commonest(self) -> Value:
         """The smallest of the values that occur most often."""
 
-    def fold(self, state: State, step: Callable[[State, Element], State]) -> State:
-        """`state = step(state, element)` for the elements in row-major order."""
+    def tap(self, value: Value, rank: Value, type: Type) -> Value:
+        """The tap of the element of a rank, which has that value, or else of the first NaN."""
 
 
 def tally(count: Value, mask: Number) -> Value:
@@ -273,25 +272,8 @@ class QuantileTaps(Ranking):
         }
 
     def _tap(self, elements: Elements, value: Value, rank: Value) -> Value:
-        builder, has_nan = value.builder, elements.has_nan
-        zero = builder.constant(elements.counter, 0)
-        type = Type("uint", max(self.taps.bits, elements.counter.bits), zero.lanes)
-
-        def count_smaller(state: State, element: Element) -> State:
-            return (tally(state[0], element.present & (element.value < value)),)
-
-        def find(state: State, element: Element) -> State:
-            seen, found = state
-            matches = equal(element.value, value)
-            if has_nan is not False:
-                matches = has_nan & is_nan(element.value) | negate(has_nan) & matches
-            matches &= element.present
-            tap = builder.index(element.tap).wrapping().to(type)
-            return tally(seen, matches), select(matches & equal(seen, rank), tap, found)
-
-        (smaller,) = elements.fold((zero,), count_smaller)
-        start = select(has_nan, rank, smaller), builder.constant(type, -1)
-        return elements.fold(start, find)[1].wrapping().to(storage(self.taps))
+        type = Type("uint", max(self.taps.bits, elements.counter.bits), elements.counter.lanes)
+        return elements.tap(value, rank, type).wrapping().to(storage(self.taps))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from poolkit._ir.values import (
     is_nan,
     maximum,
     minimum,
+    negate,
     select,
 )
 from poolkit._problem.memo import cached_property
@@ -99,6 +100,7 @@ class Looped:
         return window.first_real, window.real_end
 
     def fold(self, state: State, step: Step) -> State:
+        """`state = step(state, element)` for the elements in row-major order."""
         dims = list(self.windows)
 
         def enter(positions: dict[int, Number], number: Number, state: State) -> State:
@@ -176,6 +178,22 @@ class Looped:
             return value
         # It equals an element, but may be another zero, or a subnormal where those count as 0.
         return self._least(lambda each: each.present & (each.value >= value))
+
+    def tap(self, value: Value, rank: Value, type: Type) -> Value:
+        has_nan = self.has_nan
+
+        def find(state: State, element: Element) -> State:
+            seen, found = state
+            matches = equal(element.value, value)
+            if has_nan is not False:
+                matches = has_nan & is_nan(element.value) | negate(has_nan) & matches
+            matches &= element.present
+            tap = self.builder.index(element.tap).wrapping().to(type)
+            return tally(seen, matches), select(matches & equal(seen, rank), tap, found)
+
+        smaller = self._count(lambda each: each.present & (each.value < value))
+        start = select(has_nan, rank, smaller), self.builder.constant(type, -1)
+        return self.fold(start, find)[1]
 
     def commonest(self) -> Value:
         """It counts each distinct value in turn, until those that are left cannot win."""

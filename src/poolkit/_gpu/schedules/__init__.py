@@ -2,7 +2,18 @@
 
 from poolkit._tiles.device import Schedule
 
-from . import argmax_runs, block_reduce, chain, channels, general, scans, selection, shared
+from . import (
+    argmax_runs,
+    block_reduce,
+    chain,
+    channels,
+    general,
+    hashing,
+    radix,
+    scans,
+    selection,
+    shared,
+)
 
 SCHEDULES = (
     Schedule(chain.chain, chain.chain_of),
@@ -15,5 +26,9 @@ SCHEDULES = (
 )
 """A pass gets the first of these that accepts it. The last accepts every pass."""
 
-WHOLE_WINDOW_SCHEDULES = (Schedule(selection.selection),)
+WHOLE_WINDOW_SCHEDULES = (
+    Schedule(radix.radix),
+    Schedule(hashing.hashing),
+    Schedule(selection.selection),
+)
 """The same for the rules that take each window at once: quantiles and the mode."""

@@ -22,6 +22,9 @@ from .per_thread import PerThreadKernel
 # Below this overlap, a sliding tile's repeated loads cost less than a scan's workspace. Dilated
 # windows cannot slide, so they are scanned as soon as they are too long to unroll.
 MIN_OVERLAP = 256
+# A scanning thread waits for each of its loads. Whatever the window, tiles are therefore done
+# sooner below so many targets for each byte of `small_traffic`, without dilation and with it.
+_FILLING = 1 / 4, 1 / 32
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ def scans(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     scan = Scan.of(stencil, MAX_UNROLLED + 1 if dilated else MIN_OVERLAP)
     if isinstance(scan, str):
         return scan
+    if stencil.targets < chip.small_traffic * _FILLING[dilated]:
+        return "so few threads would scan that a tile's repeated loads take less time"
     return ScanKernel(
         stencil, dynamic_grid(stencil.grid({scan.dim_index: scan.blocks(stencil)})), scan
     )
