@@ -105,3 +105,8 @@ def test_order_statistics_of_frames(kind, dtype):
     numpy.testing.assert_array_equal(pool(x), _reference.forward(problem, x))
     masked = replace(problem, reduction=replace(problem.reduction, masked=True))
     numpy.testing.assert_array_equal(pool(x, where=where), _reference.forward(masked, x, where))
+
+
+def test_the_gradient_of_a_max_of_frames_only_visits_the_winners():
+    problem = poolkit.Pool("max", 512, 128)._forward((10**6,), FLOAT32).problem
+    assert [step.schedule for step in plan_of(Backward(problem), host()).steps] == ["argmax_runs"]

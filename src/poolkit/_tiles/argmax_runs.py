@@ -45,7 +45,7 @@ class ArgmaxRuns:
     def segments(self, stencil: Stencil) -> Number:
         return ceil_div(stencil.dims[self.dim_index].targets, self.length)
 
-    def _inputs(self, stencil: Stencil, line: list[Index]) -> tuple[Number, Number]:
+    def inputs(self, stencil: Stencil, line: list[Index]) -> tuple[Number, Number]:
         first = line[self.dim_index].position * self.length
         return first, minimum(first + self.length, stencil.dims[self.dim_index].targets)
 
@@ -60,7 +60,7 @@ class ArgmaxRuns:
                 operands.store(at, rule.finish(rule.identity(builder), Site(operands, at)))
             return nothing
 
-        first, end = self._inputs(operands.stencil, line)
+        first, end = self.inputs(operands.stencil, line)
         builder.fold_in_batches(first + skip, end, (), zero, step, batch)
 
     def accumulate(self, operands: Operands, line: list[Index], batch: int = 1) -> None:
@@ -68,7 +68,7 @@ class ArgmaxRuns:
         stencil, builder, rule = operands.stencil, operands.frame.builder, operands.stencil.rule
         access = stencil.dims[self.dim_index].access
         assert isinstance(access, TransposedTaps)
-        axis, (first, end) = access.windows, self._inputs(stencil, line)
+        axis, (first, end) = access.windows, self.inputs(stencil, line)
         spacing = axis.spacing
         start, stop = access.outputs(first, end - 1)
 

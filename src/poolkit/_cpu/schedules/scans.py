@@ -14,12 +14,14 @@ from poolkit._tiles.counts import MAX_UNROLLED, power_of_two_up_to, unrolls
 from poolkit._tiles.scan import Scan
 from poolkit._tiles.splits import Split
 
+from .pixel_taps import PixelTaps
 from .row_scans import RowScans, scans_rows
 from .shifted import ShiftedOperands
 
 _MIN_OVERLAP = 10
 # Scans read each element twice, so they gain early on windows that would be loops.
 _MIN_LOOPED_OVERLAP = 4
+_MOST_PIXEL_OVERLAP = 9
 _MOST_ROW_LANES = 16
 _MIN_TAP_LANES = 4
 
@@ -125,6 +127,8 @@ def scans(stencil: Stencil, isa: Target) -> CpuKernel | str:
     scan = Scan.of(stencil, overlap)
     if isinstance(scan, str):
         return scan
+    if loops and stencil.overlap <= _MOST_PIXEL_OVERLAP and PixelTaps.of(stencil, isa):
+        return "few channels would leave most lanes empty"
     if vectors and costs.is_short_line(stencil):
         return "one tile takes a whole line"
     if not vectors:
