@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Iterator
 
 from poolkit._ir.target import Target
-from poolkit._stencil.stencil import Stencil
+from poolkit._stencil.rule import Operand
+from poolkit._stencil.stencil import Dim, Stencil
 from poolkit._tiles.counts import count_ops, power_of_two_up_to, unrolled, unrolls
 from poolkit._tiles.splits import Split
+
+from .kernel import LINE
 
 _CELL_COUNTS = (1, 2, 3, 4, 6, 8)
 _WHOLE_LINE_COUNTS = (12, 16, 20, 24, 32)
@@ -19,6 +22,9 @@ _SHORT_DIM = 32
 
 # Neighbouring rows of up to this many bytes count as one stream from memory.
 _NARROW_BYTES = 160
+
+# On Zen 5, prefetching this far ahead halved the time of global and adaptive pooling from memory.
+_AHEAD_BYTES, _MOST_AHEAD_BYTES = 16 << 10, 128 << 10
 
 
 def native_lanes(stencil: Stencil, isa: Target) -> int:
@@ -47,6 +53,23 @@ def _most_cells(stencil: Stencil, index: int) -> int:
     return max(2 ** (dim.overlap - 1) // dim.access.cell, 1)
 
 
+def planes_ahead(stencil: Stencil, operand: Operand, planes: int) -> int:
+    """The elements by which to prefetch ahead of a tile that goes through `planes` side by side."""
+    tile = planes * stencil.strides(operand.name)[0] if planes > 1 else 0
+    return (tile if _AHEAD_BYTES < tile <= _MOST_AHEAD_BYTES else _AHEAD_BYTES) // operand.size
+
+
+def aliases(dim: Dim) -> bool:
+    """Whether the sources along a dimension lie in so few of the cache's sets as to fill them."""
+    return bool(dim.strides[0] % 1024 == 0)
+
+
+def vectors_per_line(stencil: Stencil, lanes: int) -> int:
+    """The vectors with which a tile uses all of a cache line at once, if it has the registers."""
+    state = stencil.rule.state
+    return max(LINE // (lanes * state[0].size), 1) if len(state) == 1 and lanes > 1 else 1
+
+
 def is_crowded(stencil: Stencil) -> bool:
     """Whether one pass an axis beats a single pass, even through main memory."""
     return stencil.overlap > 49 or max(dim.overlap for dim in stencil.dims) > 12
@@ -58,7 +81,7 @@ def is_short_line(stencil: Stencil) -> bool:
         return False
     dim = stencil.dims[stencil.windowed[0]]
     # Out of the cache, that many streams at such a pitch would evict each other.
-    aliased = dim.strides[0] % 1024 == 0 and stencil.traffic > 1 << 20
+    aliased = aliases(dim) and stencil.traffic > 1 << 20
     return (
         unrolls(dim) and dim.overlap > 3 and dim.targets <= _WHOLE_LINE_COUNTS[-1] and not aliased
     )

@@ -1,7 +1,7 @@
 """What a kernel is launched with, and where that puts a stencil's operands."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Self
 
 from poolkit._ir.builder import Builder
@@ -15,6 +15,9 @@ from .stencil import BufferRef, Stencil
 class Frame:
     """The arguments that every launch ends with: alpha, beta, then each slot's address."""
 
+    cached: Container[int] = ()
+    """The slots whose arrays are known to be in a CPU's cache."""
+
     def __init__(self, builder: Builder, word: Callable[[int], Value], first: int) -> None:
         self.builder, self._word, self._first = builder, word, first
 
@@ -26,11 +29,13 @@ class Frame:
     def beta(self) -> Value:
         return self._word(self._first + 1).bitcast(F64)
 
-    def over(self, slots: Sequence[Pointer]) -> "InnerFrame":
+    def over(self, slots: Sequence[Pointer], cached: Container[int]) -> "InnerFrame":
         """A frame with the same alpha and beta, and these addresses in its slots."""
         scalars = [self._word(self._first + n) for n in range(2)]
         words = [*scalars, *(slot.address for slot in slots)]
-        return InnerFrame(self.builder, words.__getitem__, 0)
+        inner = InnerFrame(self.builder, words.__getitem__, 0)
+        inner.cached = cached
+        return inner
 
     def pointer(self, ref: BufferRef, align: int, constant: bool = False) -> Pointer:
         address = self._word(self._first + 2 + ref.slot)
@@ -66,7 +71,9 @@ class InnerFrame(Frame):
     @classmethod
     def like(cls, frame: Frame) -> Self:
         """A frame of this class with another's arguments."""
-        return cls(frame.builder, frame._word, frame._first)
+        inner = cls(frame.builder, frame._word, frame._first)
+        inner.cached = frame.cached
+        return inner
 
     def pointer(self, ref: BufferRef, align: int, constant: bool = False) -> Pointer:
         return super().pointer(ref, align)

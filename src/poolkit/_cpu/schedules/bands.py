@@ -143,9 +143,9 @@ class Bands(Slabs):
         made = [Pointer.on_stack(builder, 8) for _ in stages]
 
         def stretch(at: list[Value]) -> None:
-            slots, accessors = self.slots(frame, at[:-1], thread), []
+            slab, accessors = self.slab_frame(frame, at[:-1], thread), []
             for stage in stages:
-                inner = _RingFrame.like(frame.over(slots))
+                inner = _RingFrame.like(slab)
                 inner.dim_index = stage.dim_index
                 inner.rings = {slot: each.ring for each in stages for slot in each.slots}
                 accessors.append(stage.work.kernel.prepare(inner))

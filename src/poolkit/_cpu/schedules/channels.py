@@ -3,6 +3,7 @@
 from poolkit._cpu import costs
 from poolkit._cpu.kernel import CpuKernel
 from poolkit._ir.target import Target
+from poolkit._stencil.parameters import Static
 from poolkit._stencil.stencil import Dim, Stencil
 from poolkit._tiles.counts import power_of_two_up_to, unrolls
 from poolkit._tiles.splits import Split
@@ -12,14 +13,25 @@ from .row_operands import MAX_CHANNELS
 from .tiled_kernel import Tiled
 
 # On Zen 3, anything from 1 to 4 KiB saved a quarter of the time on layers of 192 channels.
-_PREFETCH_BYTES = 2048
+# This is no multiple of a likely pitch, so what it fetches lies in other sets of the cache.
+_PREFETCH_BYTES = 2304
 _SHORT_WINDOW = 8
 
+# Of a level 1 cache.
+_WAY_BYTES, _WAYS = 4096, 12
 
-def _shares_little(dim: Dim) -> bool:
-    """Whether a loop is as quick as straight-line code, and so one kernel can serve any window."""
-    forward = dim.access and dim.access.forward
-    return bool(forward and dim.length > _SHORT_WINDOW and dim.overlap <= 2)
+
+def _prefers_loop(stencil: Stencil, dim: Dim) -> bool:
+    """Whether windows share so little that a loop is as quick as straight-line code.
+
+    One kernel can then serve any window. A loop also takes a run of cache lines from each tap,
+    which is quicker where the taps are too many for the one set of the cache in which they lie.
+    """
+    if not (dim.access and dim.access.forward and dim.overlap <= 2):
+        return False
+    pitch = stencil.dims[stencil.windowed[-1]].strides[0]
+    crowds_a_set = pitch % _WAY_BYTES == 0 and stencil.volume > _WAYS
+    return dim.length > _SHORT_WINDOW or crowds_a_set
 
 
 def channels(stencil: Stencil, isa: Target) -> CpuKernel | str:
@@ -31,11 +43,12 @@ def channels(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if inner.targets <= MAX_CHANNELS and Compaction.of(stencil, isa):
         return "a copy of few channels is quicker in shuffles"
     lanes = min(costs.native_lanes(stencil, isa), power_of_two_up_to(inner.targets))
-    given = {n: Split() for n in stencil.windowed if _shares_little(stencil.dims[n])}
-    loops = given or any(dim.access and not unrolls(dim) for dim in stencil.dims)
-    count = costs.vectors_per_loop(stencil, isa, lanes, inner.targets // lanes) if loops else 1
+    given = {n: Split() for n in stencil.windowed if _prefers_loop(stencil, stencil.dims[n])}
+    count = 1
+    if given or any(dim.access and not unrolls(dim) for dim in stencil.dims):
+        count = costs.vectors_per_loop(stencil, isa, lanes, inner.targets // lanes)
+    elif stencil.windowed and costs.aliases(stencil.dims[stencil.windowed[-1]]):
+        count = min(costs.vectors_per_line(stencil, lanes), inner.targets // lanes)
     given[len(stencil.dims) - 1] = Split(count=count, lanes=lanes)
-    # With more overlap a pass is bound by arithmetic, and prefetches only add instructions.
-    memory_bound = stencil.overlap <= 4
-    prefetch_distance = _PREFETCH_BYTES // stencil.operands[0].size if memory_bound else 0
-    return Tiled(stencil, costs.cheapest_splits(stencil, isa, lanes, given), prefetch_distance)
+    ahead = Static(_PREFETCH_BYTES // stencil.operands[0].size)
+    return Tiled(stencil, costs.cheapest_splits(stencil, isa, lanes, given), ahead)

@@ -25,4 +25,5 @@ def inputs(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if not inner.is_whole:
         planes = costs.vectors_per_loop(stencil, isa, lanes, stencil.dims[0].targets)
         splits[0] = Split(count=planes)
-    return Tiled(stencil, tuple(splits))
+    ahead = costs.planes_ahead(stencil, stencil.at_target[-1], splits[0].count)
+    return Tiled(stencil, tuple(splits), ahead)

@@ -31,9 +31,10 @@ from .slab_kernel import Slabs, StencilPass
 
 # Measured on Zen 3. Only a window's rows are in use at once, so a slab may outgrow the cache.
 _CACHE_BUDGET = 768 << 10
-_CHANNELS = 16
+_CHANNELS = 32
 _PLANES = 4
 _MIN_TAPS_PER_LANE = 2.5
+_FEWEST_LANES = 4
 
 # The offset of a winner that names no tap, which lies outside every slab.
 _NO_TAP = 1 << 62
@@ -121,7 +122,9 @@ def scatter(stencil: Stencil, isa: Target) -> CpuKernel | str:
     axes = [dim.access.axis for dim in stencil.dims if dim.access]
     if not all(axis.regular for axis in axes) or not rule.monotone:
         return "windows are irregular, or winners are the caller's"
-    if math.prod(a.window for a in axes) < _MIN_TAPS_PER_LANE * costs.native_lanes(stencil, isa):
+    lanes = costs.native_lanes(stencil, isa)
+    filled = min(lanes, max(inner.sources, _FEWEST_LANES)) if inner.access else lanes
+    if math.prod(axis.window for axis in axes) < _MIN_TAPS_PER_LANE * filled:
         return "windows have few taps"
     chain = Chain.of([stencil])
     if isinstance(chain, str):

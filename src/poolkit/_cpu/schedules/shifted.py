@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from poolkit._cpu.kernel import LINE
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import Value, all_of
+from poolkit._ir.values import Number, Value, all_of, equal
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.sites import Index, Operands
 from poolkit._stencil.stencil import Stencil
@@ -13,8 +14,8 @@ class ShiftedOperands(Operands):
     """An accessor for vectors of which the last overlaps its neighbour.
 
     If writing an element twice would change it, that vector stores only its new lanes. Each vector
-    access prefetches `prefetch_distance` elements ahead, unless that is 0. If some operands are
-    named as `far`, only they do, and only into the level 2 cache, since they are not needed soon.
+    access prefetches `prefetch_distance` elements ahead into that `level` of the cache, unless the
+    distance is 0 or the operand is in the cache already.
     """
 
     def __init__(
@@ -22,18 +23,20 @@ class ShiftedOperands(Operands):
         frame: Frame,
         stencil: Stencil,
         lanes: int,
-        prefetch_distance: int = 0,
-        far: Sequence[str] = (),
+        prefetch_distance: Number = 0,
+        level: int = 1,
     ) -> None:
         super().__init__(frame, stencil, lanes)
-        self._prefetch_distance = prefetch_distance
-        self._far = far
+        self._prefetch_distance, self._level = prefetch_distance, level
 
     def locate(self, name: str, at: Sequence[Index], lanes: int) -> Pointer:
         pointer, stencil = super().locate(name, at, lanes), self.stencil
-        if self._prefetch_distance and lanes > 1 and (name in self._far or not self._far):
-            ahead = pointer + self._prefetch_distance * stencil.operand(name).size
-            ahead.prefetch(2 if self._far else 1)
+        index, distance = stencil.operand_index(name), self._prefetch_distance
+        is_cached = stencil.refs[index].slot in self.frame.cached
+        if lanes > 1 and not is_cached and equal(distance, 0) is not True:
+            size = stencil.operands[index].size
+            for line in range(0, lanes * size, LINE):
+                (pointer.step(distance, size) + line).prefetch(self._level)
         return pointer
 
     def store(self, at: Sequence[Index], results: dict[str, Value]) -> None:

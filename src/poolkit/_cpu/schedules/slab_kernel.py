@@ -17,7 +17,7 @@ from poolkit._problem.axis import Size
 from poolkit._stencil.frame import Frame, InnerFrame
 from poolkit._stencil.parameters import Bytes, Dynamic, Sizes
 from poolkit._stencil.sites import Operands
-from poolkit._stencil.stencil import WORKSPACE, BufferRef, Stencil
+from poolkit._stencil.stencil import SCRATCH, WORKSPACE, BufferRef, Stencil
 from poolkit._tiles.device import first_fit
 
 from .chain import Block, Chain, Place
@@ -173,25 +173,26 @@ class Slabs(CpuKernel):
     def cost(self) -> int:
         return 2 * len(self.passes) * self.stencil.traffic
 
-    def slots(self, frame: Frame, at: Sequence[Value], thread: Value) -> list[Pointer]:
-        """What the slots of a pass's frame hold, for the slab `at` a point of the grid."""
+    def slab_frame(self, frame: Frame, at: Sequence[Value], thread: Value) -> Frame:
+        """The frame of the passes over the slab `at` a point of the grid."""
         scratch = self.thread_workspace(frame, thread)
         entries = zip(at, self.block, self.extents, strict=True)
         corner = [minimum(index * size, extent - size) for index, size, extent in entries]
-        slots = [scratch, scratch + self.scratch]
+        slots, cached = [scratch, scratch + self.scratch], [SCRATCH]
         for place in self.places:
             local = place.ref.slot == WORKSPACE
             pointer = scratch + place.ref.offset if local else frame.pointer(place.ref, 1)
             for position, stride in zip(corner, place.strides, strict=False):
                 pointer = pointer.step(position, stride)
+            cached += [len(slots)] * local
             slots.append(pointer)
-        return slots
+        return frame.over(slots, cached)
 
     def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         frame = operands.frame
 
         def slab(at: list[Value]) -> None:
-            inner = frame.over(self.slots(frame, at, thread))
+            inner = self.slab_frame(frame, at, thread)
             for each in self.passes:
                 with frame.builder.borrowing_stack():
                     each.run(inner)

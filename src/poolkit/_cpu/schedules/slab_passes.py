@@ -3,9 +3,11 @@
 import math
 from dataclasses import replace
 
+from poolkit._cpu import costs
 from poolkit._cpu.kernel import LINE, CpuKernel
 from poolkit._ir.target import Target
 from poolkit._ir.values import ceil_div
+from poolkit._stencil.parameters import Static
 from poolkit._stencil.stencil import BufferRef, Stencil
 
 from .chain import Block, Chain, Use, moved, uses
@@ -89,17 +91,16 @@ class SlabPasses:
         Pixels that lie far apart evict each other, so it takes whole cache lines, and prefetches.
         """
         stencil = kernel.stencil
-        far = [use.operand.name for use in uses(stencil) if use.slot in self.chain.outside]
+        far = any(ref.slot in self.chain.outside for ref in stencil.refs)
         if not (isinstance(kernel, Tiled) and far):
             return kernel
         *outer, split = kernel.splits
-        state = stencil.rule.state
-        count = LINE // (split.lanes * state[0].size) if len(state) == 1 and split.lanes > 1 else 1
+        count = costs.vectors_per_line(stencil, split.lanes)
         return replace(
             kernel,
             splits=(*outer, replace(split, count=max(count, split.count))),
-            prefetch_distance=channels,
-            far=tuple(far),
+            prefetch_distance=Static(channels),
+            prefetch_level=2,
         )
 
     def spread_prefetches(self) -> None:

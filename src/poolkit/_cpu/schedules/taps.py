@@ -10,6 +10,7 @@ from poolkit._cpu import costs
 from poolkit._cpu.kernel import CpuKernel, loop_nest
 from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value
+from poolkit._problem.axis import Size
 from poolkit._stencil.sites import Operands, Site
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import long_run_declines, power_of_two_up_to, tiles, unrolls
@@ -18,6 +19,7 @@ from poolkit._tiles.tile import Tile, merge_lanes
 from poolkit._tiles.walks import Cooperative
 
 from .pixel_taps import PixelTaps
+from .shifted import ShiftedOperands
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class AlongTaps(CpuKernel):
 
     lanes: int
     planes: int
+    prefetch_distance: Size
 
     @property
     def _splits(self) -> list[Split]:
@@ -45,12 +48,13 @@ class AlongTaps(CpuKernel):
 
     def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         frame, stencil, rule = operands.frame, self.stencil, self.stencil.rule
+        vectors = ShiftedOperands(frame, stencil, self.lanes, self.prefetch_distance)
 
         def window(at: list[Value]) -> None:
             outer = zip(self._splits, stencil.dims, at[:-1], strict=False)
             walks = [split.start(frame, dim, index) for split, dim, index in outer]
             walks.append(Cooperative(frame.builder, stencil.dims[-1], at[-1], self.lanes, unroll=1))
-            for target, state in Tile(Operands(frame, stencil, self.lanes), walks).states():
+            for target, state in Tile(vectors, walks).states():
                 results = rule.finish(merge_lanes(rule, state), Site(operands, target))
                 operands.store(target, results)
 
@@ -70,7 +74,9 @@ def taps(stencil: Stencil, isa: Target) -> CpuKernel | str:
     lanes = costs.native_lanes(stencil, isa)
     # Four accumulators hide the latency of a long chain of dependent operations.
     if dim.length >= 32 * lanes:
-        return AlongTaps(stencil, 4 * lanes, planes=1)
-    lanes = min(lanes, power_of_two_up_to(min(dim.length, dim.sources)))
-    planes = costs.vectors_per_loop(stencil, isa, lanes, stencil.dims[0].targets)
-    return AlongTaps(stencil, lanes, min(planes, 4))
+        lanes, planes = 4 * lanes, 1
+    else:
+        lanes = min(lanes, power_of_two_up_to(min(dim.length, dim.sources)))
+        planes = min(costs.vectors_per_loop(stencil, isa, lanes, stencil.dims[0].targets), 4)
+    ahead = costs.planes_ahead(stencil, stencil.operands[0], planes)
+    return AlongTaps(stencil, lanes, planes, ahead)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from poolkit._cpu.kernel import CpuKernel, loop_nest
 from poolkit._ir.values import Number, Value
+from poolkit._problem.axis import Size
 from poolkit._stencil.frame import Frame
+from poolkit._stencil.parameters import Static
 from poolkit._stencil.sites import Operands
 from poolkit._tiles.counts import count_ops, loops_any_window, tiles
 from poolkit._tiles.splits import Split
@@ -13,17 +15,19 @@ from poolkit._tiles.tile import Tile
 
 from .shifted import ShiftedOperands
 
+_NO_PREFETCH = Static(0)
+
 
 @dataclass(frozen=True)
 class Tiled(CpuKernel):
     """A kernel with one split for each dimension, and lanes along the last.
 
-    `ShiftedOperands` says how it prefetches, by `prefetch_distance` and `far`.
+    `ShiftedOperands` says how it prefetches, by `prefetch_distance` and `prefetch_level`.
     """
 
     splits: tuple[Split, ...]
-    prefetch_distance: int = 0
-    far: tuple[str, ...] = ()
+    prefetch_distance: Size = _NO_PREFETCH
+    prefetch_level: int = 1
 
     @property
     def grid(self) -> list[Number]:
@@ -46,7 +50,9 @@ class Tiled(CpuKernel):
 
     def prepare(self, frame: Frame) -> Operands:
         lanes = self.splits[-1].lanes
-        return ShiftedOperands(frame, self.stencil, lanes, self.prefetch_distance, self.far)
+        return ShiftedOperands(
+            frame, self.stencil, lanes, self.prefetch_distance, self.prefetch_level
+        )
 
     def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         def tile(at: list[Value]) -> None:
