@@ -125,24 +125,26 @@ def training_plans(pool, shape, dtype, mask=None):
 
 
 @pytest.mark.parametrize(
-    ("layer", "schedule", "most"),
+    ("layer", "schedules", "most"),
     [
-        ((Pool("avg", (3, 3), 1, 1, border="mirror"), IMAGES, "float32"), "shared", (2.1, 2.2)),
-        ((Pool("var", (7, 7), 1, 3), IMAGES, "float32"), "shared", (2, 10)),
+        ((Pool("avg", (3, 3), 1, 1, border="mirror"), IMAGES, "float32"), {"shared"}, (2, 2)),
+        ((Pool("var", (7, 7), 1, 3), IMAGES, "float32"), {"shared", "chain"}, (2, 9)),
         (
             (Pool("avg", output_size=1, axes=1), TOKENS, "bfloat16", (256, 512, 1)),
-            "channels",
+            {"channels"},
             (1.05, 1.05),
         ),
     ],
 )
-def test_an_h200_moves_few_bytes_in_kernels_that_assemble(layer, schedule, most, tmp_path):
+def test_an_h200_moves_few_bytes_in_kernels_that_assemble(layer, schedules, most, tmp_path):
     """`most` bounds each direction's traffic, in multiples of the bytes of x."""
     plans, size = training_plans(*layer), math.prod(layer[1]) * as_dtype(layer[2], "dtype").size
+    large = set()
     for plan, bound in zip(plans, most, strict=True):
         traffic = {step: step.kernel.stencil.traffic for step in plan.steps}
         assert sum(traffic.values()) <= bound * size
-        assert {step.schedule for step in traffic if traffic[step] > size / 20} == {schedule}
+        large |= {step.schedule for step in traffic if traffic[step] > size / 20}
+    assert large == schedules
     if not shutil.which("ptxas"):
         pytest.skip("ptxas is not installed")
     for step in [step for plan in plans for step in plan.steps]:

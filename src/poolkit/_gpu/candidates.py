@@ -13,6 +13,7 @@ from poolkit._tiles.counts import (
     unrolled,
     unrolls,
 )
+from poolkit._tiles.pivots import has_pivot
 from poolkit._tiles.splits import Split
 
 from .kernel import Chip
@@ -24,6 +25,8 @@ Splits = tuple[Split, ...]
 _SHORT_DIM_COUNTS = (1, 2, 3, 4, 5, 7, 8, 10, 14, 16)
 _LONG_DIM_COUNTS = (1, 2, 4, 7, 14)
 _THIRD_DIM_COUNTS = (1, 2, 4)
+# Windows that share a pivot lie close together. Odd widths start in different banks.
+_PIVOTED_COUNTS = (1, 2, 3, 5, 7), (1, 2, 3, 4, 6, 7)
 _SLIDING_COUNTS = (8, 15, 31)
 # Threads' tiles of so many bytes start in different banks of shared memory.
 _SLIDING_BYTE_COUNTS = (12, 28, 60)
@@ -51,6 +54,8 @@ def only_loops(stencil: Stencil, chip: Chip) -> bool:
 
 def _default_count(stencil: Stencil, dim: Dim) -> int:
     """Neighbouring threads lie along the innermost dimension, so tiles extend along the others."""
+    if stencil.rule.pivot_taps:  # its windows share half their taps along each dimension
+        return 1 if dim is stencil.dims[-1] else (dim.length + 1) // 2
     if dim is stencil.dims[stencil.windowed[-1]]:
         return 1 if dim.overlap <= 3 else 7
     return 4 if len(stencil.windowed) == 2 else 2
@@ -68,7 +73,7 @@ def is_default(stencil: Stencil, splits: Splits) -> bool:
 def _looped(stencil: Stencil, dim: Dim) -> Split:
     """The split of one target, whose innermost loop keeps several loads in flight."""
     if dim is stencil.dims[stencil.windowed[-1]] and dim.length >= 4:
-        return Split(unroll=8 if dim.length >= 32 else 4)
+        return Split(unroll=8 if dim.length >= 32 and len(stencil.sources) == 1 else 4)
     return Split()
 
 
@@ -101,6 +106,8 @@ def _counts(stencil: Stencil, chip: Chip, dim: Dim, depth: int) -> tuple[int, ..
         return (_default_count(stencil, dim),)
     if depth == 2:
         return _THIRD_DIM_COUNTS
+    if stencil.rule.pivot_taps:
+        return _PIVOTED_COUNTS[depth]
     counts = _SHORT_DIM_COUNTS if dim.targets <= _SHORT_DIM else _LONG_DIM_COUNTS
     if dim.targets <= MAX_UNROLLED and dim.targets not in counts and not depth:
         return *counts, int(dim.targets)  # a whole line, whose padding is known as it is compiled
@@ -122,6 +129,7 @@ def candidates(stencil: Stencil, chip: Chip, lanes: int) -> list[tuple[Splits, O
     if len(stencil.dims) > 1 and not all(unrolls(stencil.dims[n]) for n in stencil.windowed):
         # Several planes at once share a loop's index arithmetic.
         options[0] += [Split(count=count) for count in (4, 8) if count <= stencil.dims[0].targets]
-    counted = [(splits, count_ops(stencil, splits)) for splits in itertools.product(*options)]
+    tiles = [s for s in itertools.product(*options) if has_pivot(stencil, [n.count for n in s])]
+    counted = [(splits, count_ops(stencil, splits)) for splits in tiles]
     quick = [(splits, counts) for splits, counts in counted if _compiles_quickly(stencil, counts)]
     return quick or [(untiled, count_ops(stencil, untiled))]

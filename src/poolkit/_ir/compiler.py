@@ -17,12 +17,13 @@ def _initialise() -> None:
 @functools.cache
 def _machine(target: Target) -> Any:
     _initialise()
+    is_ptx = target.triple.startswith("nvptx")  # the tests compile a GPU's kernels for the host
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu,
         features=target.features,
         opt=2,
-        reloc="default" if target.is_gpu else "pic",
-        codemodel="default" if target.is_gpu else "small",
+        reloc="default" if is_ptx else "pic",
+        codemodel="default" if is_ptx else "small",
     )
 
 

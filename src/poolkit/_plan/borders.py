@@ -1,284 +1,152 @@
-"""A pass whose padding holds values: the plain pass, and then each edge strip from a padded copy.
+"""A pass whose padding holds values. Where it can, the pass reads the repeated elements in place.
 
-A strip is a small problem with no border, so any rule and any schedule serves it.
+Any other border goes to `strips`.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from poolkit._ir.convert import arithmetic
-from poolkit._ir.values import F64
 from poolkit._problem.axis import Windows
-from poolkit._problem.borders import Extension, Part, Run, interior, part, runs
+from poolkit._problem.borders import Border
 from poolkit._problem.dtypes import bits_of
-from poolkit._problem.layout import Layout, innermost
 from poolkit._problem.problem import Problem
-from poolkit._rules.borders import AddBack, Ahead, Extend, Shift, StripIndices, Zeros
-from poolkit._stencil.access import Access, Pooled, RepeatedTaps, Repeats, Taps
-from poolkit._stencil.parameters import Static
+from poolkit._rules.borders import Filled, Folded, MirrorTransposed
+from poolkit._rules.max_derivatives import MaxBackward
+from poolkit._stencil.access import Access, Pooled, Taps, TransposedTaps
 from poolkit._stencil.rule import Rule
 
+from . import strips
+
 if TYPE_CHECKING:
-    from .program import Buffer, Buffers, Program
+    from .program import Buffers, Program
 
-# A float32 sum of more repeats of one element than this could be off by over 1e-6.
-_LONG_PADDING = 128
-
-# In elements of a row, and then in rows. Measured on Zen 5.
-_WIDE, _SHORT_ROW = 16, 256
-_ROWS_AHEAD = 12
-
-# The most taps of a window that reads repeats in place.
-_MOST_IN_PLACE = 49
-
-# Narrow strips fill few lanes. For a quantile of more taps, a padded copy of all of x costs less.
-_MOST_IN_STRIPS = 64
+# Longer windows have schedules of their own, not all of which resolve a border.
+_SHORT_WINDOW = 15
 
 
-class _Strip(NamedTuple):
-    """A box of the outputs of `whole`, which has these `parts` of the axes with a border."""
-
-    whole: Problem
-    parts: dict[int, Part]
-
-    @property
-    def problem(self) -> Problem:
-        shape, axes = (
-            list(self.whole.shape),
-            dict(zip(self.whole.dims, self.whole.axes, strict=True)),
-        )
-        for dim, each in self.parts.items():
-            shape[dim], axes[dim] = each.windows.size, each.windows
-        return replace(self.whole, shape=tuple(shape), axes=tuple(axes.values()), borders=())
-
-    def outputs(self, buffer: "Buffer") -> "Buffer":
-        """The strip's part of an array that has an element for each output."""
-        return buffer.cropped({dim: each.outputs for dim, each in self.parts.items()})
-
-    def inputs(self, program: "Program", name: str, buffer: "Buffer") -> "Buffer":
-        """The strip's padded copy of an array that has an element for each input."""
-        accesses: dict[int, Access] = {}
-        inner, pieces = innermost(self.whole.shape, program.order), None
-        for rank, (dim, each) in enumerate(sorted(self.parts.items())):
-            size, positions = self.whole.shape[dim], each.positions
-            if each.mode is None:
-                buffer = buffer.cropped({dim: positions})
-            elif each.mode == "constant":
-                # Counted from the first element read, the padding is the same for every size.
-                first = min(max(positions.start, 0), size - 1)
-                buffer = buffer.cropped({dim: range(first, size)})
-                moved = range(positions.start - first, positions.stop - first)
-                accesses[dim] = Taps(Pooled.of(_shifted(size - first, moved), rank))
-            elif dim == inner and _copies_runs(program, positions, size):
-                pieces = dim, positions, runs(each.mode, positions, size)
-            else:
-                each_one = Pooled.of(Windows(len(positions), len(positions), 1), rank)
-                extension = Extension.of(each.mode, size, positions)
-                accesses[dim] = RepeatedTaps(each_one, extension=extension, stride=Static(1))
-        if not (accesses or pieces):
-            return buffer
-        dtype, fills = buffer.layout.dtype, {"x": self.whole.reduction.cval, "where": 1}
-        copy = program.temporary(self.problem.shape, dtype)
-        for source, target in _run_by_run(buffer, copy, *pieces) if pieces else [(buffer, copy)]:
-            rule = Extend(
-                dtype.bits, bits_of(fills.get(name, 0), dtype), _ahead(program, source, copy)
-            )
-            shapes = source.layout.shape, target.layout.shape
-            program.along(rule, *shapes, accesses, x=source, y=target)
-        return copy
-
-    def pool_in_place(self, program: "Program", rule: Rule, buffers: "Buffers") -> None:
-        """Add one pass, whose windows read the elements that their padding repeats."""
-        accesses: dict[int, Access] = {}
-        inside = {dim: each.positions for dim, each in self.parts.items() if not each.mode}
-        shape = [len(inside[d]) if d in inside else n for d, n in enumerate(self.whole.shape)]
-        for rank, (dim, axis) in enumerate(zip(self.whole.dims, self.problem.axes, strict=True)):
-            each, pooled = self.parts.get(dim), Pooled.of(axis, rank)
-            accesses[dim] = Taps(pooled)
-            if each and each.mode:
-                extension = Extension.of(each.mode, shape[dim], each.positions)
-                stride = each.windows.stride * each.outputs.step
-                accesses[dim] = RepeatedTaps(pooled, extension=extension, stride=stride)
-        used = dict(buffers)
-        for name, _, _ in [operand for operand in rule.operands if operand.is_source]:
-            used[name] = buffers[name].cropped(inside)
-        for name, _, _ in [operand for operand in rule.operands if operand.is_at_target]:
-            used[name] = self.outputs(buffers[name])
-        program.along(rule, tuple(shape), self.problem.out_shape, accesses, **used)
-
-    def add_back(self, program: "Program", gradient: "Buffer", dx: "Buffer") -> None:
-        """Add the `gradient` of each position to that of the element that it repeats."""
-        regions: list[dict[int, range]] = [{}]
-        for dim, each in self.parts.items():
-            runs = each.elements(self.whole.shape[dim])
-            regions = [region | {dim: run} for region in regions for run in runs]
-        dtype = dx.layout.dtype
-        for region in regions:
-            accesses: dict[int, Access] = {}
-            repeats = 1
-            for rank, (dim, each) in enumerate(sorted(self.parts.items())):
-                size, run, positions = self.whole.shape[dim], region[dim], each.positions
-                if each.mode == "constant":
-                    start = run.start - positions.start
-                    gradient_part = _shifted(len(positions), range(start, start + len(run)))
-                    accesses[dim] = Taps(Pooled.of(gradient_part, rank))
-                elif each.mode:
-                    accesses[dim] = Repeats(
-                        _pooled(Extension.of(each.mode, size, positions, run), rank)
-                    )
-                    repeats *= len(positions) - len(run) + 1
-            target, total = (
-                dx.cropped(region),
-                F64 if repeats > _LONG_PADDING else arithmetic(dtype),
-            )
-            rule = AddBack(dtype, total, _ahead(program, target, gradient))
-            shapes = gradient.layout.shape, target.layout.shape
-            program.along(rule, *shapes, accesses, strip=gradient, dx=target)
-
-    def correct_indices(self, program: "Program", indices: "Buffer") -> None:
-        axes: list[Extension | Shift] = []
-        for dim in self.whole.dims:
-            size, each = self.whole.shape[dim], self.parts.get(dim)
-            positions = each.positions if each else range(size)
-            if each and each.mode and each.mode != "constant":
-                axes.append(Extension.of(each.mode, size, positions))
-            else:
-                axes.append(Shift(size, len(positions), positions.start))
-        shape, _, dtype = indices.layout
-        program.map(StripIndices(dtype, tuple(axes)), shape, indices=indices)
+def _borders(problem: Problem) -> dict[int, Border | None]:
+    return {dim: Border.of(*entry) for dim, entry in strips.bordered_axes(problem).items()}
 
 
-def _copies_runs(program: "Program", positions: range, size: int) -> bool:
-    """Whether a row is copied in a few passes, with no arithmetic on positions and some vectors."""
-    return not program.device.target.is_gpu and _WIDE <= len(positions) <= 3 * size
+def _is_short(problem: Problem) -> bool:
+    return all(axis.window <= _SHORT_WINDOW for axis in problem.axes)
 
 
-def _run_by_run(
-    source: "Buffer", copy: "Buffer", dim: int, positions: range, pieces: Iterator[Run]
-) -> Iterator[tuple["Buffer", "Buffer"]]:
-    """For each run along `dim`, a view of the source and the part of the copy that it fills."""
-    for elements, first, length, turned in pieces:
-        start = source.cropped({dim: elements[-1:] if turned else elements[:1]})
-        shape, strides = list(start.layout.shape), list(start.layout.strides)
-        shape[dim] = length
-        strides[dim] *= 0 if len(elements) < length else -1 if turned else 1
-        view = start._replace(layout=Layout(tuple(shape), tuple(strides), start.layout.dtype))
-        at = first - positions.start
-        yield view, copy.cropped({dim: range(at, at + length)})
+def _without(problem: Problem, dims: list[int]) -> Problem:
+    """The problem with no border along those dimensions."""
+    pairs = zip(problem.dims, problem.borders, strict=True)
+    modes = tuple(None if dim in dims else mode for dim, mode in pairs)
+    return replace(problem, borders=modes if any(modes) else ())
 
 
-def _ahead(program: "Program", whole: "Buffer", strip: "Buffer") -> Ahead | None:
-    """Some rows on in the `whole` array, if the `strip` has short ones."""
-    dims = [dim for dim in program.order if strip.layout.shape[dim] > 1]
-    if program.device.target.is_gpu or len(dims) < 2 or strip.layout.shape[dims[-1]] > _SHORT_ROW:
-        return None
-    return Ahead(_ROWS_AHEAD * whole.layout.strides[dims[-2]])
+def _enclosed(problem: Problem) -> list[int]:
+    return [dim for dim, border in _borders(problem).items() if border and border.enclosed]
 
 
-def _shifted(size: int, positions: range) -> Windows:
-    return Windows(size, len(positions), 1, before=-positions.start)
-
-
-def _pooled(extension: Extension, rank: int) -> Pooled:
-    return Pooled.of(extension, rank)  # type: ignore[arg-type]
-
-
-def _bordered(problem: Problem) -> dict[int, tuple[Windows, str]]:
-    """The windows and the mode of each dimension that has a border."""
-    entries = zip(problem.dims, problem.axes, problem.borders, strict=True)
-    return {dim: (axis.regular, mode) for dim, axis, mode in entries if mode and axis.regular}
-
-
-def _strips(problem: Problem, program: "Program", paired: bool = False) -> Iterator[_Strip]:
-    """The innermost axis's strips take the corners, so that the others copy whole runs.
-
-    If `paired`, one output at each end of an axis makes one strip.
-    """
-    bordered = _bordered(problem)
-    parts = {dim: part(axis, mode, range(axis.out)) for dim, (axis, mode) in bordered.items()}
-    for dim in [dim for dim in reversed(program.order) if dim in bordered]:
-        axis, mode = bordered[dim]
-        inside = interior(axis)
-        if not inside:
-            yield _Strip(problem, parts)
-            return
-        ends = [range(inside.start), range(inside.stop, axis.out)]
-        if paired and len(ends[0]) == len(ends[1]) == 1:
-            ends = [range(0, axis.out, axis.out - 1)]
-        for outputs in filter(None, ends):
-            yield _Strip(problem, parts | {dim: part(axis, mode, outputs)})
-        parts = parts | {dim: part(axis, mode, inside)}
-
-
-def _reads_in_place(program: "Program", rule: Rule, problem: Problem) -> bool:
-    """Whether strips need no copy. On a GPU its launch costs more than small windows' taps do."""
-    modes = _bordered(problem).values()
+def _folded(problem: Problem, rule: Rule) -> list[int]:
+    """The dimensions along which the rule's winners are `Folded`, if it has any."""
+    kept = problem.reduction.selects and "winners" in [operand.name for operand in rule.operands]
     return (
-        program.device.target.is_gpu
-        and problem.volume <= _MOST_IN_PLACE
-        and rule.associative
-        and rule.numbering != "plane"
-        and all(mode != "constant" and axis.beyond <= axis.after for axis, mode in modes)
+        _enclosed(problem)
+        if kept and _is_short(problem) and all(_borders(problem).values())
+        else []
     )
 
 
-def _interior_problem(problem: Problem, inside: dict[int, range]) -> Problem:
-    """The problem of only those outputs, which need no border."""
-    axes = dict(zip(problem.dims, problem.axes, strict=True))
-    for dim, (axis, _) in _bordered(problem).items():
-        before = -axis.start(inside[dim].start)
-        axes[dim] = replace(axis, out=len(inside[dim]), before=before, after=0)
-    return replace(problem, axes=tuple(axes.values()), borders=())
+def for_winners(problem: Problem) -> Problem:
+    """The problem whose gradient goes to the same winners: if all are folded, it has no border."""
+    folded = _is_short(problem) and len(_enclosed(problem)) == len(_borders(problem))
+    return replace(problem, borders=()) if folded else problem
 
 
-def _pool_copy(program: "Program", rule: Rule, strip: _Strip, buffers: "Buffers") -> None:
-    """Compute a strip's outputs from padded copies of the sources."""
-    used = dict(buffers)
-    for name, _, _ in [operand for operand in rule.operands if operand.is_source]:
-        used[name] = strip.inputs(program, name, buffers[name])
-    for name, _, _ in [operand for operand in rule.operands if operand.is_at_target]:
-        used[name] = strip.outputs(buffers[name])
-    program.forward(rule, strip.problem, **used)
-    if rule.numbering == "plane":
-        strip.correct_indices(program, used["indices"])
+def _padded(problem: Problem, dim: int) -> Pooled:
+    """The axis as a rule sees it: all of its taps count."""
+    rank = problem.dims.index(dim)
+    return Pooled.of(problem.padded.axes[rank], rank)
+
+
+def _suits_schedules(problem: Problem, rule: Rule) -> bool:
+    """Whether the schedules that are best for these windows can resolve a border."""
+    if rule.numbering == "plane" or any(operand.role == "update" for operand in rule.operands):
+        return False
+    if rule.whole_window:
+        return False
+    long = [axis for axis in problem.axes if axis.window > _SHORT_WINDOW]
+    slides = rule.associative and not rule.counts
+    return not long or (slides and all(axis.regular and axis.regular.stride == 1 for axis in long))
+
+
+def _fills(problem: Problem, rule: Rule) -> bool:
+    """Whether the rule can take in all of a window's `cval`s at once, at its end."""
+    in_any_order = bool(rule.linear_fields) or (rule.idempotent and not rule.numbering)
+    return in_any_order and not problem.counts and set(problem.borders) <= {"constant", None}
 
 
 def forward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers") -> None:
-    bordered = _bordered(problem)
-    if rule.whole_window and problem.volume > _MOST_IN_STRIPS:
-        parts = {dim: part(axis, mode, range(axis.out)) for dim, (axis, mode) in bordered.items()}
-        _pool_copy(program, rule, _Strip(problem, parts), buffers)
+    folded, borders = _folded(problem, rule), _borders(problem)
+    # Repeats within its own window change no max, and none of them is a folded winner.
+    ignores_repeats = rule.idempotent and not (rule.numbering or problem.counts)
+    needless = _enclosed(problem) if ignores_repeats else [] if rule.associative else folded
+    if needless:
+        program.forward(rule, _without(problem, needless), **buffers)
         return
-    inside = {dim: interior(axis) for dim, (axis, _) in bordered.items()}
-    if all(inside.values()) and rule.whole_window:  # whose windows with padding are slow
-        cropped = {n.name: buffers[n.name].cropped(inside) for n in rule.operands if n.is_at_target}
-        program.forward(rule, _interior_problem(problem, inside), **buffers | cropped)
-    elif all(inside.values()):
-        # The plain pass writes the edges too, which keeps its rows whole and aligned.
-        program.forward(rule, replace(problem, borders=()), **buffers)
-    if _reads_in_place(program, rule, problem):
-        for strip in _strips(problem, program, paired=True):
-            strip.pool_in_place(program, rule, buffers)
+    axes = [Pooled.of(axis, rank) for rank, axis in enumerate(problem.axes)]
+    if _fills(problem, rule):
+        rule = Filled(rule, bits_of(problem.reduction.cval, problem.dtype), tuple(axes))
+    elif not (all(borders.values()) and _suits_schedules(problem, rule)):
+        strips.forward(program, rule, problem, buffers)
         return
-    for strip in _strips(problem, program):
-        _pool_copy(program, rule, strip, buffers)
+    elif folded:
+        pairs = zip(problem.dims, problem.borders, strict=True)
+        rule = Folded(rule, tuple(axes), tuple(m if dim in folded else None for dim, m in pairs))
+    bordered = [
+        (dim, (Taps(axes[problem.dims.index(dim)], border=border), _padded(problem, dim)))
+        for dim, border in borders.items()
+    ]
+    program.forward(rule, replace(problem, borders=()), bordered, **buffers)
+
+
+def _transposed(axis: Windows, mode: str, rank: int, rule: Rule) -> Access | None:
+    """The access by which each input also gathers the gradient of its repeats, if there is one."""
+    if mode == "constant":
+        return backward_access(Pooled.of(axis, rank), rule)
+    if axis.stride > 1 or axis.out != axis.size or min(axis.before, axis.after) < 0:
+        return None
+    if not (border := Border.of(axis, mode)):
+        return None
+    if mode == "wrap" and not rule.associative:
+        return TransposedTaps(Pooled.of(axis, rank), border=border)
+    if mode == "wrap":
+        return Taps(Pooled.of(replace(axis.mirrored(), after=axis.before), rank), border=border)
+    # Centred windows are their own transpose. One step past an end, "nearest" is "reflect".
+    alike = {"reflect": True, "nearest": axis.before == 1, "mirror": bool(rule.linear_fields)}
+    if rule.associative and axis.before == axis.after and alike[mode]:
+        return Taps(Pooled.of(axis, rank), border=border)
+    return None
+
+
+def backward_access(pooled: Pooled, rule: Rule) -> Access:
+    """The access by which each input gathers from its windows, if padding repeats no input."""
+    windows = pooled.axis.regular
+    if windows and windows.stride == 1 and rule.associative:
+        # A forward access is open to every schedule.
+        return Taps(Pooled.of(windows.mirrored(), pooled.rank))
+    return TransposedTaps(pooled)
 
 
 def backward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers") -> None:
-    sources = [operand.name for operand in rule.operands if operand.is_source]
-    (result,) = [operand.name for operand in rule.operands if operand.is_written]
-    dx = buffers[result]
-    inside = {dim: interior(axis) for dim, (axis, _) in _bordered(problem).items()}
-    if all(inside.values()):
-        plain = _interior_problem(problem, inside)
-        program.backward(rule, plain, **buffers | {n: buffers[n].cropped(inside) for n in sources})
-    else:
-        program.map(Zeros(dx.layout.dtype), problem.shape, y=dx)
-    for strip in _strips(problem, program):
-        used = buffers | {name: strip.outputs(buffers[name]) for name in sources}
-        for name, _, _ in [operand for operand in rule.operands if operand.role == "pointwise"]:
-            used[name] = strip.inputs(program, name, buffers[name])
-        used[result] = program.temporary(strip.problem.shape, dx.layout.dtype)
-        program.backward(rule, strip.problem, **used)
-        strip.add_back(program, used[result], dx)
+    # A winner that is folded, wrapped or in the padding may lie before an earlier window's.
+    unordered = replace(rule, monotone=False) if isinstance(rule, MaxBackward) else rule
+    if folded := _folded(problem, rule):
+        program.backward(unordered, _without(problem, folded), **buffers)
+        return
+    axes, bordered = strips.bordered_axes(problem), {}
+    for dim, (axis, mode) in axes.items():
+        if access := _transposed(axis, mode, problem.dims.index(dim), rule):
+            bordered[dim] = access, _padded(problem, dim)
+    if len(bordered) < len(axes) or not _suits_schedules(problem, rule):
+        strips.backward(program, rule, problem, buffers)
+        return
+    mirrored = tuple(rank for rank, mode in enumerate(problem.borders) if mode == "mirror")
+    rule = MirrorTransposed(rule, mirrored) if mirrored else unordered
+    program.backward(rule, replace(problem, borders=()), bordered.items(), **buffers)

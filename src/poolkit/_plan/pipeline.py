@@ -60,7 +60,7 @@ def _stages(dim: Dim, device: Device) -> list[Access]:
 
 def _in_passes(stencil: Stencil, device: Device, scratch: Scratch) -> list[Stencil]:
     accesses = {dim: each.access for dim, each in enumerate(stencil.dims) if each.access}
-    if not stencil.rule.associative or not accesses:
+    if not stencil.rule.associative or not accesses or stencil.rule.pivot_taps:
         return [stencil]
     staged = {dim: stages for dim in accesses if (stages := _stages(stencil.dims[dim], device))}
     if len(accesses) > 1 and (staged or device.goes_by_axis(stencil)):

@@ -9,7 +9,7 @@ from poolkit._problem.axis import Bins, Windows
 from poolkit._problem.dtypes import DType
 from poolkit._problem.layout import Layout, Order, dense
 from poolkit._problem.problem import Problem
-from poolkit._stencil.access import Access, Pooled, Taps, TransposedTaps
+from poolkit._stencil.access import Access, Pooled, Taps
 from poolkit._stencil.parameters import Static
 from poolkit._stencil.passes import Scratch, by_axis
 from poolkit._stencil.rule import Rule
@@ -142,7 +142,7 @@ class Program:
             borders.backward(self, rule, problem, buffers)
             return
         axes = {
-            dim: (_backward_access(entry, rule), entry)
+            dim: (borders.backward_access(entry, rule), entry)
             for dim, entry in _pooled(problem, rule).items()
         }
         axes.update(bordered)
@@ -279,11 +279,3 @@ def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:
         if not unchanged or (rule.numbering == "plane" and axis.size > 1):
             pooled[dim] = Pooled.of(axis, rank)
     return pooled
-
-
-def _backward_access(pooled: Pooled, rule: Rule) -> Access:
-    windows = pooled.axis.regular
-    if windows and windows.stride == 1 and rule.associative:
-        # A forward access is open to every schedule.
-        return Taps(Pooled.of(windows.mirrored(), pooled.rank))
-    return TransposedTaps(pooled)

@@ -24,7 +24,8 @@ def slicings(stencil: Stencil) -> Iterator[list[Stencil]]:
     unpooled = [dim for dim, each in enumerate(stencil.dims) if not (each.access or each.pooled)]
     for dim in [*unpooled[:1], first, *later]:
         access, targets = stencil.dims[dim].access, stencil.dims[dim].targets
-        if access and not access.periodic:
+        # Under a border, the rule's axis is not the one that the access reads.
+        if access and (access.pooled != stencil.dims[dim].pooled or not access.periodic):
             continue
         for count in _COUNTS:
             length = ceil_div(targets, count)

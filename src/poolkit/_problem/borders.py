@@ -29,6 +29,29 @@ def repeated(mode: str, position: Any, size: Any) -> Any:
     return abs(2 * ((position + size) % (2 * size)) - (2 * size - 1)) // 2
 
 
+@dataclass(frozen=True)
+class Border:
+    """A `REPEATING` mode that a pass resolves as it reads, since no padding is as long as the axis.
+
+    enclosed: each window also holds the elements that its padding repeats.
+    pixel: so many neighbouring elements, such as a pixel's channels, are repeated as one.
+    """
+
+    mode: str
+    enclosed: bool
+    pixel: int = 1
+
+    @staticmethod
+    def of(axis: Windows, mode: str) -> "Border | None":
+        """The border of an axis, unless its padding is constant or long, or a window overhangs."""
+        padding = max(axis.before, axis.after)
+        if mode == "constant" or padding >= axis.size - 1 or axis.beyond > max(axis.after, 0):
+            return None
+        # From a window's outermost tap to the element that this repeats.
+        reach = {"nearest": padding, "reflect": 2 * padding - 1, "mirror": 2 * padding}
+        return Border(mode, axis.dilation == 1 and reach.get(mode, axis.window) < axis.window)
+
+
 class Run(NamedTuple):
     """`length` positions from `first` on hold these `elements`, or all hold the only one."""
 

@@ -1,18 +1,125 @@
-"""The rules that fill an edge strip, add its gradient back, and correct its indices."""
+"""The wrappers by which a pass resolves a border, and the rules of edge strips.
 
+Those fill a strip, add its gradient back, and correct its indices.
+"""
+
+import math
 from dataclasses import dataclass
 
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.convert import narrow, storage, widen
-from poolkit._ir.values import I64, Number, Type, Value, select
+from poolkit._ir.values import I32, I64, Number, Type, Value, equal, select
 from poolkit._problem.axis import Size
 from poolkit._problem.borders import Extension
 from poolkit._problem.dtypes import DType
+from poolkit._stencil.access import Pooled, Window, turned
 from poolkit._stencil.parameters import Bytes
 from poolkit._stencil.rule import Operand, Output, Rule, source
 from poolkit._stencil.sites import Site
+from poolkit._stencil.wrapper import Wrapper
 
 from .elementwise import Elementwise
+
+
+@dataclass(frozen=True)
+class Filled(Wrapper):
+    """A `rule` that reads only real taps, and then takes in the bits `cval` for all the others.
+
+    It must be idempotent or have linear fields. `axes` are as they were before they were padded.
+    """
+
+    cval: int
+    axes: tuple[Pooled, ...]
+
+    @property
+    def needs_windows(self) -> bool:
+        return True
+
+    def _element(self, builder: Builder) -> Value:
+        type = self.operands[0].type
+        word = Type("int", type.bits) if type.kind == "float" else type
+        least = word.range[0]
+        return builder.constant(word, (self.cval - least) % (1 << word.bits) + least).bitcast(type)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        builder, linear = site.builder, self.rule.linear_fields
+        if linear and len(state) == 1 and not self.cval:  # a sum of zeros
+            return self.rule.finish(state, site)
+        padded = site.windows
+        real = [Window(self.axes[window.pooled.rank], window.index) for window in padded]
+        counts = [math.prod(window.count("real") for window in each) for each in (padded, real)]
+        missing = builder.index(counts[0] - counts[1])
+        fill = list(self.rule.read(site.holding("x", self._element(builder))))
+        for field in linear:
+            fill[field] *= missing.wrapping().to(fill[field].type.times(1))
+        filled = zip(self.rule.combine(state, tuple(fill)), state, strict=True)
+        return self.rule.finish(tuple(select(missing > 0, *pair) for pair in filled), site)
+
+
+@dataclass(frozen=True)
+class Folded(Wrapper):
+    """A `rule` whose "winners" name, for a tap in the padding, the tap that this repeats.
+
+    Its gradient then needs no border. `axes` are as they were before they were padded. Along one
+    that has None in `modes`, taps stay as they are.
+    """
+
+    axes: tuple[Pooled, ...]
+    modes: tuple[str | None, ...]
+
+    @property
+    def needs_windows(self) -> bool:
+        return True
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        results = self.rule.finish(state, site)
+        bits, outputs = results["winners"], {w.pooled.rank: w.index for w in site.windows}
+        rest, folded, weight = bits.wrapping().to(I32), site.builder.constant(I32, 0), 1
+        for rank in reversed(range(len(self.axes))):
+            axis, mode = self.axes[rank].axis, self.modes[rank]
+            rest, tap = (rest // axis.window, rest % axis.window) if rank else (rest, rest)
+            if mode:
+                first = -axis.start(outputs[rank])
+                tap = turned(mode, tap, first, first + axis.size - 1)
+            folded, weight = tap * weight + folded, weight * axis.window
+        winners = folded.wrapping().to(bits.type.times(1))
+        return results | {"winners": select(equal(bits, -1), bits, winners)}
+
+
+@dataclass(frozen=True)
+class MirrorTransposed(Wrapper):
+    """A gradient's `rule`, over centred windows of stride 1 that are mirrored on the axes `ranks`.
+
+    Those windows are their own transpose if dy counts twice at an axis's ends, and dx half.
+    """
+
+    ranks: tuple[int, ...]
+
+    @property
+    def needs_windows(self) -> bool:
+        return True
+
+    def _at_ends(self, state: State, site: Site, factor: float) -> State:
+        """`state`, times `factor` for each axis at whose end the site lies."""
+        linear = self.rule.linear_fields
+        one = site.builder.constant(self.state[linear[0]], 1)
+        factors = [
+            select(
+                equal(window.index, 0) | equal(window.index, window.pooled.axis.out - 1),
+                factor,
+                one,
+            )
+            for window in site.windows
+            if window.pooled.rank in self.ranks
+        ]
+        weight = math.prod(factors, start=one)
+        return tuple(field * weight if n in linear else field for n, field in enumerate(state))
+
+    def read(self, site: Site) -> State:
+        return self._at_ends(self.rule.read(site), site, 2.0)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        return self.rule.finish(self._at_ends(state, site, 0.5), site)
 
 
 @dataclass(frozen=True)

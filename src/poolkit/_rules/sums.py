@@ -87,6 +87,10 @@ class Sum(Rule):
     def needs_windows(self) -> bool:
         return isinstance(self.divisor, str) or len(self.state) > 1
 
+    @property
+    def linear_fields(self) -> tuple[int, ...]:
+        return tuple(range(len(self.state)))
+
     def read(self, site: Site) -> State:
         number = widen(site.load("x"), self.dtype).to(self.total)
         if not self.skip_nan:
@@ -247,6 +251,10 @@ class SumGradient(Rule):
     @property
     def needs_windows(self) -> bool:
         return isinstance(self.divisor, str)
+
+    @property
+    def linear_fields(self) -> tuple[int, ...]:
+        return (0,)
 
     def read(self, site: Site) -> State:
         dy = widen(site.load("dy"), self.dy).to(self.total)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from poolkit._ir.values import Number, ceil_div, clamp, equal, maximum, minimum, select
 from poolkit._problem.axis import Axis, Length, Size, Windows
-from poolkit._problem.borders import Extension
+from poolkit._problem.borders import Border, Extension
 from poolkit._problem.memo import cached_property
 
 from .parameters import Static
@@ -95,11 +95,27 @@ def tap_weights(pooled: list[Pooled], within: str) -> list[Number]:
     return weights[::-1]
 
 
+def turned(mode: str, position: Number, first: Number | None, last: Number | None) -> Number:
+    """The element that a position repeats under "nearest", "reflect" or "mirror".
+
+    The position lies less than the axis's length before its `first` element or past its `last`.
+    Either is None if the position cannot lie beyond it.
+    """
+    gap = int(mode == "reflect")
+    if first is not None:
+        position = maximum(position, first if mode == "nearest" else 2 * first - gap - position)
+    if last is not None:
+        position = minimum(position, last if mode == "nearest" else 2 * last + gap - position)
+    return position
+
+
 @dataclass(frozen=True)
 class _Access:
     """What both directions share. `Taps` documents the members that each defines."""
 
     pooled: Pooled
+    border: Border | None = field(default=None, kw_only=True)
+    """With a border, a tap in the padding reads the source that it repeats."""
 
     scattered = False
     """Whether a target's few sources may lie anywhere along the axis."""
@@ -123,6 +139,29 @@ class _Access:
         """The axis, for a caller that already knows it to be `regular` or `periodic`."""
         assert self.regular
         return self.regular
+
+    @property
+    def _sources(self) -> tuple[Number, Number]:
+        """How many sources there are, and how far past the last a real target may read."""
+        return self.windows.size, maximum(self.windows.after, 0)
+
+    def repeated(self, position: Number, late: bool = True) -> Number:
+        """The source that a position repeats. Only a `late` one can lie past the last source."""
+        assert self.border
+        (size, after), mode, pixel = self._sources, self.border.mode, self.border.pixel
+        channel = 0
+        if late:  # a tile's last targets may not exist
+            position = minimum(position, size - 1 + after)
+        if pixel > 1:
+            padded = position + self.windows.before
+            position, channel = padded // pixel - self.windows.before // pixel, padded % pixel
+            size //= pixel
+        if mode != "wrap":
+            position = turned(mode, position, 0, size - 1 if late else None)
+        else:
+            position = select(position < 0, position + size, position)
+            position = select(late and position >= size, position - size, position)
+        return position * pixel + channel
 
 
 @dataclass(frozen=True)
@@ -187,10 +226,11 @@ class Taps(_Access):
         The two differ only if the access `shares_loop`.
         """
         window = Window(self.pooled, target // self.parts)
+        start, end = (0, self.axis.window) if self.border else (window.first_real, window.real_end)
         if self.parts == 1:
-            return window.first_real, window.real_end
+            return start, end
         first = target % self.parts * self.part
-        return maximum(window.first_real, first), minimum(window.real_end, first + self.part)
+        return maximum(start, first), minimum(end, first + self.part)
 
     def source_at(
         self, target: Number, iteration: Number, alone: bool
@@ -199,8 +239,8 @@ class Taps(_Access):
 
         A target that is not `alone` shares the loop with its neighbours.
         """
-        start = Window(self.pooled, target // self.parts).start
-        return start + iteration * self.axis.dilation, iteration, True
+        source = Window(self.pooled, target // self.parts).start + iteration * self.axis.dilation
+        return self.repeated(source) if self.border else source, iteration, True
 
 
 @dataclass(frozen=True)
@@ -226,7 +266,10 @@ class RepeatedTaps(Taps):
 
 @dataclass(frozen=True)
 class TransposedTaps(_Access):
-    """The backward access: targets are inputs, and each reads the outputs that cover it."""
+    """The backward access: targets are inputs, and each reads the outputs that cover it.
+
+    Its only border is "wrap", on an axis that has an output for each input.
+    """
 
     forward = False
     all_real = False
@@ -250,7 +293,13 @@ class TransposedTaps(_Access):
     def shares_loop(self) -> bool:
         # Widely spaced taps are fewer than the outputs that they lie among, so each target then
         # loops over its own taps.
-        return not self.regular or self.regular.dilation <= self.regular.stride
+        return not self.border and (
+            not self.regular or self.regular.dilation <= self.regular.stride
+        )
+
+    @property
+    def _sources(self) -> tuple[Number, Number]:
+        return self.windows.out, self.windows.before
 
     @cached_property
     def offsets(self) -> Sequence[int]:
@@ -269,6 +318,8 @@ class TransposedTaps(_Access):
         if self.shares_loop:
             return self.outputs(target, last)
         axis = self.windows
+        if self.border:
+            return 0, axis.window
         beyond = target + axis.before - (axis.out - 1) * axis.stride
         first = ceil_div(maximum(beyond, 0), axis.dilation)
         end = ceil_div(maximum(last + (axis.before + 1), 0), axis.dilation)
@@ -289,6 +340,8 @@ class TransposedTaps(_Access):
         if not self.shares_loop:
             windows = self.windows
             start = target + windows.before - iteration * windows.dilation
+            if self.border:
+                return self.repeated(start), iteration, True
             source = minimum(maximum(start, 0) // windows.stride, windows.out - 1)
             return source, iteration, equal(source * windows.stride, start)
         axis, window = self.axis, Window(self.pooled, iteration)

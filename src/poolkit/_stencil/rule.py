@@ -137,6 +137,11 @@ class Rule:
         return False
 
     @property
+    def linear_fields(self) -> tuple[int, ...]:
+        """The fields to multiply by n, so that a state's sources count n times, if any can be."""
+        return ()
+
+    @property
     def pivot_taps(self) -> int:
         """If it takes a `Site.pivot`, how many taps all the windows of a tile must share.
 

@@ -92,6 +92,12 @@ class Site:
         view._changes = self._changes | {name: change}
         return view
 
+    def holding(self, name: str, bits: Value) -> "Site":
+        """A site like this one, at which an operand has these bits and is not loaded."""
+        view = copy.copy(self)
+        view._loaded = {name: bits}
+        return view
+
     def of(self, kept: Value) -> "Site":
         """The same target, whose window has so many elements."""
         view = copy.copy(self)

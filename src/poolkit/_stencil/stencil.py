@@ -132,6 +132,10 @@ class Stencil:
         return [dim for dim, each in enumerate(self.dims) if each.access]
 
     @property
+    def has_border(self) -> bool:
+        return any(dim.access and dim.access.border for dim in self.dims)
+
+    @property
     def volume(self) -> int:
         """The sources of one target, at most."""
         return math.prod(dim.length for dim in self.dims)

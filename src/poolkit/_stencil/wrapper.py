@@ -61,6 +61,10 @@ class Wrapper(Rule):
         return self.rule.needs_windows
 
     @property
+    def linear_fields(self) -> tuple[int, ...]:
+        return self.rule.linear_fields
+
+    @property
     def pivot_taps(self) -> int:
         return self.rule.pivot_taps
 

@@ -73,6 +73,8 @@ def loops_any_window(stencil: Stencil, splits: Sequence[Split]) -> bool:
 def has_regular_footprint(dim: Dim, split: Split) -> bool:
     """Whether consecutive tiles read ranges of sources that are equally long and spaced."""
     access = dim.access
+    if access and access.border and not access.border.enclosed:
+        return False
     return not access or (access.periodic and (access.forward or split.walk != "looped"))
 
 
@@ -181,6 +183,6 @@ def long_run_declines(stencil: Stencil, length: int, overlap: float = 3) -> str 
         return "the innermost axis is not reduced"
     if dim.length < length or dim.access.axis.dilation > 1 or dim.overlap > overlap:
         return "windows are short, dilated or overlapping on the innermost axis"
-    if dim.access.scattered:
+    if dim.access.scattered or dim.access.border:
         return "a window's taps are not one run of memory"
     return stencil.why_not_contiguous(stencil.sources)

@@ -65,8 +65,9 @@ class Scan:
         """
         stencil, builder = operands.stencil, operands.frame.builder
         rule, dim, shift = stencil.rule, stencil.dims[self.dim_index], self.shift
-        assert dim.access
-        axis, weight = dim.access.windows, tap_weight(stencil, dim)
+        access = dim.access
+        assert access and not (access.border and self.tap_lanes > 1)
+        axis, weight = access.windows, tap_weight(stencil, dim)
         phases = minimum(self.spacing, dim.targets)
         first = block // phases * (self.length * self.spacing) + block % phases
         count = minimum(
@@ -97,17 +98,20 @@ class Scan:
             def fold_tap(iteration: Value, states: State) -> State:
                 tap = first_tap - iteration if down else first_tap + iteration
                 at = start + tap * axis.dilation
+                at = access.repeated(at) if access.border else at
 
                 def add(line: int, state: State) -> State:
                     read = rule.read(Site(operands, with_index(lines[line], self.dim_index, at)))
                     read = rule.offset_index(read, tap * weight)
                     return rule.combine(read, state) if down else rule.combine(state, read)
 
-                real = (at >= 0) & (at < axis.size)
+                real = bool(access.border) or (at >= 0) & (at < axis.size)
                 return builder.choose(real, lambda: map_lines(states, add), lambda: states)
 
             if isinstance(taps, int) and taps == 1:
                 return builder.fold(0, 1, states, fold_tap)
+            if access.border:
+                return builder.fold(0, taps, states, fold_tap)
             # Padding may be far longer than the input, so the loop keeps to the real taps.
             low, high = (ceil_div(maximum(n - start, 0), axis.dilation) for n in (0, axis.size))
             if down:

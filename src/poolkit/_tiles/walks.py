@@ -198,6 +198,11 @@ class _Periodic(Walk):
 
     def source(self, offset: int) -> Index:
         position, size = self._origin + offset, self._dim.sources
+        if self._access.border:
+            late = not self._is_early(offset)
+            position = self._access.repeated(position, late)
+            position = minimum(position, size - 1) if self._clamps and not late else position
+            return Index(position, position)
         coordinate = position + self._lane_steps
         # A real window's taps are all real, and what is computed for other targets is not stored.
         real = self._access.all_real
@@ -296,9 +301,18 @@ class Sliding(_Periodic):
             at = self._origin + (tap - axis.before)
             return ops.combine(states, ops.offset_index(inner(Index(at, at)), tap))
 
+        def add_repeated(tap: Number, states: States) -> States:
+            at = self._access.repeated(self._origin + (tap - axis.before))
+            return ops.combine(states, ops.offset_index(inner(Index(at, at)), tap))
+
         start = self._origin - axis.before
         first, stop = maximum(fringe, -start), minimum(axis.window, axis.size - start)
-        core = carry(self._builder, first, stop, ops.identity, add_real, unroll=self._unroll)
+        core, builder = ops.identity, self._builder
+        if self._access.border:
+            core = carry(builder, fringe, minimum(first, axis.window), core, add_repeated)
+        core = carry(builder, first, stop, core, add_real, unroll=self._unroll)
+        if self._access.border:
+            core = carry(builder, maximum(first, stop), axis.window, core, add_repeated)
         suffixes = [core]
         for tap in reversed(range(fringe)):
             suffixes.append(ops.combine(read(tap), suffixes[-1]))

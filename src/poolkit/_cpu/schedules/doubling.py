@@ -16,7 +16,7 @@ from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, ceil_div, clamp, maximum, minimum
 from poolkit._problem.axis import Size, Windows
 from poolkit._stencil.frame import Frame
-from poolkit._stencil.sites import Index, Site
+from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.tile import tap_weight
 
@@ -118,6 +118,8 @@ class Doubling(CpuKernel):
         builder, rule, row, axis = operands.frame.builder, self.stencil.rule, self.row, self._axis
         workspace = self.thread_workspace(operands.frame, thread)
         weight, cells = tap_weight(self.stencil, operands.dim), row.cells
+        access, singles = operands.dim.access, Operands(operands.frame, self.stencil)
+        assert access
 
         def fields(level: int, cell: Number) -> list[Pointer]:
             sizes = [type.size * row.channels for type in rule.state]
@@ -167,8 +169,18 @@ class Doubling(CpuKernel):
                 entries = functools.partial(entry, done * axis.stride, axis.stride)
                 operands.finish([(points(first + done), self._window(builder, entries))])
 
-            builder.loop(0, minimum(-start, length), pad, cells)
-            builder.loop(clamp(axis.size - start, 0, length), length, pad, cells)
+            def repeat(cell: Value) -> None:
+                """Read the element that a cell of the padding repeats."""
+                outer = [*at[:-1], access.repeated(start + cell)]
+                for channel in range(row.channels):
+                    element = [*outer, builder.index(channel)][: len(self.stencil.dims)]
+                    state = rule.read(Site(singles, [Index(n, n) for n in element]))
+                    for pointer, value in zip(fields(0, cell), state, strict=True):
+                        (pointer + channel * value.type.size).store(value)
+
+            fill, step = (repeat, 1) if access.border else (pad, cells)
+            builder.loop(0, minimum(-start, length), fill, step)
+            builder.loop(clamp(axis.size - start, 0, length), length, fill, step)
             builder.loop(maximum(start, 0), minimum(start + length, axis.size), read, cells)
             for level in range(self.top):
 

@@ -142,6 +142,8 @@ def histograms(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return "it is not a quantile of bytes along two axes"
     if not all(axis and axis.dilation == 1 and axis.stride < axis.window for axis in axes):
         return "the windows are dilated, or do not overlap"
+    if stencil.has_border:
+        return "it does not resolve a border"
     down, across = (stencil.dims[dim] for dim in stencil.windowed)
     if down.length >= 1 << U8.bits or stencil.volume >= 1 << U16.bits:
         return "a histogram's counts could overflow"

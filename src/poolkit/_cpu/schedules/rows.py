@@ -1,7 +1,8 @@
 """The schedule for short windows along the innermost axis: lanes are neighbouring windows.
 
 Vectors are loaded past a row's ends, and the lanes outside it are masked. Only near an array's own
-two ends could that fault, so those parts are read from padded copies.
+two ends could that fault, so those parts are read from padded copies. Under a border no lanes are
+masked, and the few targets whose windows hold padding are then worked out again, one at a time.
 """
 
 import math
@@ -13,10 +14,10 @@ from poolkit._cpu.kernel import CpuKernel, loop_nest
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
-from poolkit._ir.values import I64, Number, Value, ceil_div, minimum, select
+from poolkit._ir.values import I64, Number, Value, ceil_div, clamp, maximum, minimum, select
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.rule import Operand
-from poolkit._stencil.sites import Index
+from poolkit._stencil.sites import Index, Operands
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import count_ops, tiles, unrolls
 from poolkit._tiles.splits import Split
@@ -92,6 +93,13 @@ class _Channels(Pointwise):
         self.targets = [point]
 
 
+class _Unmasked(Unrolled):
+    """A walk that takes whatever lies past a row's ends for its sources."""
+
+    def source(self, offset: int) -> Index:
+        return super().source(offset)._replace(valid=True)
+
+
 @dataclass(frozen=True)
 class Rows(CpuKernel):
     """A kernel whose grid divides each row into segments of `vectors` vectors."""
@@ -125,16 +133,36 @@ class Rows(CpuKernel):
     def prepare(self, frame: Frame) -> RowOperands:
         return _OverreadOperands(frame, self)
 
+    def _emit_edges(self, frame: Frame, outer: list[Value], first: Value, end: Value) -> None:
+        """Emit the targets from `first` to `end` of a row whose windows hold its border."""
+        stencil, index = self.stencil, self.row.dim_index
+        low, high, step = Split("unrolled").footprint(stencil.dims[index])
+        inner_end = ceil_div(maximum(stencil.dims[index].sources - high, 0), step)
+        early = clamp(ceil_div(max(-low, 0), step), first, end) - first
+        late = end - clamp(inner_end, first + early, end)
+
+        def edge(at: list[Value]) -> None:
+            target = select(at[0] < early, first + at[0], end - late - early + at[0])
+            tile = [*outer, target.assume(0, self._cells - 1), *at[1:]]
+            entries = zip(self.splits, stencil.dims, tile, strict=True)
+            Tile(Operands(frame, stencil), [s.start(frame, dim, n) for s, dim, n in entries]).run()
+
+        channels = [(0, self.row.channels) for _ in stencil.dims[index + 1 :]]
+        loop_nest(frame.builder, [(0, early + late), *channels], edge)
+
     def emit(
         self, operands: _OverreadOperands, ranges: list[tuple[Value, Value]], thread: Value
     ) -> None:
-        builder, row = operands.frame.builder, self.row
+        builder, row, access = operands.frame.builder, self.row, operands.dim.access
+        assert access
+        inner = replace(operands.dim, access=replace(access, border=None))
 
         def vector(outer: list[Value], index: Value) -> None:
             operands.first = index * row.cells
             entries = zip(self.splits, self.stencil.dims, outer, strict=False)
             walks: list[Walk] = [split.start(operands.frame, dim, at) for split, dim, at in entries]
-            along = Unrolled(operands.dim, operands.first, 1, False, row.lane_cells(builder))
+            walk = _Unmasked if access.border else Unrolled
+            along = walk(inner, operands.first, 1, False, row.lane_cells(builder))
             along.targets = [
                 target._replace(position=operands.first * operands.cell + phase)
                 for phase, target in enumerate(along.targets)
@@ -153,6 +181,9 @@ class Rows(CpuKernel):
             operands.segment = first * row.cells
             end = minimum(first + self.vectors, ceil_div(self._cells, row.cells))
             builder.loop(first, end, lambda index: vector(at[:-1], index))
+            if access.border:
+                stop = minimum(end * row.cells, self._cells)
+                self._emit_edges(operands.frame, at[:-1], operands.segment, stop)
 
         loop_nest(builder, ranges, segment)
 

@@ -192,6 +192,8 @@ def tournaments(stencil: Stencil, isa: Target) -> CpuKernel | str:
     axis = stencil.dims[dim].regular
     if not axis or axis.dilation > 1 or min(axis.overlap, axis.out) < _MIN_OVERLAP:
         return f"fewer than {_MIN_OVERLAP} undilated windows overlap"
+    if stencil.has_border:
+        return "it does not resolve a border"
     if axis.window > _LONGEST_WINDOW:
         return f"the window has more than {_LONGEST_WINDOW} taps"
     leaves = 1 << (axis.window - 1).bit_length()

@@ -4,6 +4,7 @@ import functools
 import math
 
 from poolkit._ir.convert import arithmetic, float_dtype
+from poolkit._plan.borders import for_winners
 from poolkit._plan.program import Buffer, Buffers, Program
 from poolkit._problem.jobs import Backward, Select, winner_groups, winner_specs
 from poolkit._problem.layout import dense
@@ -39,7 +40,7 @@ def find_winners(
     add = functools.partial(
         _find_winners, problem=problem, x=x, winners=winners, output=output, y=y
     )
-    if len(winners) == 1 or problem.borders or not program.chain(add):
+    if len(winners) == 1 or not program.chain(add):
         add(program)
 
 
@@ -79,8 +80,8 @@ def winner_gradient(
         winners = [buffers[spec.name] for spec in specs]
     add = functools.partial(_to_winners, job=job, buffers=buffers, winners=winners, signed=signed)
     on_gpu = program.device.target.is_gpu
-    staged = not (on_gpu or job.window_indices) and has_stages(problem)
-    chains = staged or (on_gpu and len(winners) > 1 and not problem.borders)
+    staged = not (on_gpu or job.window_indices) and has_stages(for_winners(problem))
+    chains = staged or (on_gpu and len(winners) > 1)
     if not (chains and program.chain(functools.partial(add, staged=staged))):
         add(program)
 
@@ -106,7 +107,7 @@ def _to_winners(
         dx = buffers["dx"] if last else program.temporary(group.shape, unrounded)
         total = float_total(group, [axis.overlap for axis in group.axes])
         if staged:
-            group, dy, kept = narrowed(program, Gradient(group, dy, kept), total)
+            group, dy, kept = narrowed(program, Gradient(for_winners(group), dy, kept), total)
         rule = MaxBackward(
             dy.layout.dtype,
             kept.layout.dtype,
