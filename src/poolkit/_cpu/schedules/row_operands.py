@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from poolkit._cpu.kernel import LINE
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import Number, Value, all_of, ceil_div, shuffle
+from poolkit._ir.values import Number, Value, all_of, ceil_div, select, shuffle
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.sites import Index, Operands, Site
@@ -103,7 +103,8 @@ class RowOperands(Operands):
         self.dim: Dim = stencil.dims[row.dim_index]
         assert self.dim.access
         self.cell, self.step = self.dim.access.cell, self.dim.access.step
-        self._memory_bound = stencil.rule.associative or self.cell > 1
+        self._memory_bound = stencil.rule.associative or max(self.cell, self.step) > 1
+        self._at_cells: dict[Hashable, Value] = {}
 
     def prefetch(self, pointer: Pointer, size: int) -> None:
         """Prefetch, since a tile's rows are too many short streams for the hardware prefetcher."""
@@ -139,25 +140,37 @@ class RowOperands(Operands):
     def _last_lanes(self) -> Number:
         return ((self.dim.targets - 1) % (self.row.cells * self.cell) + 1) * self.row.channels
 
+    def _load_cells(self, operand: Operand, pointer: Pointer) -> Value:
+        """All targets of a vector of cells. Lanes past the row's end may hold anything."""
+        type = operand.type.times(self.lanes * self.cell)
+        self.prefetch(pointer, type.size)
+        (vector,) = self.frame.builder.choose(
+            pointer.address + type.size <= self.frame.bounds(self.stencil, operand)[1],
+            lambda: (pointer.load(type),),
+            lambda: (
+                pointer.load_first(type, select(self._is_full, type.lanes, self._last_lanes)),
+            ),
+        )
+        return vector
+
     def load(self, name: str, at: Sequence[Index]) -> Value:
         operand = self.stencil.operand(name)
         if operand.is_source:
             return self.load_source(operand, at)
         if operand.is_uniform:
             return self._uniform(operand, at)
-        pointer, type = self._target(operand, at), operand.type.times(self.lanes * self.cell)
-        (vector,) = self.frame.builder.choose(
-            self._is_full,
-            lambda: (pointer.load(type),),
-            lambda: (pointer.load_first(type, self._last_lanes),),
-        )
+        pointer = self._target(operand, at)
+        key = name, pointer.value.materialised().name
+        if key not in self._at_cells:  # the targets of a cell share one load
+            self._at_cells[key] = self._load_cells(operand, pointer)
         phase = at[self.row.dim_index].position - self.first * self.cell
-        return self.row.every(vector, self.cell, phase.offset)
+        return self.row.every(self._at_cells[key], self.cell, phase.offset)
 
     def finish(self, phases: list[tuple[list[Index], State]]) -> None:
         """Finish and store the targets of one vector of cells."""
         builder, at = self.frame.builder, phases[0][0]
         results = [self.stencil.rule.finish(state, Site(self, point)) for point, state in phases]
+        self._at_cells.clear()
         written = [
             (
                 self._target(operand, at),
