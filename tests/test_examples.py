@@ -1,4 +1,4 @@
-"""The scripts in examples/, shrunk. resnet.py is left out, since it downloads a model."""
+"""The scripts in examples/, shrunk. The two ResNets are left out, since they download models."""
 
 import importlib.util
 from pathlib import Path
