@@ -104,6 +104,8 @@ def chain(problem, activation="relu", names=("scale", "shift"), norm=False, give
     [
         (layer((3, 8, 9, 10), FLOAT32), FIRST, "relu"),
         (layer((3, 8, 9, 10), BFLOAT16), LAST, "relu"),
+        (layer((9, 24, 31, 30), FLOAT16, window=2), LAST, "relu6"),
+        (layer((70, 4, 20, 20), BFLOAT16, window=20), FIRST, "relu"),
         (layer((40, 3, 48, 48), FLOAT16, "avg", 48), FIRST, "relu6"),
         (layer((2, 16, 130, 130), FLOAT32, "avg", 130), LAST, "silu"),
     ],
@@ -134,6 +136,40 @@ def test_batch_norm(device, problem, order, activation):
     prologues.assert_near(dx, scaled - through_moments, dtype)
     prologues.assert_near(dscale, of_scale, dtype)
     prologues.assert_near(dshift, of_shift, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "order", "activation", "given"),
+    [
+        (FLOAT32, FIRST, "relu", None),
+        (BFLOAT16, LAST, "relu", (FLOAT32, FLOAT32)),
+        (FLOAT16, LAST, "elu", None),
+    ],
+)
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_infinite_element_wins_several_windows(device, dtype, order, activation, given):
+    device, bench = device_and_bench(device)
+    problem = layer((2, 5, 6, 7), dtype)
+    bench = bench(cases.Case(5, problem, order, "dense"), device, shared=dtype is BFLOAT16)
+    job, ones = (
+        chain(problem, activation, norm=bool(given), given=given),
+        numpy.ones((1, 5, 1, 1), "f"),
+    )
+    x, dy = cases.values(0, problem.shape, dtype), cases.values(1, problem.out_shape, dtype)
+    # Windows (1, 1) to (2, 2) share this element. In the last channel it stays finite.
+    x[1, :4, 3, 3] = [math.inf, math.inf, math.inf, math.nan]
+    dy[1, :4, 1:, 1:3] = numpy.reshape(
+        [2, -1, 0, 0, 1, -2, 0, 0, 1, -1, 2, -2, 1, 1, 1, 1], (4, 2, 2)
+    )
+    inputs = [x, ones, 0 * ones, *([0 * ones, ones - 1e-5] if given else [])]
+    arrays, gradient = [*inputs, *bench.run(job, *inputs)], job.gradient()
+    _, dscale, dshift = bench.run(gradient, dy, *job.kept(gradient, arrays))
+    dz = _reference.backward(problem, _reference.prologue(x, activation=activation), dy)
+    with numpy.errstate(invalid="ignore"):
+        _, *expected = _reference.prologue_backward(dz, x, ones, 0 * ones, activation)
+    assert dscale.ravel()[:2].tolist() == [math.inf, -math.inf] and numpy.isfinite(dscale[0, 2])
+    prologues.assert_near(dscale, expected[0], dtype)
+    prologues.assert_near(dshift, expected[1], dtype)
 
 
 @pytest.mark.parametrize("order", [FIRST, LAST])
@@ -185,7 +221,10 @@ def test_small_planes_are_transposed_with_their_operands():
 def reads_of_x(plan, job):
     names = [spec.name for spec in job.inputs]
     slot = 2 + names.index("x") if "x" in names else None
-    return sum(any(ref.slot == slot for ref in s.kernel.stencil.refs) for s in plan.steps)
+    sweeps = [
+        step for step in plan.steps if step.rule_name != "recount"
+    ]  # which only follows a NaN
+    return sum(any(ref.slot == slot for ref in step.kernel.stencil.refs) for step in sweeps)
 
 
 @pytest.mark.parametrize("order", [FIRST, LAST])
@@ -196,8 +235,9 @@ def test_chains_stay_on_tuned_schedules_and_read_x_seldom(device, order):
     for job, of_operands, reads in [
         (chain(problem, names=()), False, [1, 0]),
         (chain(problem, norm=True, given=(FLOAT32, FLOAT32)), False, [1, 0]),
+        (chain(problem, names=("shift",)), True, [1, 0]),
         (chain(problem), True, [1, 1]),
-        (chain(problem, norm=True), True, [2, 2]),
+        (chain(problem, norm=True), True, [2, 1]),
         (chain(layer(problem.shape, FLOAT32, "avg", 2), "silu"), True, [1, 2]),
     ]:
         for each, expected in zip([job, job.gradient(of_operands)], reads, strict=True):
@@ -207,7 +247,7 @@ def test_chains_stay_on_tuned_schedules_and_read_x_seldom(device, order):
             large = [step for step in plan.steps if step.kernel.stencil.traffic > 8 << 20]
             assert large and "general" not in [step.schedule for step in large], str(plan)
             seen += 1
-    assert seen == 10
+    assert seen == 12
 
 
 def test_a_tile_loads_each_operand_once():

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch_front.watch import our_python_calls
 
 import poolkit.torch
 from poolkit.torch import _backend, fuse
@@ -124,6 +126,68 @@ def test_a_pyramid_is_written_into_one_output(device, window, layout):
     assert fused(x).stride() == pyramid(window)(x).stride()
 
 
+@pytest.mark.parametrize("name", ["stem", "cumulative", "relu6", "pyramid"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_warm_step_checks_and_plans_nothing(device, name):
+    model = (CHAINS | {"pyramid": pyramid})[name]()
+    fused, x = fuse(model.to(device)), torch.randn(3, 4, 9, 12 + len(name), device=device)
+    slow = {"_bind", "_key"}
+    assert slow <= set(our_python_calls(lambda: step(fused, x)))
+    for training in True, False:
+        step(fused.train(training), x)
+        assert not slow & set(our_python_calls(lambda: step(fused, x)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_warm_layer_follows_each_of_its_tensors(device):
+    model, x = stem().to(device).double(), torch.randn(3, 4, 9, 10, device=device).double()
+    fused = fuse(copy.deepcopy(model))
+
+    def strided(layers):
+        layers[1].running_var = layers[1].running_var.repeat_interleave(2)[::2]
+
+    changes = [
+        lambda layers: None,
+        lambda layers: setattr(layers[1], "momentum", 0.7),
+        lambda layers: layers[1].weight.requires_grad_(False),
+        lambda layers: layers[0].bias.requires_grad_(False),
+        lambda layers: setattr(layers[1], "eps", 0.5),
+        lambda layers: layers[1].weight.requires_grad_(True),
+        strided,
+    ]
+    for change in changes:
+        change(list(model.children())), change(list(fused.children()))
+        for training in True, True, False, False:
+            assert_close(step(fused.train(training), x), step(model.train(training), x))
+    fused.get_submodule("1").running_mean.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="mean has a storage of 0 bytes"):
+        step(fused, x)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", ["stem", "relu6", "pyramid"])
+def test_an_eager_layers_gradient_may_be_batched(name, training):
+    model = (CHAINS | {"pyramid": pyramid})[name]().double().train(training)
+    x = torch.randn(1, 4, 6, 6, dtype=torch.float64, requires_grad=True)
+    dys = torch.randn(2, *model(x).shape, dtype=x.dtype)
+
+    def gradients(model):
+        y = model(x)
+        pull = torch.func.vmap(
+            lambda dy: torch.autograd.grad(y, [x, *model.parameters()], dy, True)
+        )
+        return pull(dys)
+
+    assert_close(gradients(fuse(copy.deepcopy(model))), gradients(model))
+
+
+def test_a_batch_of_one_keeps_its_gradients_memory_format():
+    x = torch.randn(1, 4, 6, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
+    fused = fuse(stem()[1:])
+    for _ in range(2):
+        assert torch.autograd.grad(fused(x).sum(), x)[0].stride() == x.stride()
+
+
 def hooked():
     model = stem()
     model[2].register_forward_hook(lambda _, inputs, y: 2 * y)
@@ -178,6 +242,8 @@ def test_a_module_that_is_replaced_later_runs():
     model[3] = nn.AvgPool2d(2)
     assert_close(fused(x), model(x))
     model.append(nn.Flatten())
+    assert_close(fused(x), model(x))
+    del model[2]
     assert_close(fused(x), model(x))
 
 
@@ -292,6 +358,31 @@ def test_the_backend_chooses_its_layers(compiler, monkeypatch, converted):
     assert (mode, options) == ("max-autotune", None)
 
 
+@pytest.mark.parametrize(
+    ("batch", "trains", "expected"),
+    [
+        (1, True, ["max_pool2d"] * 3),
+        (16, False, ["max_pool2d"] * 3),
+        (16, True, ["activation_pool", "pool", "pool"]),
+        (64, False, ["activation_pool", "max_pool2d", "pool"]),
+    ],
+)
+def test_on_a_gpu_the_backend_leaves_what_gains_too_little(monkeypatch, batch, trains, expected):
+    def layers(x):
+        chain = functional.max_pool2d(x.relu(), 2)
+        return chain, functional.max_pool2d(x, 3, 1, 1), functional.max_pool2d(x, 5, 1, 2)
+
+    graph = torch.fx.symbolic_trace(layers)
+    with FakeTensorMode():
+        example = torch.empty(batch, 64, 64, 64, device="cuda").requires_grad_(trains)
+    for node in graph.graph.nodes:
+        node.meta["example_value"] = example
+    monkeypatch.setattr(_backend, "inductor", lambda *_: lambda *_: None)
+    _backend.backend(graph, [example])
+    calls = [node for node in graph.graph.nodes if node.op == "call_function"]
+    assert [node.target.__name__ for node in calls] == expected
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_backend_with_inductor_and_dynamic_shapes(compiler, device):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
@@ -314,7 +405,8 @@ def test_a_fused_model_compiles_whole(compiler):
 
 
 @pytest.mark.gpu
-def test_cuda_graphs(compiler):
+def test_cuda_graphs(compiler, monkeypatch):
+    monkeypatch.setattr(_backend, "_LEAST_BYTES", (0, 0))
     model = nn.Sequential(stem(), pyramid(3)).to("cuda", torch.float64)
     compiled = torch.compile(copy.deepcopy(model), backend=_backend.backend, mode="reduce-overhead")
     for _ in range(4):

@@ -4,15 +4,16 @@ import functools
 import math
 from dataclasses import replace
 
-from poolkit._ir.convert import arithmetic, float_dtype
+from poolkit._ir.convert import arithmetic, float_dtype, storage
 from poolkit._ir.values import F32, F64, Type
 from poolkit._problem.activations import Activation
-from poolkit._problem.dtypes import DType
+from poolkit._problem.dtypes import FLOAT32, DType
 from poolkit._problem.jobs import Backward, Blend, Forward, Select
 from poolkit._problem.layout import innermost
 from poolkit._problem.problem import Problem
-from poolkit._problem.prologue import FusedBackward, FusedForward
+from poolkit._problem.prologue import FusedBackward, FusedForward, has_few_winners
 from poolkit._rules.batch_norm import (
+    JOINT_GRADIENTS,
     PREFIX,
     Followed,
     NormCoefficients,
@@ -21,9 +22,20 @@ from poolkit._rules.batch_norm import (
 )
 from poolkit._rules.elementwise import Copy
 from poolkit._rules.moments import Moments
-from poolkit._rules.prologue import Chained, Clipped, OperandGradients, Transform, Transformed
+from poolkit._rules.prologue import (
+    Chained,
+    Clipped,
+    KeepsWon,
+    OperandGradients,
+    RoundedLast,
+    Transform,
+    Transformed,
+)
+from poolkit._rules.recount import ARRAYS, Recount
 from poolkit._rules.sums import Sum
+from poolkit._stencil.access import Pooled, TransposedTaps
 from poolkit._stencil.rule import Output
+from poolkit._stencil.stencil import Dim
 
 from .lowering import in_order, lower
 from .program import Buffer, Buffers, Fusion, Program
@@ -47,6 +59,13 @@ def _forward(job: FusedForward, program: Program, buffers: Buffers) -> None:
         pooled = _pooled_elements(problem, program, x, activation, operands, apart)
         lower(plain, program, buffers | {"x": pooled, "y": y})
 
+    if _rounds_results(job, program, operands):
+        wide = replace(problem, dtype=FLOAT32, result=FLOAT32)
+        transform = _transform(problem.dtype, prologue.activation, operands)
+        clips = prologue.clips_results(problem)
+        wrap = functools.partial(RoundedLast, transform=transform, activates_last=clips)
+        lower(Forward(wide), program, buffers | {"x": x._replace(fusion=Fusion(wrap, operands))})
+        return
     if not prologue.clips_results(problem):
         pool(Forward(problem, job.indices, job.train), prologue.activation, buffers["y"])
         return
@@ -55,9 +74,26 @@ def _forward(job: FusedForward, program: Program, buffers: Buffers) -> None:
     if job.train or not job.indices:
         assert prologue.activation
         clip = functools.partial(Clipped, dtype=problem.dtype, activation=prologue.activation)
-        pool(
-            Forward(problem, train=job.train), None, buffers["y"]._replace(fusion=Fusion(clip, {}))
-        )
+        y = buffers["y"]
+        if "won" in buffers:
+            # A GPU selects whole registers, and a CPU has more lanes of narrower elements.
+            carried = (arithmetic if program.device.target.is_gpu else storage)(problem.dtype)
+            keep = functools.partial(KeepsWon, dtype=problem.dtype, carried=carried)
+            y = y._replace(fusion=Fusion(keep, {"won": buffers["won"]}))
+        pool(Forward(problem, train=job.train), None, y.fused(clip, {}))
+
+
+def _rounds_results(job: FusedForward, program: Program, operands: Buffers) -> bool:
+    """Whether a max or min compares unrounded floats, which gives the same values but other ties.
+
+    A CPU takes longer to round an element to 16 bits than to do all the rest.
+    """
+    problem, activation = job.problem, job.prologue.activation
+    selects = problem.reduction.kind in ("max", "min") and not (job.train or job.indices)
+    plain = not (problem.counts or problem.borders or problem.reduction.finite)
+    computes = bool(operands or (activation and not activation.clips))
+    halves = problem.dtype.bits == 16 and not program.device.target.is_gpu
+    return selects and plain and computes and halves and _overlap(problem) <= _MOST_SMOOTH_OVERLAP
 
 
 def _overlap(problem: Problem) -> int:
@@ -92,9 +128,9 @@ def _backward(job: FusedBackward, program: Program, buffers: Buffers) -> None:
         chain.update(_add_sums(job, program, buffers, transform, operands | sources, results))
 
     sums_left = job.needs_sums
-    if sums_left and _has_few_winners(job):
-        won = {}
-        if x:
+    if sums_left and has_few_winners(problem):
+        won = {"x": buffers["won"]} if "won" in buffers else {}
+        if x and not won:
             won["x"] = program.temporary(problem.out_shape, problem.dtype)
             lower(Select(problem), program, buffers | {"y": won["x"]})
         add_sums(gradient=buffers["dy"], winners=buffers["winners0"], **won)
@@ -115,14 +151,6 @@ def _backward(job: FusedBackward, program: Program, buffers: Buffers) -> None:
 def _total(dtype: DType) -> Type:
     """The type of a sum over a whole batch. Its parts are short enough for 16-bit elements."""
     return F32 if dtype.bits == 16 else F64
-
-
-def _has_few_winners(job: FusedBackward) -> bool:
-    """Whether one array names all the elements that have a gradient, and they are the fewer."""
-    problem = job.problem
-    few = 2 * math.prod(problem.out_shape) <= math.prod(problem.shape)
-    plain = not problem.borders  # or cval may win
-    return few and plain and problem.residual == "winners" and len(problem.axis_groups()) == 1
 
 
 def _operands(job: FusedForward | FusedBackward, program: Program, buffers: Buffers) -> Buffers:
@@ -151,13 +179,18 @@ def _joint(job: FusedForward | FusedBackward, program: Program) -> Buffer:
 
 
 def _of_statistics(
-    kind: type[OfStatistics], job: FusedForward | FusedBackward, buffers: Buffers, results: Buffers
+    kind: type[OfStatistics],
+    job: FusedForward | FusedBackward,
+    buffers: Buffers,
+    results: Buffers,
+    **totals: Buffer,
 ) -> tuple[OfStatistics, Buffers]:
-    """A rule that gives `results` from a norm's other arrays, and its buffers."""
+    """A rule that gives `results` from a norm's other arrays and any `totals`, and its buffers."""
     prologue, norm = job.prologue, job.prologue.norm
     assert norm
     specs = *prologue.statistics(job.problem.dtype), *prologue.operands
-    inputs = tuple((PREFIX + name, dtype) for name, _, dtype in specs if name not in results)
+    read = {spec.name: buffers[spec.name] for spec in specs if spec.name not in results} | totals
+    inputs = tuple((PREFIX + name, buffer.layout.dtype) for name, buffer in read.items())
     blends = {spec.name: Blend.ADD for spec in norm.updated}
     outputs = tuple(
         Output(PREFIX + name, buffer.layout.dtype, blends.get(name, Blend.PLAIN))
@@ -165,7 +198,7 @@ def _of_statistics(
     )
     count = math.prod(job.problem.shape) / math.prod(norm.shape)
     rule = kind(norm.eps, count, prologue.needs_moments, inputs, outputs)
-    return rule, {PREFIX + name: buffer for name, buffer in (buffers | results).items()}
+    return rule, {PREFIX + name: buffer for name, buffer in (read | results).items()}
 
 
 def _contiguous(program: Program, operand: Buffer) -> Buffer:
@@ -224,21 +257,63 @@ def _add_sums(
     wanted = {spec.name: buffers[spec.name] for spec in job.outputs[1:]}
     winners = read["winners"].layout.dtype if "winners" in read else None
     rule = OperandGradients(transform, total, (), job.needs_products, winners)
-    sources = read["gradient"].layout.shape
+    sources, moments = read["gradient"].layout.shape, job.prologue.needs_moments
+    # With x's own statistics, an infinite element makes every gradient NaN anyway.
+    recounts = bool(winners) and rule.reads_x and _overlap(job.problem) > 1 and not moments
+
+    def add(sums: Buffers, shape: tuple[int, ...]) -> None:
+        outputs = tuple(Output(name, buffer.layout.dtype) for name, buffer in sums.items())
+        writing = replace(rule, outputs=outputs)
+        program.reduce(writing, sources, shape, **read, **sums)
+        if recounts:
+            _recount(job.problem, program, writing, shape, read | sums | {"x": buffers["x"]})
+
     if norm:
-        names = ("slope", "intercept") if job.prologue.needs_moments else ()
-        line = {name: _joint(job, program) for name in names}
-        after, used = _of_statistics(NormGradients, job, buffers, wanted | line | results)
-        program.reduce(Followed(rule, after), sources, norm.shape, **read, **used)
+        line = {name: _joint(job, program) for name in ("slope", "intercept") if moments}
+        results, totals = wanted | line | results, {}
+        if recounts:
+            names = [*JOINT_GRADIENTS][: len(rule.state)]
+            sums = {name: program.temporary(norm.shape, float_dtype(total)) for name in names}
+            add(sums, norm.shape)
+            totals = {JOINT_GRADIENTS[name]: buffer for name, buffer in sums.items()}
+        after, used = _of_statistics(NormGradients, job, buffers, results, **totals)
+        if recounts:
+            program.map(after, norm.shape, **used)
+        else:
+            program.reduce(Followed(rule, after), sources, norm.shape, **read, **used)
         return line
     shapes = [spec.shape for spec in job.prologue.operands]
-    shape, sums = tuple(map(max, zip(*shapes, strict=True))), wanted
-    if len(set(shapes)) > 1:
-        sums = {name: program.temporary(shape, float_dtype(total)) for name in wanted}
-    outputs = tuple(Output(name, buffer.layout.dtype) for name, buffer in sums.items())
-    program.reduce(replace(rule, outputs=outputs), sources, shape, **read, **sums)
-    if sums is not wanted:  # each operand lacks dimensions that the other has
-        for name, result in wanted.items():
-            rest = Sum(float_dtype(total), F64, Output("y", result.layout.dtype))
-            program.reduce(rest, shape, result.layout.shape, x=sums[name], y=result)
+    shape = tuple(map(max, zip(*shapes, strict=True)))
+    if len(set(shapes)) == 1:
+        add(wanted, shape)
+        return {}
+    # Each operand lacks dimensions that the other has.
+    sums = {name: program.temporary(shape, float_dtype(total)) for name in wanted}
+    add(sums, shape)
+    for name, result in wanted.items():
+        rest = Sum(float_dtype(total), F64, Output("y", result.layout.dtype))
+        program.reduce(rest, shape, result.layout.shape, x=sums[name], y=result)
     return {}
+
+
+def _recount(
+    problem: Problem,
+    program: Program,
+    sums: OperandGradients,
+    shape: tuple[int, ...],
+    buffers: Buffers,
+) -> None:
+    """Add the pass that repairs sums of that shape, which were taken over the outputs."""
+    axes = enumerate(zip(problem.dims, problem.axes, strict=True))
+    pooled = {dim: Pooled.of(axis.simplified(), rank) for rank, (dim, axis) in axes}
+    dims = tuple(
+        Dim(
+            problem.out_shape[dim],
+            problem.shape[dim],
+            tuple(buffers[name].layout.strides[dim] for name in ARRAYS),
+            TransposedTaps(pooled[dim]) if dim in pooled else None,
+        )
+        for dim in program.order
+        if dim in pooled or shape[dim] < problem.shape[dim]
+    )
+    program.map(Recount(sums, dims), shape, **buffers)

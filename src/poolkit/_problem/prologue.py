@@ -1,5 +1,6 @@
 """What happens to each element of x before it is pooled, and the jobs that include that."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -114,6 +115,15 @@ class Prologue:
         plain = not (problem.counts or "constant" in problem.borders)
         return clips and selects and plain and all(axis.none_empty for axis in problem.axes)
 
+    def won(self, problem: Problem) -> tuple[Spec, ...]:
+        """The elements of x that won, if training keeps them, which spares it one read of x.
+
+        A clipped max has no winner in a window of worst keys, so the forward pass can carry them.
+        """
+        largest = problem.reduction.kind == "max" and self.clips_results(problem)
+        keeps = self.needs_moments and largest and has_few_winners(problem)
+        return (Spec("won", problem.out_shape, problem.dtype),) if keeps else ()
+
     def cropped(self, shape: tuple[int, ...]) -> "Prologue":
         """The prologue of a block of x that has this shape."""
         return self._reshaped(
@@ -123,6 +133,13 @@ class Prologue:
     def batched(self, dim: int, size: int) -> "Prologue":
         assert self.norm is None
         return self._reshaped(lambda own: (*own[:dim], size, *own[dim:]))
+
+
+def has_few_winners(problem: Problem) -> bool:
+    """Whether one array names all the elements that have a gradient, and they are the fewer."""
+    few = 2 * math.prod(problem.out_shape) <= math.prod(problem.shape)
+    plain = not problem.borders  # or cval may win
+    return few and plain and problem.residual == "winners" and len(problem.axis_groups()) == 1
 
 
 def _checked(spec: Spec, problem: Problem) -> Spec:
@@ -186,7 +203,7 @@ class FusedForward(_Fused, Forward):
     def outputs(self) -> tuple[Spec, ...]:
         prologue = self.prologue
         moments = prologue.statistics(self.problem.dtype) if prologue.needs_moments else ()
-        return *super().outputs, *moments
+        return *super().outputs, *(prologue.won(self.problem) if self.train else ()), *moments
 
     def batched(self, dim: int, size: int) -> Self:
         return replace(super().batched(dim, size), prologue=self.prologue.batched(dim, size))
@@ -232,7 +249,13 @@ class FusedBackward(_Fused, Backward):
         problem, prologue = self.problem, self.prologue
         rereads = problem.residual != "input" and (self.activation or self.needs_products)
         x = [Spec("x", problem.shape, problem.dtype)] if rereads else []
-        return *super().inputs, *x, *prologue.arrays, *prologue.statistics(problem.dtype)
+        return (
+            *super().inputs,
+            *prologue.won(problem),
+            *x,
+            *prologue.arrays,
+            *prologue.statistics(problem.dtype),
+        )
 
     @property
     def outputs(self) -> tuple[Spec, ...]:

@@ -17,6 +17,9 @@ from .prologue import OperandGradients
 PREFIX = "norm_"
 """It starts the name of each operand of these rules, which may share a pass with another."""
 
+JOINT_GRADIENTS = {"dshift": "joint_dshift", "dscale": "joint_dscale"}
+"""A norm's names for the totals of `OperandGradients`."""
+
 
 @dataclass(frozen=True)
 class OfStatistics(Elementwise):
@@ -52,8 +55,8 @@ class OfStatistics(Elementwise):
         """The bits of each output, given the `totals` of a reduction besides the inputs."""
         builder, results = site.builder, dict[str, Value]()
         zero, one = (builder.constant(F64, number) for number in (0, 1))
-        given = {"scale": one, "shift": zero, "offset": zero, "dscale": zero}
-        given |= {name: total.to(F64) for name, total in totals.items()}
+        given = {"scale": one, "shift": zero, "offset": zero, "joint_dscale": zero}
+        given |= {JOINT_GRADIENTS.get(name, name): total.to(F64) for name, total in totals.items()}
         for name, dtype in self.inputs:
             given[name.removeprefix(PREFIX)] = widen(site.load(name), dtype).to(F64)
         found = self.evaluate(given, 1 / builder.intrinsic("sqrt", given["variance"] + self.eps))
@@ -87,8 +90,8 @@ class NormGradients(OfStatistics):
     """
 
     def evaluate(self, given: dict[str, Value], inverse: Value) -> dict[str, Value]:
-        dshift, scale = given["dshift"], given["scale"] * inverse
-        dscale = (given["dscale"] - self._centre(given) * dshift) * inverse
+        dshift, scale = given["joint_dshift"], given["scale"] * inverse
+        dscale = (given["joint_dscale"] - self._centre(given) * dshift) * inverse
         share = -scale / self.count
         slope = share * dscale * inverse
         return {

@@ -96,9 +96,15 @@ class Extremum(Rule):
     def merge(self, a: State, b: State) -> State:
         if not self.winners:
             return self.combine(a, b)
-        beats = self.comparator.beats
-        wins = beats(b[0], a[0]) | (negate(beats(a[0], b[0])) & (b[1] < a[1]))
+        wins = self.wins(b, a, ordered=False)
         return select(wins, b[0], a[0]), select(wins, b[1], a[1])
+
+    def wins(self, b: State, a: State, ordered: bool) -> Number:
+        """Whether the winner of both states is `b`'s, as `combine` or else `merge` has it."""
+        beats = self.comparator.beats
+        if ordered:
+            return beats(b[0], a[0])
+        return beats(b[0], a[0]) | (negate(beats(a[0], b[0])) & (b[1] < a[1]))
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         comparator, key, builder = self.comparator, state[0], site.builder

@@ -81,6 +81,9 @@ class PackedExtremum(Extremum):
 
     merge = combine
 
+    def wins(self, b: State, a: State, ordered: bool) -> Number:
+        return b[0] > a[0]
+
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         (key,) = state
         flipped = (key >> 31) & 0x7FFF_0000  # the magnitude's bits, if the float is negative

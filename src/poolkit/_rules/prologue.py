@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from poolkit._ir.builder import State
+from poolkit._ir.builder import Builder, State
 from poolkit._ir.convert import arithmetic, narrow, storage, widen
 from poolkit._ir.elementary import multiply_add
-from poolkit._ir.values import Type, Value, equal, select
+from poolkit._ir.values import Number, Type, Value, equal, select
 from poolkit._problem.activations import Activation
 from poolkit._problem.dtypes import DType
 from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source, uniform
@@ -13,6 +13,7 @@ from poolkit._stencil.sites import Site
 from poolkit._stencil.wrapper import Wrapper
 
 from .activations import activate, activation_gradient
+from .extremum import Extremum
 
 # An exponential's code, as a multiple of a sum's.
 _SMOOTH_CODE_SIZE = 3
@@ -50,10 +51,16 @@ class Transform:
             return x + shift
         return multiply_add(x, self._operand(site, "scale", self.scale), shift)
 
+    def before(self, bits: Value, site: Site) -> Value:
+        """`x * scale + shift`, from the bits of x."""
+        return self._affine(widen(bits, self.dtype), site)
+
+    def activated(self, number: Value) -> Value:
+        return activate(self.activation, number) if self.activation else number
+
     def applied(self, bits: Value, site: Site) -> Value:
         """The bits of the element that is pooled, from those of x."""
-        number = self._affine(widen(bits, self.dtype), site)
-        return narrow(activate(self.activation, number) if self.activation else number, self.dtype)
+        return narrow(self.activated(self.before(bits, site)), self.dtype)
 
     def before_activation(self, gradient: Value, x: Value, site: Site) -> Value:
         """The gradient of `x * scale + shift`, from that of the element that was pooled."""
@@ -96,6 +103,30 @@ class Transformed(Wrapper):
 
 
 @dataclass(frozen=True)
+class RoundedLast(Transformed):
+    """A `rule` that selects among float32, for an "x" and a "y" of the transform's 16-bit type."""
+
+    activates_last: bool
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        type = storage(self.transform.dtype)
+        return *[operand._replace(type=type) for operand in self.rule.operands], *self.added
+
+    def _view(self, site: Site) -> Site:
+        def unrounded(bits: Value) -> Value:
+            number = self.transform.before(bits, site)
+            return number if self.activates_last else self.transform.activated(number)
+
+        return site.through("x", unrounded)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        y = self.rule.finish(state, site)["y"]
+        y = self.transform.activated(y) if self.activates_last else y
+        return {"y": narrow(y, self.transform.dtype)}
+
+
+@dataclass(frozen=True)
 class Clipped(Wrapper):
     """A selecting `rule` whose result "y" is clipped. A clipped result has no winner."""
 
@@ -110,6 +141,60 @@ class Clipped(Wrapper):
             slope = activation_gradient(self.activation, site.builder.constant(y.type, 1), y)
             results["winners"] = select(slope > 0, results["winners"], -1)
         return results
+
+
+@dataclass(frozen=True)
+class KeepsWon(Wrapper):
+    """A `rule` round an extremum, which also writes to "won" the element of x that won.
+
+    The last field of its state holds that as it was before any transform, in the type `carried`.
+    Where no tap beats the worst key, it may be any number.
+    """
+
+    dtype: DType
+    carried: Type
+
+    @property
+    def added(self) -> tuple[Operand, ...]:
+        return (Output("won", self.dtype).operand,)
+
+    @property
+    def state(self) -> tuple[Type, ...]:
+        return *self.rule.state, self.carried
+
+    @property
+    def _widens(self) -> bool:
+        return self.carried != storage(self.dtype)
+
+    def identity(self, builder: Builder) -> State:
+        return *self.rule.identity(builder), builder.constant(self.carried, 0)
+
+    def read(self, site: Site) -> State:
+        bits = site.load("x")
+        return *self.rule.read(site), widen(bits, self.dtype) if self._widens else bits
+
+    def mask(self, state: State, valid: Value) -> State:
+        return *self.rule.mask(state[:-1], valid), state[-1]
+
+    def offset_index(self, state: State, offset: Number) -> State:
+        return *self.rule.offset_index(state[:-1], offset), state[-1]
+
+    def _won(self, a: State, b: State, ordered: bool) -> Value:
+        extremum = self.rule
+        while isinstance(extremum, Wrapper):
+            extremum = extremum.rule
+        assert isinstance(extremum, Extremum)
+        return select(extremum.wins(b, a, ordered), b[-1], a[-1])
+
+    def combine(self, a: State, b: State) -> State:
+        return *self.rule.combine(a[:-1], b[:-1]), self._won(a, b, ordered=True)
+
+    def merge(self, a: State, b: State) -> State:
+        return *self.rule.merge(a[:-1], b[:-1]), self._won(a, b, ordered=False)
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        won = narrow(state[-1], self.dtype) if self._widens else state[-1]
+        return self.rule.finish(state[:-1], site) | {"won": won}
 
 
 @dataclass(frozen=True)
@@ -168,13 +253,13 @@ class OperandGradients(Rule):
     winners: DType | None = None
 
     @property
-    def _reads_x(self) -> bool:
+    def reads_x(self) -> bool:
         return self.products or bool(self.transform.activation)
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         dtype = self.transform.dtype
-        x = [source("x", dtype)] if self._reads_x else []
+        x = [source("x", dtype)] if self.reads_x else []
         winners = [source("winners", self.winners)] if self.winners else []
         results = [output.operand for output in self.outputs]
         uniforms = self.transform.operands if self.transform.activation else ()
@@ -189,13 +274,18 @@ class OperandGradients(Rule):
         return self.transform.code_size
 
     def read(self, site: Site) -> State:
-        gradient = widen(site.load("gradient"), self.transform.dtype)
-        if self._reads_x:
-            x = widen(site.load("x"), self.transform.dtype)
-            gradient = self.transform.before_activation(gradient, x, site)
-        idle = equal(gradient, 0)  # such as a skipped NaN, which must not spoil the sum
+        dtype = self.transform.dtype
+        lost: Number = False
+        gradient = widen(site.load("gradient"), dtype)
+        x = widen(site.load("x"), dtype) if self.reads_x else gradient
         if self.winners:
-            idle |= equal(site.load("winners"), site.builder.constant(storage(self.winners), -1))
+            lost = equal(site.load("winners"), site.builder.constant(storage(self.winners), -1))
+        return self.terms(gradient, x, site, lost)
+
+    def terms(self, gradient: Value, x: Value, site: Site, lost: Number = False) -> State:
+        """The state of one element and its gradient, which counts for nothing where `lost`."""
+        gradient = self.transform.before_activation(gradient, x, site)
+        idle = equal(gradient, 0) | lost  # such as a skipped NaN, which must not spoil the sum
         # Selecting any earlier would give AVX-512 masked loads, which are several times slower.
         gradient = gradient.to(self.total)
         terms = [gradient, gradient * x.to(self.total)] if self.products else [gradient]

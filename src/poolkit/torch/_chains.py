@@ -186,13 +186,13 @@ def norm_pool(
 ) -> Tensor:
     """`batch_norm` of the first eight arguments, then any activation, then the pool."""
     if training:
-        arguments = x, weight, bias, None, None, None, offset, running_mean, running_var
+        tensors = Tensors(x, weight, bias, None, None, None, offset, running_mean, running_var)
     else:
-        arguments = x, weight, bias, running_mean, running_var, None, offset, None, None
+        tensors = Tensors(x, weight, bias, running_mean, running_var, None, offset)
     spelling = _norm_recipe, training, eps, activation, name, values
-    if outputs := run_eagerly(spelling, momentum, *arguments):
+    if outputs := run_eagerly(spelling, momentum, *tensors):
         return _autocast(outputs[0], name)
-    tensors, pooling = Tensors(*arguments), Pooling(name, values)
+    pooling = Pooling(name, values)
     if not _is_fusible_norm(tensors, training, eps, pooling):
         vectors = running_mean, running_var, weight, bias
         normed = functional.batch_norm(

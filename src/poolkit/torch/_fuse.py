@@ -189,6 +189,8 @@ class FusedModule(nn.Module):
         if forward is None:
             if (modules := list(self._model.modules())) != self._watched:
                 self._watched, self._forwards = modules, {}
+                # Deleting from a `Sequential` gives it a new dictionary.
+                vars(self)[CHILDREN] = vars(self._model)[CHILDREN]
             forward = self._forwards[self._key(fixed)] = self._trace(fixed)
         return forward
 

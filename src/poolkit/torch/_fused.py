@@ -231,11 +231,17 @@ def recipe(
     inputs, reverse = _positions(job.inputs), None
     if job.train:
         gradient = _Gradient.of(job, tensors, layer, *options)
+
+        def watched(dy: Tensor, saved: Sequence[Tensor]) -> Any:
+            # The operator takes a norm's vectors as they are, and broadcasts any other operand.
+            saved = saved if job.prologue.norm else expanded(gradient.job, [dy, *saved])[1:]
+            return FUSED_VJP(dy, *gradient.values, *saved)
+
         reverse = Reverse(
             gradient.job,
             job.kept(gradient.job, [*inputs, *range(-len(job.outputs), 0)]),
             [0, *gradient.shapes],
-            lambda dy, saved: FUSED_VJP(dy, *gradient.values, *saved),
+            watched,
         )
     return Recipe(job, inputs, order, layer.result_count, reverse)
 
