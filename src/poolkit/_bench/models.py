@@ -115,7 +115,8 @@ def _warm_steps(name: str, settings: Settings) -> dict[tuple[str, int], dict[str
     model: Any = network.build()
     model.to(device, memory_format=form)
     steps = {}
-    for batch in dict.fromkeys([settings.batch or network.batches[device == "cuda"], 1]):
+    full = settings.batch or network.batches[device == "cuda"]
+    for batch in dict.fromkeys([full] if settings.compiled else [full, 1]):
         x = torch.randn(batch, *network.sample, device=device).contiguous(memory_format=form)
         for name_of_pass in settings.passes:
             trains = name_of_pass == "training"
@@ -174,7 +175,10 @@ def _time(
 
 
 def run(names: Sequence[str], settings: Settings, jobs: int) -> Iterator[list[ModelResult]]:
-    """Each model's results. So many `jobs` warm up side by side, and are then timed one by one."""
+    """Each model's results. So many `jobs` warm up side by side, and are then timed one by one.
+
+    A job has a process for each pass, since compiling keeps one core busy for minutes.
+    """
     if jobs == 1:
         for name in names:
             yield _time(name, settings, lambda: None, contextlib.nullcontext())
@@ -183,7 +187,12 @@ def run(names: Sequence[str], settings: Settings, jobs: int) -> Iterator[list[Mo
     with spawn.Manager() as manager:
         for first in range(0, len(names), jobs):
             group = names[first : first + jobs]
-            guards = manager.Barrier(len(group)).wait, manager.Lock()
-            with ProcessPoolExecutor(len(group), spawn) as pool:
-                futures = [pool.submit(_time, name, settings, *guards) for name in group]
-                yield from (future.result() for future in futures)
+            passes = [settings._replace(passes=[each]) for each in settings.passes]
+            count = len(group) * len(passes)
+            guards = manager.Barrier(count).wait, manager.Lock()
+            with ProcessPoolExecutor(count, spawn) as pool:
+                submitted = [
+                    [pool.submit(_time, name, each, *guards) for each in passes] for name in group
+                ]
+                for futures in submitted:
+                    yield [result for future in futures for result in future.result()]
