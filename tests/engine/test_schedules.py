@@ -19,6 +19,7 @@ from poolkit._cpu import device as cpu
 from poolkit._cpu.targets import runnable
 from poolkit._gpu import device as gpu
 from poolkit._gpu.schedules import chain as chains
+from poolkit._gpu.schedules.block_reduce import ColumnsKernel
 from poolkit._gpu.schedules.shared import ranked
 from poolkit._problem.axis import padded_windows
 from poolkit._problem.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, UINT8
@@ -131,6 +132,21 @@ def test_the_forms_of_a_shared_memory_kernel(device, feature, draw):
     assert len(found) == 6
     for case in found:
         assert "shared" in check(bench, case, device)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_long_columns_are_shared_by_a_blocks_threads(device):
+    device, bench = device_and_bench(device)
+
+    def has_columns(case):
+        return any(isinstance(step.kernel, ColumnsKernel) for step in bench(case, device).steps())
+
+    drawn = (cases.draw(seed, family="blocks") for seed in range(100 * CASES))
+    last = (replace(case, order=(0, 2, 1)) for case in drawn if len(case.order) == 3)
+    found = list(itertools.islice(filter(has_columns, last), CASES // 2))
+    assert len(found) == CASES // 2
+    for case in found:
+        assert "block_reduce" in check(bench, case, device)
 
 
 @pytest.mark.parametrize("kind", cases.KINDS)

@@ -14,6 +14,7 @@ from .kernel import Chip, GpuKernel
 from .ptx import ptx
 from .runtime import driver, launch
 from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES, chain
+from .schedules.block_reduce import column_parts
 from .targets import target_for
 
 
@@ -41,6 +42,8 @@ class Gpu:
     def parts(self, stencil: Stencil) -> int:
         if max(dim.overlap for dim in stencil.dims) > 3:
             return 1
+        if (parts := column_parts(stencil, self.chip)) is not None:
+            return parts
         inner = stencil.dims[-1]
         if inner.access:  # up to a block's threads share each contiguous window
             together = max(min(inner.length // 4, 256), 1)

@@ -1,17 +1,19 @@
-"""The schedule for long contiguous windows that lie far apart, as in global pooling.
+"""The schedule for long windows that lie far apart, as in global pooling or a batch's statistics.
 
 Several threads reduce each window together. Each folds a strided share of the taps, and they then
-merge their states through shared memory, in one or two rounds.
+merge their states through shared memory, in one or two rounds. A window is either contiguous, or a
+column: one of a few that lie side by side along an unpooled innermost axis.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from poolkit._gpu.builder import CHUNK, MAX_THREADS, PtxBuilder
+from poolkit._gpu.builder import CHUNK, MAX_THREADS, WARP, PtxBuilder
 from poolkit._gpu.kernel import Chip, GpuKernel, aligned_lanes, describe_tile
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import Number, Value, ceil_div, minimum, unravel
+from poolkit._ir.values import Number, Type, Value, ceil_div, minimum, unravel
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Stencil
@@ -23,11 +25,17 @@ from poolkit._tiles.walks import Cooperative
 _UNROLL = 4
 # The states that one thread merges in the first round.
 _RADIX = 16
-# The shared memory for one field of the rule's state: up to 8 bytes a thread, and as much padding.
-_FIELD_BYTES = 2 * MAX_THREADS * 8
 # At such a stride a thread for each window would not coalesce, so rereading from the cache wins.
 _MIN_FRAME_STRIDE = 64
 _MOST_FRAME_OVERLAP = 32
+
+# More columns than this fill a GPU with a thread each, once they are split into a few parts.
+_MOST_COLUMNS = 4096
+# A shorter column is one thread's, and a longer one is split into at most so many parts.
+_COLUMN_LENGTHS = range(64, 1024 + 1)
+# The threads along a row: enough for a line of the cache, or if blocks would be few for a sector.
+_WIDE, _NARROW = 8, 2
+_THREADS_AN_SM = 2048
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,11 @@ class BlockReduceKernel(GpuKernel):
 
     @property
     def shared_bytes(self) -> int:
-        return _FIELD_BYTES * len(self.stencil.rule.state)
+        return self._field_offset(self.stencil.rule.state)
+
+    def _field_offset(self, earlier: Sequence[Type]) -> int:
+        states = self.window_threads * (self._windows | 1)
+        return sum(ceil_div(states * type.size, CHUNK) * CHUNK for type in earlier)
 
     @property
     def takes_any_window(self) -> bool:
@@ -66,34 +78,48 @@ class BlockReduceKernel(GpuKernel):
     def _locate_state(self, builder: PtxBuilder, window: Number, rank: Number) -> list[Pointer]:
         """The fields of one thread's state. An odd pitch between ranks avoids bank conflicts."""
         position = rank * (self._windows | 1) + window
-        pointers = []
-        for field, type in enumerate(self.stencil.rule.state):
-            start = replace(builder.shared + field * _FIELD_BYTES, align=type.size)
+        fields, pointers = self.stencil.rule.state, []
+        for field, type in enumerate(fields):
+            start = replace(builder.shared + self._field_offset(fields[:field]), align=type.size)
             pointers.append(start.step(position, type.size))
         return pointers
 
+    def _target(self, target_id: Value, lanes: int = 1) -> list[Value]:
+        """A target's coordinates, or with several `lanes` those of a vector of targets."""
+        *outer, inner = [dim.targets for dim in self.stencil.dims]
+        last = self.stencil.targets // lanes - 1
+        return unravel(minimum(target_id, last), [*outer, inner // lanes])
+
+    def _fold(self, frame: Frame, block: Value, thread: Value) -> list[tuple[Value, Value, State]]:
+        """Fold a thread's taps. Give each state after its window in the block and its rank."""
+        stencil, threads = self.stencil, self.window_threads
+        window, rank = thread // threads, thread % threads
+        *outer, inner = self._target(block * self._windows + window)
+        walks = [
+            Split().start(frame, dim, at) for dim, at in zip(stencil.dims, outer, strict=False)
+        ]
+        dim = stencil.dims[-1]
+        aligns = not dim.is_whole  # which has whole vectors already, and so needs no masks
+        walks.append(
+            Cooperative(frame.builder, dim, inner, self.lanes, _UNROLL, aligns, rank, threads)
+        )
+        ((_, state),) = Tile(Operands(frame, stencil, self.lanes), walks).states()
+        return [(window, rank, merge_lanes(stencil.rule, state))]
+
     def emit(self, builder: PtxBuilder, frame: Frame) -> None:
         stencil, rule = self.stencil, self.stencil.rule
-        first = builder.block_id(self.blocks) * self._windows
-
-        def target(window: Value) -> list[Value]:
-            target_id = minimum(first + window, stencil.targets - 1)
-            return unravel(target_id, [dim.targets for dim in stencil.dims])
+        # Other passes go upwards, so going down finds the last one's end in the cache, and leaves
+        # the next one its start.
+        block = (self.blocks - 1 - builder.block_id(self.blocks)).assume(0, self.blocks - 1)
+        first = block * self._windows
 
         def store_state(window: Value, rank: Value, state: State) -> None:
             for field, value in zip(self._locate_state(builder, window, rank), state, strict=True):
                 field.store(value)
 
         def fold(thread: Value) -> None:
-            window, rank = thread // self.window_threads, thread % self.window_threads
-            *outer, inner = target(window)
-            walks = [
-                Split().start(frame, dim, at) for dim, at in zip(stencil.dims, outer, strict=False)
-            ]
-            dim, threads = stencil.dims[-1], self.window_threads
-            walks.append(Cooperative(builder, dim, inner, self.lanes, _UNROLL, True, rank, threads))
-            ((_, state),) = Tile(Operands(frame, stencil, self.lanes), walks).states()
-            store_state(window, rank, merge_lanes(rule, state))
+            for window, rank, state in self._fold(frame, block, thread):
+                store_state(window, rank, state)
 
         def merge(states: int, left: int) -> None:
             """Merge each window's `states` until so many are `left`, and finish the last."""
@@ -113,7 +139,7 @@ class BlockReduceKernel(GpuKernel):
                     else:
                         exists = first + window < stencil.targets
                         operands = Operands(frame, stencil)
-                        at = [Index(position, position, exists) for position in target(window)]
+                        at = [Index(each, each, exists) for each in self._target(first + window)]
                         operands.store(at, rule.finish(state, Site(operands, at)))
 
             builder.phase(self.threads, run)
@@ -126,7 +152,72 @@ class BlockReduceKernel(GpuKernel):
         merge(states, 1)
 
 
+@dataclass(frozen=True)
+class ColumnsKernel(BlockReduceKernel):
+    """A kernel in which each thread has one rank in `lanes` neighbouring columns."""
+
+    @property
+    def _windows(self) -> int:
+        return super()._windows * self.lanes
+
+    def _fold(self, frame: Frame, block: Value, thread: Value) -> list[tuple[Value, Value, State]]:
+        stencil, lanes, threads = self.stencil, self.lanes, self.window_threads
+        width = self.threads // threads
+        vector, rank = thread % width, thread // width
+        *outer, inner = self._target(block * width + vector, lanes)
+        walks = [
+            Cooperative(frame.builder, dim, at, 1, _UNROLL, thread=rank, threads=threads)
+            if dim.access
+            else Split().start(frame, dim, at)
+            for dim, at in zip(stencil.dims, outer, strict=False)
+        ]
+        walks.append(Split(lanes=lanes).start(frame, stencil.dims[-1], inner))
+        ((_, state),) = Tile(Operands(frame, stencil, lanes), walks).states()
+        return [
+            (
+                vector * lanes + lane,
+                rank,
+                tuple(field.broadcast(lanes).lane(lane) for field in state),
+            )
+            for lane in range(lanes)
+        ]
+
+
+def _column_lanes(stencil: Stencil) -> int:
+    """The lanes of a pass that reduces a few long columns, or 0 for any other pass."""
+    if len(stencil.windowed) != 1 or stencil.dims[-1].access or not stencil.rule.associative:
+        return 0
+    dim = stencil.dims[stencil.windowed[0]]
+    assert dim.access
+    plain = dim.access.forward and not (dim.access.scattered or dim.access.border)
+    few = stencil.targets <= _MOST_COLUMNS * dim.access.parts
+    apart = dim.overlap == dim.access.axis.dilation == 1
+    if stencil.rule.pivot_taps:  # which needs its whole window in one tile
+        return 0
+    if not (plain and few and apart and dim.length >= _COLUMN_LENGTHS[0]):
+        return 0
+    read = [*stencil.sources, *stencil.uniforms]
+    return 0 if stencil.why_not_contiguous(read) else aligned_lanes(stencil, read)
+
+
+def column_parts(stencil: Stencil, chip: Chip) -> int | None:
+    """How many parts to split each column into, if the pass has columns."""
+    lanes, ranks = _column_lanes(stencil), MAX_THREADS // _WIDE
+    if not lanes or stencil.volume in _COLUMN_LENGTHS:
+        return 1 if lanes else None
+    filling = _THREADS_AN_SM * chip.sm_count // (stencil.targets // lanes * ranks)
+    return min(filling, stencil.volume // (2 * _UNROLL * ranks), _COLUMN_LENGTHS[-1])
+
+
+def _columns(stencil: Stencil, chip: Chip, lanes: int) -> GpuKernel:
+    fills = stencil.targets >= _WIDE * lanes * chip.sm_count
+    threads = min(MAX_THREADS // (_WIDE if fills else _NARROW), stencil.volume // 2)
+    return ColumnsKernel(stencil, lanes, power_of_two_up_to(threads))
+
+
 def block_reduce(stencil: Stencil, chip: Chip) -> GpuKernel | str:
+    if lanes := _column_lanes(stencil):
+        return _columns(stencil, chip, lanes)
     axis = stencil.dims[-1].regular
     overlap = _MOST_FRAME_OVERLAP if axis and axis.stride >= _MIN_FRAME_STRIDE else 3
     if reason := long_run_declines(stencil, 16, overlap):
@@ -136,4 +227,8 @@ def block_reduce(stencil: Stencil, chip: Chip) -> GpuKernel | str:
         return "windows are short and not aligned"
     vectors = math.ceil(dim.length / lanes)
     threads = min(stencil.volume / lanes / _UNROLL, vectors, MAX_THREADS)
+    # A large state is dear to merge, so fewer threads share it, as long as they fill the GPU.
+    filling = _THREADS_AN_SM * chip.sm_count / stencil.targets
+    fewer = stencil.volume / lanes / _UNROLL / len(stencil.rule.state)
+    threads = min(threads, max(fewer, filling, WARP))
     return BlockReduceKernel(stencil, lanes, power_of_two_up_to(threads))
