@@ -68,6 +68,12 @@ def test_200_windows_need_few_kernels(templates, device, kind, shape, stride, pa
     assert len(set(templates)) <= most
 
 
+def test_200_moving_medians_need_few_kernels(templates):
+    for window in range(2, 202):
+        plan_of(Forward(problem_of("median", (10000,), window, 1, "same")), host()).prepare()
+    assert len(set(templates)) <= 25
+
+
 def test_first_windows_and_hot_ones_are_specialised(templates):
     plans = [plan_of(Forward(problem_of("max", (999,), n, 1, 0)), host()) for n in range(20, 30)]
     own = [repr(abstract(plan.steps[0].kernel, specialise=True)[0]) for plan in plans]

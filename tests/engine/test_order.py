@@ -19,7 +19,7 @@ from support.gpu import GpuBench
 import poolkit
 from poolkit import _reference
 from poolkit._cpu import device as cpu
-from poolkit._cpu.schedules import bisection, histograms, tournaments
+from poolkit._cpu.schedules import bisection, histograms, insertion, tournaments
 from poolkit._cpu.targets import runnable
 from poolkit._gpu import device as gpu
 from poolkit._gpu.kernel import Chip
@@ -176,7 +176,27 @@ def test_sliding_schedule(monkeypatch, module, types, families):
     monkeypatch.setattr(module, "_OUTPUT_COST", 0)
     name = module.__name__.rpartition(".")[2]
     drawn = quick_cases(7000, "quantile", types, families, sliding=True)
-    assert sum(name in check(case, cpu.host()) for case in drawn) > 0.8 * CASES
+    schedules = Schedule(getattr(module, name)), cpu.host().whole_window_schedules[-1]
+    device = replace(cpu.host(), whole_window_schedules=schedules)
+    assert sum(name in check(case, device) for case in drawn) > 0.8 * CASES
+
+
+@pytest.mark.parametrize("short_sweep", [0, 100], ids=["searched", "swept"])
+def test_insertion(monkeypatch, short_sweep):
+    monkeypatch.setattr(insertion, "_SHORT_SWEEP", short_sweep)
+    monkeypatch.setattr(insertion.Insertion, "cost", 1)
+    monkeypatch.setattr(tournaments, "_OUTPUT_COST", 1)
+    targets = itertools.cycle(runnable())
+    drawn = quick_cases(7500 + short_sweep, "quantile", DTYPES, ["long"], sliding=True)
+    assert sum("insertion" in check(case, cpu.Cpu(next(targets))) for case in drawn) > 0.7 * CASES
+
+
+def test_a_long_moving_median_is_the_same_in_every_segment():
+    x = numpy.random.default_rng(0).integers(-500, 500, 12000).astype("float32")
+    pool = poolkit.Pool("median", 501, 1)
+    assert "pass 1: insertion" in pool.explain(x)
+    windows = numpy.lib.stride_tricks.sliding_window_view(x, 501)
+    assert_same(pool(x), numpy.median(windows, axis=1), exact=True)
 
 
 @pytest.mark.parametrize("kind", ["quantile", "mode"])

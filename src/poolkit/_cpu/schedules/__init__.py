@@ -14,6 +14,7 @@ from . import (
     general,
     histograms,
     inputs,
+    insertion,
     planes,
     rows,
     scans,
@@ -42,6 +43,7 @@ SCHEDULES = (
 # The same for the rules that take each window or plane at once: quantiles, the mode and unpooling.
 WHOLE_WINDOW_SCHEDULES = (
     Schedule(planes.planes),
+    Schedule(insertion.insertion),
     Schedule(tournaments.tournaments),
     Schedule(histograms.histograms),
     Schedule(bisection.bisection),
