@@ -18,7 +18,7 @@ from poolkit._cpu.schedules.pixel_taps import PixelTaps
 from poolkit._cpu.targets import runnable
 from poolkit._plan import Plan, views
 from poolkit._problem import dtypes
-from poolkit._problem.axis import Bins
+from poolkit._problem.axis import Bins, padded_windows
 from poolkit._problem.jobs import Forward
 from poolkit._problem.layout import Layout, dense
 
@@ -115,3 +115,44 @@ def test_masks_scales_and_variances_of_few_channels():
     ]
     for actual, expected in results:
         numpy.testing.assert_allclose(actual[0, 0], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["rows", "doubling"])
+def test_windows_that_slide_over_three_channels_agree_with_the_reference(family):
+    devices, ran = itertools.cycle(map(cpu.Cpu, runnable())), 0
+    for seed in range(12):
+        case, rng = cases.draw(seed + 300 * len(family)), random.Random(seed)
+        window = rng.choice([2, 3, 5] if family == "rows" else [11, 21])
+        sides = rng.choice([0, window // 2]), window // 2
+        across = padded_windows(rng.randrange(64, 140), window, 1, rng.choice([1, 1, 2]), *sides)
+        down = padded_windows(rng.randrange(4, 7), 3, 1, 1, 1, 1)
+        shape = 1, 3, down.size, across.size
+        problem = replace(case.problem, shape=shape, dims=(2, 3), axes=(down, across))
+        case = replace(case, problem=problem, order=(0, 2, 3, 1), style="dense")
+        bench = Bench(case, next(devices), shared=seed % 3 == 0)
+        ran += any(family in str(step) for step in bench.steps())
+        bench.check()
+    assert ran >= 10
+
+
+def test_each_of_three_channels_keeps_its_scale_along_a_row():
+    x, scale = image("float32"), numpy.array([1, -2, 3], "float32")
+    for pool in POOL, poolkit.Pool("max", 15, 1, 7, axes=1):
+        assert_same(pool(x, scale=scale), pool(x * scale), exact=True)
+
+
+def test_the_second_pass_of_a_wide_mean_takes_a_row_of_pixels_as_one_run():
+    x, pool = image("uint8", (400, 901, 3)), poolkit.Pool("avg", 15, 1, 7, axes=(0, 1))
+    assert " 2 lanes" not in pool.explain(x)
+    assert_same(pool(x), numpy.stack([pool(x[..., n].copy()) for n in range(3)], -1), exact=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("window", [3, 6, 10, 25, 49, 100, 127])
+def test_a_mean_of_bytes_rounds_every_total_half_to_even(dtype, window):
+    lowest = numpy.iinfo(dtype).min
+    totals = numpy.arange(255 * window + 1)
+    x = (totals[:, None] + numpy.arange(window)) // window + lowest
+    assert (x.sum(1) == totals + lowest * window).all()
+    y = poolkit.avg_pool(x.T.astype(dtype, "C"), window, axes=0, dtype=dtype)
+    assert_same(y[0], x.mean(1).round().astype(dtype))

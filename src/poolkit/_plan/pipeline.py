@@ -64,7 +64,9 @@ def _in_passes(stencil: Stencil, device: Device, scratch: Scratch) -> list[Stenc
         return [stencil]
     staged = {dim: stages for dim in accesses if (stages := _stages(stencil.dims[dim], device))}
     if len(accesses) > 1 and (staged or device.goes_by_axis(stencil)):
-        passes = [each.canonicalised() for each in by_axis(stencil, scratch, borrows=True)]
+        passes = [
+            each.canonicalised(spreads=True) for each in by_axis(stencil, scratch, borrows=True)
+        ]
     elif staged:
         passes = in_stages(stencil, *staged.popitem(), scratch)
     else:

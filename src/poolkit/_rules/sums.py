@@ -8,7 +8,9 @@ from poolkit._ir.convert import round_even, widen
 from poolkit._ir.elementary import divide, inverse
 from poolkit._ir.values import (
     F64,
+    I16,
     I64,
+    U16,
     U64,
     Number,
     Type,
@@ -98,18 +100,25 @@ class Sum(Rule):
         missing, one = is_nan(number), site.builder.constant(self.total, 1)
         return (select(missing, 0, number), select(missing, 0, one))[: len(self.state)]
 
-    def _shifts(self, divisor: Value) -> bool:
-        """Whether an integer mean can be a shift, which keeps its lanes narrow."""
-        plain = self.output == Output(self.output.name, self.dtype) and self.divisor == "real"
-        constant = divisor.name is None
-        power_of_two = constant and divisor.offset > 1 and math.frexp(divisor.offset)[0] == 0.5
-        return (
-            power_of_two
-            and plain
-            and self.state == (self.total,)
-            and self.total.kind == "int"
-            and not self.truncate
-        )
+    def _whole_mean(self, total: Value, divisor: Value) -> Value | None:
+        """An integer mean in integer arithmetic, if that keeps its lanes narrow."""
+        plain = self.output == Output(self.output.name, self.dtype) and not self.truncate
+        constant = isinstance(self.divisor, str) and divisor.name is None and divisor.offset > 1
+        if not (plain and constant and self.state == (self.total,) and self.total.kind == "int"):
+            return None
+        count = int(divisor.offset)
+        if count.bit_count() == 1:
+            shift = count.bit_length() - 1
+            odd = (total >> shift) & 1  # a tie rounds up only from an odd quotient
+            return (total + (count // 2 - 1) + odd) >> shift
+        if self.total != I16 or total.builder.target.is_gpu:
+            return None
+        lowest = int(self.dtype.lowest)
+        raised = (total.wrapping().to(U16) + (count // 2 - count * lowest)).materialised()
+        mean = raised // count
+        if count % 2 == 0:
+            mean = select(equal(mean * count, raised), mean & -2, mean)
+        return mean + lowest
 
     def finish(self, state: State, site: Site) -> dict[str, Value]:
         if self.divisor is None:
@@ -119,11 +128,8 @@ class Sum(Rule):
             total = state[0].to(self.quotient)
             return self.output.write(total * share(site, self.divisor, self.quotient), site)
         divisor = count(site, self.divisor, self.quotient)
-        if kept is None and self._shifts(divisor):
-            half = int(divisor.offset) // 2
-            shift = half.bit_length()
-            odd = (state[0] >> shift) & 1  # a tie rounds up only from an odd quotient
-            return self.output.write((state[0] + (half - 1) + odd) >> shift, site)
+        if kept is None and (whole := self._whole_mean(state[0], divisor)) is not None:
+            return self.output.write(whole, site)
         if kept is not None:
             divisor = _kept_divisor(site, self.divisor, kept.to(self.quotient))
         if self.writes_divisor:

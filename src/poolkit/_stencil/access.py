@@ -23,6 +23,7 @@ class Pooled:
     rank: its position among the problem's pooled axes.
     early_taps: so many of each window's first taps never lie past the input's end.
     skipped: in a slice of a pass, the outputs that come before the first target.
+    spread: the targets of each output, in a dimension that has taken in a pixel's channels.
     """
 
     axis: Axis
@@ -31,6 +32,7 @@ class Pooled:
     none_empty: bool
     early_taps: Length
     skipped: Size = _NONE
+    spread: int = 1
 
     @staticmethod
     def of(axis: Axis, rank: int) -> "Pooled":

@@ -137,7 +137,7 @@ class Site:
         """The window of a site that is an output, on each pooled axis in logical order."""
         dims = zip(self._operands.stencil.dims, self.at, strict=True)
         windows = [
-            Window(dim.pooled, each.coordinate + dim.pooled.skipped)
+            Window(dim.pooled, each.coordinate // dim.pooled.spread + dim.pooled.skipped)
             for dim, each in dims
             if dim.pooled
         ]

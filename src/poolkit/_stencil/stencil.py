@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from poolkit._ir.values import Number
+from poolkit._ir.values import F32, Number
 from poolkit._problem.axis import Bins, Size, Windows
 from poolkit._problem.layout import dense_strides
 from poolkit._problem.memo import cached_property
@@ -22,6 +22,7 @@ SCRATCH, WORKSPACE, FIRST_ARRAY = range(3)
 _AT_START = Static(0)
 # Whole axes join into one loop of additions only up to this many.
 _JOINED_RUN = 256
+_FEW_CHANNELS = 7
 # Positions from here on could overflow 32 bits when two are added.
 _WIDE = 1 << 30
 
@@ -192,11 +193,12 @@ class Stencil:
     def uniforms(self) -> list[Operand]:
         return [operand for operand in self.operands if operand.is_uniform]
 
-    def canonicalised(self) -> "Stencil":
+    def canonicalised(self, spreads: bool = False) -> "Stencil":
         """The same pass with the fewest dimensions, of which the first is not pooled.
 
         That one's size is always an argument of the kernel, and an innermost stride that is dense
-        or 0 is always a constant, as is any stride of 0 of a uniform operand.
+        or 0 is always a constant, as is any stride of 0 of a uniform operand. If it `spreads`,
+        a row that is only counted along takes in its few channels, which fill no vector alone.
         """
         dims = [dim for dim in self.dims if dim.pooled or dim.access or dim.targets > 1]
         sizes = [operand.size for operand in self.operands]
@@ -215,6 +217,8 @@ class Stencil:
         for dim in reversed(range(len(dims) - 1)):
             if merged := self._merged(dims[dim], dims[dim + 1]):
                 dims[dim : dim + 2] = [merged]
+        if spreads and any(dim.access for dim in dims[:-2]):
+            dims[-2:] = self._spread(*dims[-2:])
         if not dims or dims[0].pooled or dims[0].access:
             dims.insert(0, Dim(1, 1, dense))
         first = dims[0]
@@ -246,6 +250,17 @@ class Stencil:
         strides = zip(self.operands, outer.strides, self._strides_past(inner), strict=True)
         return all(stride == past for operand, stride, past in strides if not operand.is_at_target)
 
+    def _spread(self, row: Dim, channels: Dim) -> list[Dim]:
+        count = channels.targets
+        if not row.pooled or row.access or channels.access or channels.pooled:
+            return [row, channels]
+        # A static count is that of the planes that a slab has put in the lanes.
+        few = count <= _FEW_CHANNELS and not isinstance(count, Static)
+        if not few or row.strides != self._strides_past(channels):
+            return [row, channels]
+        size, pooled = row.targets * count, replace(row.pooled, spread=count)
+        return [Dim(size, size, channels.strides, None, pooled)]
+
     def _merged(self, outer: Dim, inner: Dim) -> Dim | None:
         """Two neighbouring dimensions as one, if both are unpooled or both pooled whole."""
         sources, targets = outer.sources * inner.sources, outer.targets * inner.targets
@@ -256,9 +271,9 @@ class Stencil:
         if outer.pooled and inner.pooled and inner.access and outer.is_whole and inner.is_whole:
             between = range(outer.pooled.rank + 1, inner.pooled.rank)
             skipped = [d for d in self.dims if d.pooled and d.pooled.rank in between]
-            # Where lanes do not share it, one long run of additions would lose accuracy.
+            # Where lanes do not share it, one long run of float32 additions would lose accuracy.
             alone = inner.strides[0] != self.operands[0].size and not self.rule.idempotent
-            drifts = alone and sources > _JOINED_RUN
+            drifts = alone and F32 in self.rule.state and sources > _JOINED_RUN
             if outer.pooled.rank < inner.pooled.rank and not skipped and not drifts:
                 pooled = Pooled.of(Bins(sources * targets, Static(1)), outer.pooled.rank)
                 access = type(inner.access)(pooled)

@@ -131,16 +131,19 @@ class Doubling(CpuKernel):
 
         def store(level: int, cell: Number, state: State) -> None:
             for pointer, value in zip(fields(level, cell), state, strict=True):
-                pointer.store(value.broadcast(row.lanes))
+                operands.in_part(pointer, value.type.bits // 8).store(value.broadcast(row.lanes))
 
         def entry(cell: Value, step: int, tap: Number, level: int) -> State:
             pairs = zip(fields(level, cell + tap * axis.dilation), rule.state, strict=True)
-            loaded = [pointer.load(type.times(row.lanes * step)) for pointer, type in pairs]
+            loaded = [
+                operands.in_part(pointer, type.size).load(type.times(row.lanes * step))
+                for pointer, type in pairs
+            ]
             return rule.offset_index(tuple(row.every(v, step, 0) for v in loaded), tap * weight)
 
         def segment(at: list[Value]) -> None:
             def points(cell: Value) -> list[Index]:
-                along = Index(cell, cell + row.lane_cells(builder))
+                along = Index(cell, cell + row.lane_cells(builder, operands.part))
                 return [
                     *[Index(n, n) for n in at[:-1]],
                     along,
@@ -150,6 +153,9 @@ class Doubling(CpuKernel):
             first = at[-1] * self.vectors * cells
             count = minimum(axis.out - first, self.vectors * cells)
             start, length = first * axis.stride - axis.before, (count - 1) * axis.stride + axis.span
+
+            def in_parts(body: Callable[[Value], None]) -> Callable[[Value], None]:
+                return lambda cell: operands.each_part(lambda: body(cell))
 
             def pad(cell: Value) -> None:
                 store(0, cell, rule.identity(builder))
@@ -162,12 +168,18 @@ class Doubling(CpuKernel):
                 """Prefetch the next segment while this one is reduced."""
                 ahead = points(first * axis.stride + count * axis.stride + cell)
                 for operand in self.stencil.sources:
-                    operands.locate(operand.name, ahead, 1).prefetch()
+                    operands.in_part(
+                        operands.locate(operand.name, ahead, 1), operand.size
+                    ).prefetch()
 
             def output(done: Value) -> None:
                 operands.first = first + done
                 entries = functools.partial(entry, done * axis.stride, axis.stride)
-                operands.finish([(points(first + done), self._window(builder, entries))])
+
+                def part() -> None:
+                    operands.finish([(points(first + done), self._window(builder, entries))])
+
+                operands.each_part(part, count - done)
 
             def repeat(cell: Value) -> None:
                 """Read the element that a cell of the padding repeats."""
@@ -178,10 +190,12 @@ class Doubling(CpuKernel):
                     for pointer, value in zip(fields(0, cell), state, strict=True):
                         (pointer + channel * value.type.size).store(value)
 
-            fill, step = (repeat, 1) if access.border else (pad, cells)
+            fill, step = (repeat, 1) if access.border else (in_parts(pad), cells)
             builder.loop(0, minimum(-start, length), fill, step)
             builder.loop(clamp(axis.size - start, 0, length), length, fill, step)
-            builder.loop(maximum(start, 0), minimum(start + length, axis.size), read, cells)
+            builder.loop(
+                maximum(start, 0), minimum(start + length, axis.size), in_parts(read), cells
+            )
             for level in range(self.top):
 
                 def build_level(cell: Value, level: int = level) -> None:
@@ -191,7 +205,7 @@ class Doubling(CpuKernel):
                         prefetch_next(cell)
 
                 entries = length - (_RADIX ** (level + 1) - 1) * axis.dilation
-                builder.loop(0, entries, build_level, cells)
+                builder.loop(0, entries, in_parts(build_level), cells)
             builder.loop(0, count, output, cells)
 
         loop_nest(builder, ranges, segment)

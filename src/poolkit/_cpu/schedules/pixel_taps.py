@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from poolkit._cpu import costs
-from poolkit._cpu.kernel import CpuKernel, loop_nest
+from poolkit._cpu.kernel import LINE, CpuKernel, loop_nest
 from poolkit._ir.builder import Builder
 from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, maximum, minimum, shuffle
@@ -22,6 +22,8 @@ from poolkit._tiles.walks import InnerFold, Pointwise, States, TileOps, Walk, ca
 from .row_operands import MAX_CHANNELS
 
 _LEAST_TAPS = 8
+# The masked loads of a window's last run do not set off the processor's own prefetcher.
+_PREFETCH_BYTES = 2048
 
 
 class _PixelOperands(Operands):
@@ -33,6 +35,8 @@ class _PixelOperands(Operands):
         operand, first = self.stencil.operand(name), at[-1].position.offset * self.lanes
         if not operand.is_uniform:
             pointer = self.locate(name, at[:-1], 1) + first * operand.size
+            for line in range(0, self.lanes * operand.size, LINE):
+                (pointer + _PREFETCH_BYTES + line).prefetch()
             return pointer.load(operand.type.times(self.lanes))
         stride = self.stencil.strides(name)[-1]
         if stride == 0:
@@ -98,7 +102,9 @@ class PixelTaps(CpuKernel):
         access, taps = row.access, min(row.length, row.sources)
         if pixel.access or pixel.pooled or pixel.targets > MAX_CHANNELS:
             return None
-        if not (access and access.forward and stencil.rule.associative) or access.scattered:
+        if not (access and access.forward and stencil.rule.associative):
+            return None
+        if access.scattered or access.border:
             return None
         if taps < _LEAST_TAPS or access.axis.dilation > 1 or stencil.rule.pivot_taps:
             return None

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from poolkit._cpu.kernel import LINE
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import Number, Value, all_of, ceil_div, select, shuffle
+from poolkit._ir.values import Number, Value, all_of, ceil_div, equal, minimum, select, shuffle
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.sites import Index, Operands, Site
@@ -24,12 +24,16 @@ class Row:
 
     A `permuted` vector has its second and third quarters swapped. That is how AVX2 leaves every
     second element, and one swap before the store is cheaper than one for each tap.
+
+    LLVM is poor at vectors of three registers. So where taps need no shuffles, such a vector is
+    taken in three `parts`, one after another. A part may start and end within a cell.
     """
 
     dim_index: int
     channels: int
     cells: int
     permuted: bool = False
+    parts: int = 1
 
     @staticmethod
     def of(stencil: Stencil, lanes: int) -> "Row | str":
@@ -48,11 +52,12 @@ class Row:
         needed = max(1 << (row_cells - 1).bit_length(), 4)  # the next power of two
         # With this many cells, a vector is a whole number of registers.
         filling = lanes // math.gcd(lanes, channels)
-        return Row(len(stencil.dims) - depth, channels, min(filling, needed))
+        parts = 3 if channels == 3 and dim.access.step == dim.access.cell == 1 else 1
+        return Row(len(stencil.dims) - depth, channels, min(filling, needed), parts=parts)
 
     @property
     def lanes(self) -> int:
-        return self.cells * self.channels
+        return self.cells * self.channels // self.parts
 
     @property
     def _order(self) -> list[int]:
@@ -62,8 +67,13 @@ class Row:
         quarter = self.cells // 4
         return [n * quarter + cell for n in (0, 2, 1, 3) for cell in range(quarter)]
 
-    def lane_cells(self, builder: Builder) -> Value:
+    def lane_cells(self, builder: Builder, part: Number) -> Value:
         """Each lane's cell, counted from the vector's first."""
+        if self.parts > 1:
+            lanes = [range(n * self.lanes, (n + 1) * self.lanes) for n in range(self.parts)]
+            return _of_part(
+                part, [builder.vector([n // self.channels for n in each]) for each in lanes]
+            )
         return builder.vector([cell for cell in self._order for _ in range(self.channels)])
 
     def channel_index(self, builder: Builder, stencil: Stencil) -> list[Index]:
@@ -73,12 +83,16 @@ class Row:
 
     def every(self, vector: Value, step: int, phase: int) -> Value:
         """Pick one cell in each `step`, starting at `phase`, from a vector that holds them all."""
+        if self.parts > 1:
+            return vector
         cells = [cell * step + phase for cell in self._order]
         picks = [cell * self.channels + n for cell in cells for n in range(self.channels)]
         return shuffle([vector], picks)
 
     def interleaved(self, phases: list[Value]) -> Value:
         """Join one vector for each target of a cell into one vector in memory order."""
+        if self.parts > 1:
+            return phases[0].broadcast(self.lanes)
         picks = [
             phase * self.lanes + cell * self.channels + channel
             for cell in self._order
@@ -88,14 +102,22 @@ class Row:
         return shuffle([phase.broadcast(self.lanes) for phase in phases], picks)
 
 
+def _of_part(part: Number, vectors: list[Value]) -> Value:
+    chosen = vectors[0]
+    for number, vector in enumerate(vectors[1:], 1):
+        chosen = select(equal(part, number), vector, chosen)
+    return chosen
+
+
 class RowOperands(Operands):
     """An accessor for whole vectors of cells along a row.
 
     It interleaves the targets of each cell, and masks a row's last vector. The kernel sets `first`
-    to the cell at which the current vector starts.
+    to the cell at which the current vector starts, and `each_part` sets `part`.
     """
 
     first: Value
+    part: Number = 0
 
     def __init__(self, frame: Frame, stencil: Stencil, row: Row) -> None:
         super().__init__(frame, stencil, row.lanes)
@@ -112,13 +134,32 @@ class RowOperands(Operands):
             for line in range(0, size, LINE):
                 (pointer + _PREFETCH_BYTES + line).prefetch()
 
+    def each_part(self, body: Callable[[], None], cells: Number = None) -> None:
+        """Emit `body` for the parts of a vector, or for those that its first `cells` reach."""
+        row = self.row
+        if row.parts == 1:
+            body()
+            return
+
+        def one(part: Value) -> None:
+            self.part = part
+            body()
+
+        reached = row.cells if cells is None else minimum(cells, row.cells)
+        self.frame.builder.loop(0, ceil_div(reached * row.channels, row.lanes), one)
+        self.part = 0
+
+    def in_part(self, pointer: Pointer, size: int) -> Pointer:
+        """Where the current part starts, in a vector of elements of that size."""
+        return pointer.step(self.part, self.lanes * size)
+
     def row_start(self, name: str, at: Sequence[Index]) -> Pointer:
         return self.locate(name, at[: self.row.dim_index], 1)
 
     def load_source(self, operand: Operand, at: Sequence[Index]) -> Value:
         start = self.row_start(operand.name, at)
         pointer = start.step(at[self.row.dim_index].position, self.row.channels * operand.size)
-        return pointer.load(operand.type.times(self.lanes))
+        return self.in_part(pointer, operand.size).load(operand.type.times(self.lanes))
 
     def _uniform(self, operand: Operand, at: Sequence[Index]) -> Value:
         """One element, or each channel's in the lanes of that channel."""
@@ -126,19 +167,24 @@ class RowOperands(Operands):
         if self.row.channels == 1 or stride == 0:
             return self.load_uniform(operand, at, 1)
         channels = self.load_uniform(operand, at, self.row.channels)
-        return shuffle([channels], [lane % self.row.channels for lane in range(self.lanes)])
+        picks = [lane % self.row.channels for lane in range(self.row.parts * self.lanes)]
+        starts = range(0, len(picks), self.lanes)
+        return _of_part(self.part, [shuffle([channels], picks[n : n + self.lanes]) for n in starts])
 
     def _target(self, operand: Operand, at: Sequence[Index]) -> Pointer:
         cell_bytes = self.cell * self.row.channels * operand.size
-        return self.row_start(operand.name, at).step(self.first, cell_bytes)
+        start = self.row_start(operand.name, at).step(self.first, cell_bytes)
+        return self.in_part(start, operand.size)
 
     @property
     def _is_full(self) -> Number:
-        return (self.first + self.row.cells) * self.cell <= self.dim.targets
+        cells = ceil_div((self.part + 1) * self.lanes, self.row.channels)
+        return (self.first + cells) * self.cell <= self.dim.targets
 
     @property
     def _last_lanes(self) -> Number:
-        return ((self.dim.targets - 1) % (self.row.cells * self.cell) + 1) * self.row.channels
+        lanes = ((self.dim.targets - 1) % (self.row.cells * self.cell) + 1) * self.row.channels
+        return lanes if self.row.parts == 1 else (lanes - 1) % self.lanes + 1
 
     def _load_cells(self, operand: Operand, pointer: Pointer) -> Value:
         """All targets of a vector of cells. Lanes past the row's end may hold anything."""

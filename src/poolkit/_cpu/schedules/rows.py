@@ -78,10 +78,10 @@ class _OverreadOperands(RowOperands):
         offset = (at[self.row.dim_index].position - self.first * self.step).offset
         cell, phase = divmod(offset, self.step)
         if offset == 0:
-            size = self.row.cells * self.step * pixel
-            self.prefetch(start.step(self.first, self.step * pixel), size)
+            ahead = self.in_part(start.step(self.first, self.step * pixel), operand.size)
+            self.prefetch(ahead, self.lanes * self.step * operand.size)
         pointer = self._ends[operand.name].safe(start, first, end)
-        pointer = pointer.step(self.first + cell, self.step * pixel)
+        pointer = self.in_part(pointer.step(self.first + cell, self.step * pixel), operand.size)
         vector = pointer.load(operand.type.times(self.lanes * self.step))
         return self.row.every(vector, self.step, phase)
 
@@ -127,7 +127,7 @@ class Rows(CpuKernel):
     @property
     def cost(self) -> int:
         counts = count_ops(self.stencil, self.splits)
-        vectors = math.prod(self.grid[:-1]) * ceil_div(self._cells, self.row.cells)
+        vectors = math.prod(self.grid[:-1]) * ceil_div(self._cells, self.row.cells) * self.row.parts
         return int(max(self.stencil.traffic, 8 * (counts.reads + counts.combines) * vectors))
 
     def prepare(self, frame: Frame) -> RowOperands:
@@ -159,10 +159,13 @@ class Rows(CpuKernel):
 
         def vector(outer: list[Value], index: Value) -> None:
             operands.first = index * row.cells
+            operands.each_part(lambda: part(outer), self._cells - operands.first)
+
+        def part(outer: list[Value]) -> None:
             entries = zip(self.splits, self.stencil.dims, outer, strict=False)
             walks: list[Walk] = [split.start(operands.frame, dim, at) for split, dim, at in entries]
             walk = _Unmasked if access.border else Unrolled
-            along = walk(inner, operands.first, 1, False, row.lane_cells(builder))
+            along = walk(inner, operands.first, 1, False, row.lane_cells(builder, operands.part))
             along.targets = [
                 target._replace(position=operands.first * operands.cell + phase)
                 for phase, target in enumerate(along.targets)
@@ -209,4 +212,6 @@ def rows(stencil: Stencil, isa: Target) -> CpuKernel | str:
         for n in range(row.dim_index, len(stencil.dims))
     }
     splits = costs.cheapest_splits(stencil, isa, row.lanes, given)
-    return Rows(stencil, row, splits, max(_SEGMENT_BYTES // (row.lanes * step * widest), 1))
+    return Rows(
+        stencil, row, splits, max(_SEGMENT_BYTES // (row.cells * row.channels * step * widest), 1)
+    )

@@ -80,7 +80,9 @@ class StencilPass:
 
     @staticmethod
     def of(stencil: Stencil, isa: Target) -> "StencilPass":
-        name, kernel, _ = first_fit(schedules.INNER_SCHEDULES, stencil.canonicalised(), isa)
+        name, kernel, _ = first_fit(
+            schedules.INNER_SCHEDULES, stencil.canonicalised(spreads=True), isa
+        )
         return StencilPass(name, kernel)
 
     @property

@@ -22,6 +22,9 @@ def _divisor(problem: Problem) -> Divisor | None:
     reduction = problem.reduction
     if reduction.kind != "avg":
         return None
+    windows = [axis.regular for axis in problem.axes]
+    if reduction.divisor == "padded" and all(w and 0 <= w.beyond <= w.after for w in windows):
+        return "window"  # which a kernel knows to be the same for all
     return reduction.divisor if isinstance(reduction.divisor, str) else float(reduction.divisor)
 
 
