@@ -73,14 +73,18 @@ def test_a_filter_and_its_gradient(device, mode):
 
 
 @pytest.mark.parametrize(
-    ("kind", "borders"), [("max", ("mirror", "reflect")), ("avg", ("mirror", "wrap"))]
+    ("kind", "borders"),
+    [("max", ("mirror", "reflect")), ("avg", ("reflect", "mirror")), ("avg", ("mirror", "wrap"))],
 )
 @pytest.mark.parametrize("device", DEVICES)
 def test_crowded_windows_whose_axes_share_a_kernel(device, kind, borders):
     device, bench = device_and_bench(device)
+    chains = device.target.is_gpu and "wrap" not in borders
+    device = forced(device, "chain") if chains else device
     axes = padded_windows(40, 7, 1, 1, 3, 3), padded_windows(150, 7, 1, 1, 3, 3)
     problem = Problem((1, 2, 40, 150), (2, 3), axes, Reduction(kind), FLOAT32, FLOAT32, borders)
-    assert check(bench, cases.Case(1, problem, (0, 1, 2, 3), "dense"), device)
+    ran = check(bench, cases.Case(1, problem, (0, 1, 2, 3), "dense"), device)
+    assert ran and (not chains or ran[:2] == ["chain", "chain"])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "float16", "float64"])

@@ -83,11 +83,17 @@ def test_small_integers_are_summed_exactly(device, dtype, side, cval):
 
 @pytest.mark.parametrize(
     "pool",
-    [Pool("var", (3, 4), 1, "causal", ddof=1), Pool("var", (3, 2), 1, (2, 0), dilation=2)],
+    [
+        Pool("var", (3, 4), 1, "causal", ddof=1),
+        Pool("var", (3, 2), 1, (2, 0), dilation=2),
+        Pool("var", (9, 3), 1),  # one window spans an axis
+    ],
     ids=repr,
 )
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_gradient_takes_its_pivots_from_x(device, pool):
     bench = bench_for(device, pool, numpy.zeros((2, 3, 9, 21), "float32"))
-    assert bench.steps()[1].kernel.stencil.operand("pivots").role == "pointwise"
+    operands = [operand for step in bench.steps() for operand in step.kernel.stencil.operands]
+    written = {operand.name for operand in operands if operand.is_written}
+    assert "offsets" in written and "pivots" not in written
     assert check(type(bench), bench.case, bench.device)

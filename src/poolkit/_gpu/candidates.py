@@ -1,6 +1,7 @@
 """The search space of thread tiles, which the cost model then ranks."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from poolkit._stencil.stencil import Dim, Stencil
@@ -27,6 +28,8 @@ _LONG_DIM_COUNTS = (1, 2, 4, 7, 14)
 _THIRD_DIM_COUNTS = (1, 2, 4)
 # Windows that share a pivot lie close together. Odd widths start in different banks.
 _PIVOTED_COUNTS = (1, 2, 3, 5, 7), (1, 2, 3, 4, 6, 7)
+# Of the states in one column of such a tile. With more, an H200 took 45% longer.
+_MOST_PIVOTED_BYTES = 64
 _SLIDING_COUNTS = (8, 15, 31)
 # Threads' tiles of so many bytes start in different banks of shared memory.
 _SLIDING_BYTE_COUNTS = (12, 28, 60)
@@ -107,7 +110,8 @@ def _counts(stencil: Stencil, chip: Chip, dim: Dim, depth: int) -> tuple[int, ..
     if depth == 2:
         return _THIRD_DIM_COUNTS
     if stencil.rule.pivot_taps:
-        return _PIVOTED_COUNTS[depth]
+        most = _MOST_PIVOTED_BYTES // stencil.rule.state_bytes if depth else math.inf
+        return tuple(count for count in _PIVOTED_COUNTS[depth] if count <= most)
     counts = _SHORT_DIM_COUNTS if dim.targets <= _SHORT_DIM else _LONG_DIM_COUNTS
     if dim.targets <= MAX_UNROLLED and dim.targets not in counts and not depth:
         return *counts, int(dim.targets)  # a whole line, whose padding is known as it is compiled

@@ -272,7 +272,7 @@ def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:
     """The problem's axes by dimension, without those that the rule would not notice."""
     pooled = {}
     for rank, (dim, axis) in enumerate(zip(problem.dims, problem.axes, strict=True)):
-        axis = axis.simplified()
+        axis = axis if rule.pivot_taps else axis.simplified()  # a pivot needs regular windows
         if axis.is_global:
             axis = replace(axis, out=Static(1))
         unchanged = axis == Windows(axis.size, axis.size, 1)

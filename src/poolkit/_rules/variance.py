@@ -232,15 +232,19 @@ class Lines:
 
 @dataclass(frozen=True)
 class VarianceLines(_Spread):
-    """Each window's line, from x and the window's "dy"."""
+    """Each window's line, from x and the window's "dy".
+
+    It reads an anchored pivot from the operand `anchor`, at the window's own position.
+    """
 
     lines: Lines
+    anchor: str
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         lines = self.lines
         dy = [pointwise("dy", lines.dy)] if lines.sloped else []
-        pivots = [pointwise("pivots", lines.x)] if lines.anchored else []
+        pivots = [pointwise("pivots", lines.x)] if lines.anchored and self.anchor != "x" else []
         results = [Operand(name, lines.type, "result") for name in lines.written]
         return source("x", self.dtype), *dy, *pivots, *results
 
@@ -257,7 +261,7 @@ class VarianceLines(_Spread):
         offset = deviations * inverse(count.to(self.precision)).to(self.total)
         offset = multiply_add(pivot + offset, 0.0, offset)  # NaN for an infinity, even a lone one
         if lines.anchored:
-            offset += pivot - widen(site.load("pivots"), lines.x).to(self.total)
+            offset += pivot - widen(site.load(self.anchor), lines.x).to(self.total)
         line = {"offsets": offset, "pivots": pivot}
         if lines.sloped:
             line["slopes"] = self._slope(state, site)

@@ -115,7 +115,9 @@ def _gradient(job: Backward, program: Program, buffers: Buffers) -> None:
     # A variance's gradient needs only the means, and nothing cancels in those.
     means = float_total(problem, [axis.window for axis in problem.axes])
     total = _total(problem, program) if root else means
-    rule = VarianceLines(problem.dtype, total, *_options(problem), lines)
+    # A single pass over x itself has each pivot among its sources already.
+    anchor = "x" if _tiles_share_pivots(problem, program) and not problem.borders else "pivots"
+    rule = VarianceLines(problem.dtype, total, *_options(problem), lines, anchor)
     program.forward(_in_tiles(rule, problem, program, root), problem, **buffers, **arrays)
     total = float_total(problem, [axis.overlap for axis in problem.axes])
     dx = Output("dx", problem.dtype, job.blend)
