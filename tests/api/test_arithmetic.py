@@ -180,7 +180,7 @@ def test_the_number_of_threads_changes_no_bit(pool, shape):
     assert len(results) == 1
 
 
-@pytest.mark.parametrize("p", [0.25, 1.5, 3, 4.9])
+@pytest.mark.parametrize("p", [0.25, 1.5, 1.7, 2.5, 3, 4.9])
 def test_float32_norms_and_gradients_are_right_to_their_last_bits(p):
     x = numpy.exp2(numpy.random.default_rng(0).uniform(-145, 120, 4000)).astype("float32")
     x[1::2] = x[::2] * numpy.linspace(-1, 0.9, 2000, dtype="float32")
@@ -200,3 +200,12 @@ def test_float64_squares_keep_their_accuracy_at_every_magnitude():
     numpy.testing.assert_allclose(y, numpy.hypot(*x.T), rtol=4e-16, atol=5e-324)
     odd = numpy.array([1e300, numpy.nan, numpy.inf, 1e-300, 1e-300, numpy.nan, 0, 0])
     numpy.testing.assert_array_equal(poolkit.lp_pool(odd, 2), [numpy.nan, numpy.inf, numpy.nan, 0])
+
+
+@pytest.mark.parametrize(("p", "stride", "passes"), [(1.7, 1, 2), (1.7, 3, 1), (2, 1, 1)])
+def test_overlapping_windows_raise_each_element_to_a_fractional_power_once(p, stride, passes):
+    x = numpy.random.default_rng(0).normal(size=(2, 30, 40)).astype("float32")
+    pool = poolkit.Pool("lp", (3, 3), stride, "same", p=p)
+    assert pool.explain(x).count("\npass ") == passes
+    powers = poolkit.sum_pool(abs(x).astype("float64") ** p, (3, 3), stride, "same")
+    numpy.testing.assert_allclose(pool(x), powers ** (1 / p), rtol=1e-7)

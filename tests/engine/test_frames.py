@@ -1,6 +1,7 @@
 """Long windows with a stride: audio frames, and gradients that many windows share."""
 
 import random
+import re
 from dataclasses import replace
 
 import numpy
@@ -110,3 +111,21 @@ def test_order_statistics_of_frames(kind, dtype):
 def test_the_gradient_of_a_max_of_frames_only_visits_the_winners():
     problem = poolkit.Pool("max", 512, 128)._forward((10**6,), FLOAT32).problem
     assert [step.schedule for step in plan_of(Backward(problem), host()).steps] == ["argmax_runs"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "window"),
+    [
+        ("max", "uint8", 8200),
+        ("min", "float32", 8200),
+        ("avg", "float32", 300),
+        ("avg", "int64", 40),
+    ],
+)
+def test_long_windows_at_every_element_are_scanned_in_vectors(kind, dtype, window):
+    x = numpy.cumsum(numpy.random.default_rng(0).integers(-1, 2, 2 * window + 500)) + 128
+    pool, x = poolkit.Pool(kind, window, 1), x.astype(dtype)
+    assert re.search(r"pass 1: scans .*\n.* lanes", pool.explain(x))
+    windows = numpy.lib.stride_tricks.sliding_window_view(x, window)
+    reduce = {"max": numpy.max, "min": numpy.min, "avg": numpy.mean}[kind]
+    numpy.testing.assert_allclose(pool(x), reduce(windows, axis=1), rtol=2e-7)

@@ -1,19 +1,34 @@
 """Decides whether an associative pass is split into several."""
 
+import math
 from dataclasses import dataclass
 
 from poolkit._problem.memo import cached_property
 from poolkit._stencil.access import Access
-from poolkit._stencil.passes import Scratch, by_axis, in_stages, split_reduction, transposed_stages
+from poolkit._stencil.passes import (
+    Scratch,
+    by_axis,
+    in_stages,
+    read_once,
+    split_reduction,
+    transposed_stages,
+)
 from poolkit._stencil.stencil import Dim, Stencil
 from poolkit._tiles.counts import unrolls
 from poolkit._tiles.device import Device
 
 from .step import Step
 
-# The windows that an input may gather from, on a CPU and on a GPU, where launches cost more.
-_MOST_GATHERED = 12, 64
+# The windows that an input may gather from. Stages cost more as a GPU's launches, and less where
+# long blocks of inputs share their windows.
+_MOST_GATHERED = 12
+_MOST_GATHERED_ON_A_GPU = 64
+_MOST_GATHERED_IN_BLOCKS = 2
+_LONG_BLOCK = 32
 _MOST_SPREAD = 16
+
+# From this overlap along an axis on, schedules read each source only once or twice.
+_SCANNED_OVERLAP = 10
 
 
 @dataclass(frozen=True)
@@ -48,9 +63,12 @@ class Pipeline:
 def _stages(dim: Dim, device: Device) -> list[Access]:
     """The stages of a gradient whose inputs would each gather many windows, or else none."""
     axis = dim.regular
-    if not (axis and dim.access) or dim.access.forward or unrolls(dim):
+    if not (axis and dim.access) or dim.access.forward or dim.access.border or unrolls(dim):
         return []
-    if min(axis.overlap, axis.out) <= _MOST_GATHERED[device.target.is_gpu]:
+    most = _MOST_GATHERED_ON_A_GPU if device.target.is_gpu else _MOST_GATHERED
+    if not device.target.is_gpu and math.gcd(axis.window, axis.stride) >= _LONG_BLOCK:
+        most = _MOST_GATHERED_IN_BLOCKS
+    if min(axis.overlap, axis.out) <= most:
         return []
     stages = transposed_stages(axis)
     # Spread out, windows that are mostly padding would outgrow both arrays.
@@ -58,12 +76,21 @@ def _stages(dim: Dim, device: Device) -> list[Access]:
     return stages if spread <= _MOST_SPREAD * (axis.size + axis.out) else []
 
 
+def _rereads_at_a_cost(stencil: Stencil, device: Device) -> bool:
+    """Whether short windows would work out the same costly state several times."""
+    dims = [stencil.dims[dim] for dim in stencil.windowed]
+    short = all(unrolls(dim) and dim.overlap < _SCANNED_OVERLAP for dim in dims)
+    return stencil.rule.costly_read and short and stencil.overlap > 1 and not device.target.is_gpu
+
+
 def _in_passes(stencil: Stencil, device: Device, scratch: Scratch) -> list[Stencil]:
     accesses = {dim: each.access for dim, each in enumerate(stencil.dims) if each.access}
     if not stencil.rule.associative or not accesses or stencil.rule.pivot_taps:
         return [stencil]
     staged = {dim: stages for dim in accesses if (stages := _stages(stencil.dims[dim], device))}
-    if len(accesses) > 1 and (staged or device.goes_by_axis(stencil)):
+    if _rereads_at_a_cost(stencil, device):
+        passes = read_once(stencil, scratch)
+    elif len(accesses) > 1 and (staged or device.goes_by_axis(stencil)):
         passes = [
             each.canonicalised(spreads=True) for each in by_axis(stencil, scratch, borrows=True)
         ]

@@ -38,7 +38,8 @@ class Powers:
     """The arithmetic of sums of p-th powers. `whole` is p if that is a small integer.
 
     Where powers could leave the range of `type`, they are `extended`: (m, k) stands for m * 2**k.
-    They are `rough` where nine digits are more than the result shows.
+    They are `rough` where nine digits are more than the result shows. If `half_more` is given, p is
+    that integer and a half.
     """
 
     p: float
@@ -46,6 +47,7 @@ class Powers:
     type: Type
     extended: bool
     rough: bool = False
+    half_more: int | None = None
 
     @staticmethod
     def of(p: float, dtype: DType, total: Type, result: DType) -> "Powers":
@@ -56,7 +58,9 @@ class Powers:
             return Powers(p, whole, total, extended=False, rough=result.bits <= 32)
         extended = max(p, 1) * exponents > 800
         # The root of a small order magnifies errors, and could overflow.
-        return Powers(p, whole, F64, extended, not extended and result.bits <= 32 and p >= 0.25)
+        rough = not extended and result.bits <= 32 and p >= 0.25
+        half_more = int(p) if rough and p % 1 == 0.5 and p > 1 else None
+        return Powers(p, whole, F64, extended, rough, half_more)
 
     @property
     def state(self) -> tuple[Type, ...]:
@@ -70,6 +74,9 @@ class Powers:
         """`base ** (p - less)`, for an ordinary base."""
         if self.whole and not self.extended:
             return (_integer_power(base, self.whole - less),)
+        if self.half_more:
+            root = base.builder.intrinsic("sqrt", base)
+            return (_integer_power(base, self.half_more - less) * root,)
         if self.rough:
             return (rough_power(base, self.p - less),)
         fraction, whole = split(base)
@@ -171,6 +178,10 @@ class _SumOfPowers(_OfPowers):
 
     def combine(self, a: State, b: State) -> State:
         return Rule.combine(self, a, b) if self._in_ranges else self.powers.add(a, b)
+
+    @property
+    def costly_read(self) -> bool:
+        return self.powers.whole is None
 
     def _sum(self, state: State) -> State:
         return squares.joined(state) if self._in_ranges else state

@@ -35,6 +35,10 @@ class Partial(Wrapper):
             at_target = [Operand(f"state_out{n}", type, "result") for n, type in fields]
         return *sources, *at_target, *uniforms
 
+    @property
+    def costly_read(self) -> bool:
+        return self.rule.costly_read and not self.reads_state
+
     def read(self, site: Site) -> State:
         if not self.reads_state:
             return self.rule.read(site)

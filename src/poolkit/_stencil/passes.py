@@ -107,6 +107,16 @@ def split_reduction(stencil: Stencil, dim: int, parts: int, scratch: Scratch) ->
     ]
 
 
+def read_once(stencil: Stencil, scratch: Scratch) -> list[Stencil]:
+    """A pass that stores each source's state, and one that reduces those."""
+    shape = [dim.sources for dim in stencil.dims]
+    (states,) = _ping_pong(stencil, [shape], scratch, borrows=False)
+    return [
+        _partial_pass(stencil, _pointwise_dims(stencil, shape), None, states).canonicalised(),
+        _partial_pass(stencil, list(stencil.dims), states, None).canonicalised(),
+    ]
+
+
 def transposed_stages(windows: Windows) -> list[Access]:
     """Backward accesses that together are the windows' own, and of which only one overlaps.
 

@@ -122,6 +122,11 @@ class Rule:
         return 1
 
     @property
+    def costly_read(self) -> bool:
+        """Whether reading a source takes longer than a trip of its state through memory."""
+        return False
+
+    @property
     def numbering(self) -> str | None:
         """Whether a winner's index counts within its "window" or "plane"; None if there is none."""
         return None

@@ -49,6 +49,10 @@ class Wrapper(Rule):
         return self.rule.code_size
 
     @property
+    def costly_read(self) -> bool:
+        return self.rule.costly_read
+
+    @property
     def numbering(self) -> str | None:
         return self.rule.numbering
 

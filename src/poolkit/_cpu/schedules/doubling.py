@@ -216,7 +216,7 @@ def doubling(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if len(accesses) != 1 or not accesses[0].forward or not stencil.rule.associative:
         return "it takes one axis of an associative rule"
     if scans_rows(stencil):
-        return "a rule that counts is quicker in scans"
+        return "such windows are quicker in scans"
     row, axis = Row.of(stencil, costs.native_lanes(stencil, isa)), accesses[0].regular
     if isinstance(row, str):
         return row

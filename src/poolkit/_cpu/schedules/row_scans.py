@@ -18,21 +18,26 @@ from poolkit._tiles.tile import merge_lanes
 
 # Measured on Zen 5, where `doubling` is as quick below this for a moving mean or deviation.
 _MIN_WINDOW = 32
+# The same for a state of one field: a sum, and an extreme, whose parts may overlap.
+_MIN_SUM_WINDOW = 256
+_MIN_EXTREME_WINDOW = 8193
 
 
 def scans_rows(stencil: Stencil) -> bool:
-    """Whether the pass is long windows at every element of a row, under a rule that counts.
+    """Whether the pass is long windows at every element of a row, which scans reduce best.
 
-    Such a rule has several fields, and no overlap of its parts is allowed, which slows `doubling`.
+    The cost of `doubling` grows with the window, and sooner if the state has several fields.
     """
     rule, inner = stencil.rule, stencil.dims[-1]
+    least = _MIN_EXTREME_WINDOW if rule.idempotent else _MIN_SUM_WINDOW
+    least = _MIN_WINDOW if len(rule.state) > 1 else least
     axis = inner.regular if inner.access and inner.access.forward else None
     return (
-        bool(axis and axis.stride == axis.dilation == 1 and axis.window >= _MIN_WINDOW)
+        bool(axis and axis.stride == axis.dilation == 1 and axis.window >= least)
         and min(inner.sources, inner.targets) >= _MIN_WINDOW
         and len(stencil.windowed) == 1
         and rule.associative
-        and rule.counts
+        and not stencil.has_border
         and not rule.numbering
         and not stencil.why_not_contiguous(stencil.operands, repeats=True)
     )

@@ -101,7 +101,9 @@ def _tap_lanes(stencil: Stencil, isa: Target) -> int:
     """The lanes of vectors along the innermost axis, if its stride is long enough to hold them."""
     inner = stencil.dims[-1]
     axis = inner.regular
-    if not axis or axis.dilation > 1 or stencil.why_not_contiguous(stencil.sources):
+    if not axis or axis.dilation > 1 or stencil.has_border:
+        return 1
+    if stencil.why_not_contiguous(stencil.sources):
         return 1
     lanes, run = costs.native_lanes(stencil, isa), min(axis.stride, inner.sources)
     # Two accumulators hide the latency of a chain of dependent operations.
