@@ -281,3 +281,13 @@ def test_gpu_code_has_no_undefined_symbol_and_assembles(generation, tmp_path):
                 subprocess.run(command, cwd=tmp_path, check=True)
             count += 1
     assert count > len(DTYPES)
+
+
+@pytest.mark.parametrize("distinct", [3, 5000])
+def test_tournaments_over_many_steps(distinct):
+    x = numpy.random.default_rng(0).integers(0, distinct, 6000).astype("float64")
+    x[3000:4500] += numpy.arange(1500) // 100
+    pool = poolkit.Pool("quantile", 2501, 1, q=0.35, method="lower")
+    assert "pass 1: tournaments" in pool.explain(x)
+    windows = numpy.lib.stride_tricks.sliding_window_view(x, 2501)
+    assert_same(pool(x), numpy.quantile(windows, 0.35, axis=1, method="lower"), exact=True)

@@ -17,6 +17,7 @@ from poolkit._ir.values import (
     Value,
     ceil_div,
     clamp,
+    compare,
     is_nan,
     maximum,
     minimum,
@@ -31,7 +32,7 @@ from poolkit._tiles.elements import Looped
 from .selection import selection
 
 # Measured on Zen 5: an output costs about as much as so many of `selection`'s instructions.
-_OUTPUT_COST = 300
+_OUTPUT_COST = 250
 _MIN_OVERLAP = 8
 _LONGEST_WINDOW = 1 << 20
 _LEAF_BITS = 32
@@ -61,6 +62,24 @@ class _Trees:
             word, node = maximum(word, self._node(tree, node ^ 1).load(self.word)), node >> 1
             self._node(tree, node).store(word)
 
+    def _replay_until_settled(self, tree: Number, leaf: Value, word: Value) -> None:
+        """The same for a leaf that seldom wins more than a round or two."""
+        spare = Pointer.on_stack(self.builder, 32)
+        nodes, words = spare, spare + 16
+
+        def play() -> Value:
+            node, word = nodes.load(I64), words.load(self.word)
+            self._node(tree, node).store(word)
+            winner = maximum(word, self._node(tree, node ^ 1).load(self.word))
+            nodes.store(node >> 1)
+            words.store(winner)
+            changed = compare("ne", winner, self._node(tree, node >> 1).load(self.word))
+            return changed & (node > 1)
+
+        nodes.store(leaf)
+        words.store(word)
+        self.builder.repeat(play)
+
     def _leaf(self, position: Value) -> Value:
         return position.to(I64) & self.leaves - 1 | self.leaves
 
@@ -75,14 +94,16 @@ class _Trees:
         leaf = self._leaf(position)
         word = key.to(self.word) << _LEAF_BITS | leaf.to(self.word)
         larger = word > self._top(0)
-        self._replay(larger.to(I64), leaf, select(larger, word ^ self.complement, word))
+        self._replay_until_settled(
+            larger.to(I64), leaf, select(larger, word ^ self.complement, word)
+        )
         return larger.to(I64)
 
     def remove(self, position: Value) -> Value:
         """Take an element out, and give the tree that had it."""
         leaf = self._leaf(position)
         tree = (self._node(1, leaf).load(self.word) > 0).to(I64)
-        self._replay(tree, leaf, self.builder.constant(self.word, 0))
+        self._replay_until_settled(tree, leaf, self.builder.constant(self.word, 0))
         return tree
 
     def move_top(self, tree: Value) -> None:
@@ -90,7 +111,9 @@ class _Trees:
         word = self._top(tree)
         leaf = word.to(I64) & (1 << _LEAF_BITS) - 1
         self._replay(tree, leaf, self.builder.constant(self.word, 0))
-        self._replay(tree ^ 1, leaf, word ^ self.complement)
+        # No key of the other tree beats it, so it wins every round there.
+        for level in range(self.leaves.bit_length()):
+            self._node(tree ^ 1, leaf >> level).store(word ^ self.complement)
 
 
 def _word_bits(key_bits: int) -> int:
