@@ -26,6 +26,9 @@ _MIN_THREAD_COST = 1 << 18
 LINE = 64
 """The bytes of a cache line."""
 
+WAY_BYTES = 4096
+"""Lines that lie a multiple of this apart share one set of a level 1 cache."""
+
 
 @dataclass(frozen=True)
 class CpuKernel:

@@ -175,6 +175,14 @@ class Rule:
         """The state of both states' sources. All of `a`'s come before `b`'s."""
         return tuple(x + y for x, y in zip(a, b, strict=True))
 
+    def extend(self, state: State, latest: State) -> State:
+        """The same as `combine`, where `state` ends a long chain of dependent operations.
+
+        On x86 a max first tests its first operand for NaN, so that had better not be `state`.
+        """
+        commutes = self.idempotent and not self.numbering
+        return self.combine(latest, state) if commutes else self.combine(state, latest)
+
     def merge(self, a: State, b: State) -> State:
         """The same as `combine`, for sources in any order."""
         return self.combine(a, b)

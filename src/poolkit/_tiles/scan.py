@@ -85,7 +85,7 @@ class Scan:
         def add_vector(state: State, at: Index) -> State:
             read = rule.read(Site(operands, [*lines[0][:-1], at]))
             read = read if at.valid is True else rule.mask(read, at.valid)
-            return rule.combine(state, rule.offset_index(read, (at.coordinate - start) * weight))
+            return rule.extend(state, rule.offset_index(read, (at.coordinate - start) * weight))
 
         def fold_taps(first_tap: Number, taps: Number, states: State, down: bool) -> State:
             """Fold in `taps` taps, from `first_tap` down or up."""
@@ -103,7 +103,7 @@ class Scan:
                 def add(line: int, state: State) -> State:
                     read = rule.read(Site(operands, with_index(lines[line], self.dim_index, at)))
                     read = rule.offset_index(read, tap * weight)
-                    return rule.combine(read, state) if down else rule.combine(state, read)
+                    return rule.combine(read, state) if down else rule.extend(state, read)
 
                 real = bool(access.border) or (at >= 0) & (at < axis.size)
                 return builder.choose(real, lambda: map_lines(states, add), lambda: states)

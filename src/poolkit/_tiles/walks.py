@@ -27,6 +27,9 @@ class TileOps(NamedTuple):
     def combine(self, a: States, b: States) -> States:
         return {slots: self.rule.combine(a[slots], b[slots]) for slots in a}
 
+    def extend(self, states: States, latest: States) -> States:
+        return {slots: self.rule.extend(states[slots], latest[slots]) for slots in states}
+
     def offset_index(self, states: States, tap: Number) -> States:
         return {
             slots: self.rule.offset_index(state, tap * self.weight)
@@ -155,7 +158,7 @@ class Looped(Walk):
         def add(states: States, reads: list[_Read]) -> States:
             read = inner(reads[0][0])
             terms = [ops.offset_index(ops.mask(read, at.valid), tap) for at, tap in reads]
-            return ops.combine(states, joined(terms))
+            return ops.extend(states, joined(terms))
 
         folded = self._loop(joined([ops.identity] * len(self.targets)), add)
         for slot in range(len(self.targets)):
@@ -252,7 +255,8 @@ class Unrolled(_Periodic):
                 split = offsets.index(pivot) + 1
             else:
                 split = 1 if offsets[-1] <= pivot else len(offsets) - 1
-            return ops.combine(fold(offsets[:split], pivot), fold(offsets[split:], pivot))
+            join = ops.extend if 1 < split == len(offsets) - 1 else ops.combine
+            return join(fold(offsets[:split], pivot), fold(offsets[split:], pivot))
 
         @functools.cache
         def read(offset: int) -> States:
@@ -359,7 +363,7 @@ class Cooperative(Walk):
 
         def add(states: States, at: Number, valid: Number) -> States:
             read = ops.mask(inner(Index(at, at + ramp)), valid)
-            return ops.combine(states, ops.offset_index(read, at - self._start + ramp))
+            return ops.extend(states, ops.offset_index(read, at - self._start + ramp))
 
         def full_vector(at: Number, states: States) -> States:
             if self._aligned and lanes > 1:

@@ -1,7 +1,7 @@
 """The schedule for channels-last arrays: lanes lie along an unpooled innermost dimension."""
 
 from poolkit._cpu import costs
-from poolkit._cpu.kernel import CpuKernel
+from poolkit._cpu.kernel import WAY_BYTES, CpuKernel
 from poolkit._ir.target import Target
 from poolkit._stencil.parameters import Static
 from poolkit._stencil.stencil import Dim, Stencil
@@ -16,9 +16,7 @@ from .tiled_kernel import Tiled
 # This is no multiple of a likely pitch, so what it fetches lies in other sets of the cache.
 _PREFETCH_BYTES = 2304
 _SHORT_WINDOW = 8
-
-# Of a level 1 cache.
-_WAY_BYTES, _WAYS = 4096, 12
+_WAYS = 12  # of a level 1 cache
 
 
 def _prefers_loop(stencil: Stencil, dim: Dim) -> bool:
@@ -30,7 +28,7 @@ def _prefers_loop(stencil: Stencil, dim: Dim) -> bool:
     if not (dim.access and dim.access.forward and dim.overlap <= 2):
         return False
     pitch = stencil.dims[stencil.windowed[-1]].strides[0]
-    crowds_a_set = pitch % _WAY_BYTES == 0 and stencil.volume > _WAYS
+    crowds_a_set = pitch % WAY_BYTES == 0 and stencil.volume > _WAYS
     return dim.length > _SHORT_WINDOW or crowds_a_set
 
 

@@ -163,14 +163,10 @@ class Doubling(CpuKernel):
             def read(position: Value) -> None:
                 inside = minimum(position, axis.size - cells)
                 store(0, inside - start, rule.read(Site(operands, points(inside))))
-
-            def prefetch_next(cell: Value) -> None:
-                """Prefetch the next segment while this one is reduced."""
-                ahead = points(first * axis.stride + count * axis.stride + cell)
                 for operand in self.stencil.sources:
-                    operands.in_part(
-                        operands.locate(operand.name, ahead, 1), operand.size
-                    ).prefetch()
+                    pointer = operands.locate(operand.name, points(inside), 1)
+                    size = row.lanes * operand.size
+                    operands.prefetch(operand.name, operands.in_part(pointer, operand.size), size)
 
             def output(done: Value) -> None:
                 operands.first = first + done
@@ -201,8 +197,6 @@ class Doubling(CpuKernel):
                 def build_level(cell: Value, level: int = level) -> None:
                     below = [entry(cell, 1, n * _RADIX**level, level) for n in range(_RADIX)]
                     store(level + 1, cell, functools.reduce(rule.combine, below))
-                    if level == 0:
-                        prefetch_next(cell)
 
                 entries = length - (_RADIX ** (level + 1) - 1) * axis.dilation
                 builder.loop(0, entries, in_parts(build_level), cells)

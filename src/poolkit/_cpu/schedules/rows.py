@@ -16,20 +16,22 @@ from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import I64, Number, Value, ceil_div, clamp, maximum, minimum, select
 from poolkit._stencil.frame import Frame
+from poolkit._stencil.parameters import Strides
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.sites import Index, Operands
 from poolkit._stencil.stencil import Stencil
-from poolkit._tiles.counts import count_ops, tiles, unrolls
+from poolkit._tiles.counts import count_ops, operand_footprint, tiles, unrolls
 from poolkit._tiles.splits import Split
 from poolkit._tiles.tile import Tile
 from poolkit._tiles.walks import Pointwise, Unrolled, Walk
 
-from .row_operands import Row, RowOperands
+from .row_operands import PREFETCH_BYTES, Row, RowOperands
 
 _SEGMENT_BYTES = 2048
 """A segment's bytes in the widest source. It and its halo bound the copies at an array's ends."""
 
 _MAX_STEP = 8
+_LONG_STREAM_BYTES = 4 * PREFETCH_BYTES
 
 
 class _PaddedEnds:
@@ -60,6 +62,7 @@ class _OverreadOperands(RowOperands):
 
     def __init__(self, frame: Frame, kernel: "Rows") -> None:
         super().__init__(frame, kernel.stencil, kernel.row)
+        self.ahead = {o.name: n for o, n in zip(self.stencil.operands, kernel.ahead, strict=True)}
         first, last, step = Split("unrolled").footprint(self.dim)
         self._footprint = (
             first // step * step,
@@ -79,7 +82,7 @@ class _OverreadOperands(RowOperands):
         cell, phase = divmod(offset, self.step)
         if offset == 0:
             ahead = self.in_part(start.step(self.first, self.step * pixel), operand.size)
-            self.prefetch(ahead, self.lanes * self.step * operand.size)
+            self.prefetch(operand.name, ahead, self.lanes * self.step * operand.size)
         pointer = self._ends[operand.name].safe(start, first, end)
         pointer = self.in_part(pointer.step(self.first + cell, self.step * pixel), operand.size)
         vector = pointer.load(operand.type.times(self.lanes * self.step))
@@ -102,11 +105,15 @@ class _Unmasked(Unrolled):
 
 @dataclass(frozen=True)
 class Rows(CpuKernel):
-    """A kernel whose grid divides each row into segments of `vectors` vectors."""
+    """A kernel whose grid divides each row into segments of `vectors` vectors.
+
+    It prefetches so many bytes `ahead` in each operand.
+    """
 
     row: Row
     splits: tuple[Split, ...]
     vectors: int
+    ahead: Strides
 
     @property
     def _cells(self) -> Number:
@@ -191,6 +198,16 @@ class Rows(CpuKernel):
         loop_nest(builder, ranges, segment)
 
 
+def _bytes_ahead(stencil: Stencil, splits: Sequence[Split], operand: Operand) -> int:
+    """How far to prefetch: to the next tile, if less would only reach this one's other rows."""
+    for index in stencil.windowed[:-1][:1]:
+        dim, pitch = stencil.dims[index], stencil.strides(operand.name)[index]
+        if splits[index].walk == "unrolled" and pitch <= _LONG_STREAM_BYTES:
+            step = operand_footprint(dim, splits[index], operand)[2]
+            return max(int(step * pitch), PREFETCH_BYTES)
+    return PREFETCH_BYTES
+
+
 def rows(stencil: Stencil, isa: Target) -> CpuKernel | str:
     row = Row.of(stencil, costs.native_lanes(stencil, isa))
     if isinstance(row, str):
@@ -212,6 +229,6 @@ def rows(stencil: Stencil, isa: Target) -> CpuKernel | str:
         for n in range(row.dim_index, len(stencil.dims))
     }
     splits = costs.cheapest_splits(stencil, isa, row.lanes, given)
-    return Rows(
-        stencil, row, splits, max(_SEGMENT_BYTES // (row.cells * row.channels * step * widest), 1)
-    )
+    vectors = max(_SEGMENT_BYTES // (row.cells * row.channels * step * widest), 1)
+    ahead = tuple(_bytes_ahead(stencil, splits, operand) for operand in stencil.operands)
+    return Rows(stencil, row, splits, vectors, ahead)

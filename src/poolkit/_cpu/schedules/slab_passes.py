@@ -13,7 +13,7 @@ from poolkit._stencil.stencil import BufferRef, Stencil
 from .chain import Block, Chain, Use, moved, uses
 from .slab_kernel import Ahead, SlabPass, StencilPass
 from .tiled_kernel import Tiled
-from .transpose import Transpose
+from .transpose import Transpose, side_of
 
 
 class SlabPasses:
@@ -72,14 +72,16 @@ class SlabPasses:
 
     def _transpose(self, use: Use, inwards: bool) -> None:
         planes, vectors = self._placed(use, False), self._placed(use, True)
+        pitch, lanes = planes.strides[self._planes], use.shape[self._planes]
         self.passes.append(
             Transpose(
                 BufferRef(planes.slot),
                 BufferRef(vectors.slot),
-                planes.strides[self._planes],
+                pitch,
                 math.prod(use.shape[self._planes + 1 :]),
                 use.operand.type.bits,
-                use.shape[self._planes],
+                lanes,
+                side_of(self._isa, pitch, use.operand.size, lanes),
                 inwards,
                 prefetches=use.slot in self.chain.outside,
             )

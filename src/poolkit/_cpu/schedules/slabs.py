@@ -5,11 +5,12 @@ a vector has lanes are first transposed to lie channels last.
 """
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 from poolkit._cpu import costs
-from poolkit._cpu.kernel import CpuKernel
+from poolkit._cpu.kernel import LINE, CpuKernel
 from poolkit._ir.target import Target
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import power_of_two_up_to
@@ -17,11 +18,11 @@ from poolkit._tiles.counts import power_of_two_up_to
 from .chain import Chain
 from .slab_kernel import MOST_WORKSPACE, Slabs, StencilPass
 from .slab_passes import SlabPasses
-from .transpose import PIECE_BYTES
 
 # Measured on Zen 3, whose level 2 cache is twice this size.
 _CACHE_BUDGET = 256 << 10
 _CHANNELS = 64
+_CORES = 32
 _MIN_OVERLAP = 16
 _TRANSPOSING_OVERLAP = 12
 _STRIDED_OVERLAP = 9
@@ -38,8 +39,8 @@ def _lanes(chain: Chain, isa: Target) -> int:
     return min(costs.native_lanes(each, isa) for each in chain.passes)
 
 
-def _can_transpose(chain: Chain, lanes: int) -> bool:
-    first = chain.leading
+def _can_transpose(chain: Chain, isa: Target) -> bool:
+    first, lanes = chain.leading, _lanes(chain, isa)
     if chain.channels or chain.extents[first - 1] < lanes:
         return False
     for stencil in chain.passes:
@@ -48,20 +49,20 @@ def _can_transpose(chain: Chain, lanes: int) -> bool:
         if (
             lanes * chain.plane_elements * element > 2 * _CACHE_BUDGET
             or stencil.why_not_contiguous(stencil.operands, depth=len(stencil.dims) - first)
-            or any(math.prod(stencil.shape(o)[first:]) < PIECE_BYTES // o.size for o in moved)
+            or any(math.prod(stencil.shape(o)[first:]) < lanes for o in moved)
         ):
             return False
     return True
 
 
-def _is_worth_transposing(chain: Chain, lanes: int) -> bool:
+def _is_worth_transposing(chain: Chain, isa: Target) -> bool:
     rows = [access for each in chain.passes if (access := each.dims[-1].access)]
     return (
         bool(rows)
         and all(row.periodic for row in rows)
         and _overlaps_by(chain, _TRANSPOSING_OVERLAP)
-        and chain.extents[-1] <= _NARROW_VECTORS * lanes
-        and _can_transpose(chain, lanes)
+        and chain.extents[-1] <= _NARROW_VECTORS * _lanes(chain, isa)
+        and _can_transpose(chain, isa)
     )
 
 
@@ -71,17 +72,31 @@ def _fitting(chain: Chain) -> int:
     return _CACHE_BUDGET // (chain.plane_elements * state)
 
 
+def _slab_channels(chain: Chain, channels: int) -> int:
+    """How many of the `channels` a slab takes: as many as fit, if every core still gets a slab."""
+    taken, fitting = channels, _fitting(chain)
+    if channels > min(fitting, 2 * _CHANNELS):
+        taken = min(power_of_two_up_to(fitting), _CHANNELS)
+    # Two threads that wrote to one cache line would take it from each other.
+    results = [use for use in chain.uses if use.operand.is_written and use.slot in chain.outside]
+    fewest = LINE // min(use.operand.size for use in results)
+    planes, wanted = math.prod(chain.extents[: chain.leading]), min(os.cpu_count() or 1, _CORES)
+    while taken >= 2 * fewest and planes * (channels // taken) < wanted:
+        taken = power_of_two_up_to(taken - 1)
+    return taken
+
+
 def _in_slabs(chain: Chain, isa: Target) -> Slabs | str:
     block, lanes = dict.fromkeys(range(chain.leading), 1), _lanes(chain, isa)
-    transposes = _is_worth_transposing(chain, lanes)
+    transposes = _is_worth_transposing(chain, isa)
     if transposes:
         block[chain.leading - 1] = lanes
     elif len(chain.by_axis().passes) < 2 or not _overlaps_by(chain, _MIN_OVERLAP):
         return "few windows overlap"
     elif _fitting(chain) < min(_CHANNELS // 2, chain.channels or 1):
         return "a plane does not fit in the cache"
-    elif (chain.channels or 0) > min(_fitting(chain), 2 * _CHANNELS):
-        block[len(chain.extents) - 1] = min(power_of_two_up_to(_fitting(chain)), _CHANNELS)
+    elif chain.channels and (channels := _slab_channels(chain, chain.channels)) < chain.channels:
+        block[len(chain.extents) - 1] = channels
     slab = SlabPasses(chain, block, isa)
     for stencil in slab.chain.passes:
         slab.add(stencil, transposes and bool(stencil.windowed or slab.chain.has_locals(stencil)))

@@ -3,23 +3,31 @@
 import math
 from dataclasses import dataclass
 
-from poolkit._cpu.kernel import LINE
+from poolkit._cpu.kernel import LINE, WAY_BYTES
+from poolkit._ir.target import Target
 from poolkit._ir.values import Type, Value, minimum, shuffle
 from poolkit._problem.axis import Size
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.parameters import Bytes
 from poolkit._stencil.stencil import BufferRef
 
-# Shuffles within so many bytes are the cheap ones.
-PIECE_BYTES = 16
+
+def side_of(isa: Target, pitch: int, size: int, lanes: int) -> int:
+    """The elements of each plane to move at once. Short pieces take the fewest shuffles.
+
+    Planes that lie in one set of the cache would lose each line between its pieces.
+    """
+    piece = isa.vector_bytes if pitch % WAY_BYTES == 0 else max(isa.vector_bytes // 2, 16)
+    return min(piece // size, lanes)
 
 
 @dataclass(frozen=True)
 class Transpose:
     """A slab pass between `lanes` planes of `length` elements and `length` vectors.
 
-    The planes are `pitch` bytes apart. It goes `inwards` from planes to vectors, or else back.
-    If it `prefetches`, the next planes come from memory meanwhile.
+    The planes are `pitch` bytes apart, and it moves `side` elements of each at a time. It goes
+    `inwards` from planes to vectors, or else back. If it `prefetches`, the next planes come from
+    memory meanwhile.
     """
 
     planes: BufferRef
@@ -28,6 +36,7 @@ class Transpose:
     length: Size
     bits: int
     lanes: int
+    side: int
     inwards: bool
     prefetches: bool
 
@@ -40,8 +49,7 @@ class Transpose:
         return f"transpose {direction}: {self.lanes} planes of {self.length} elements"
 
     def run(self, frame: Frame) -> None:
-        size = self.bits // 8
-        side = min(PIECE_BYTES // size, self.lanes)
+        size, side = self.bits // 8, self.side
         piece, pieces = Type("int", self.bits, side), range(0, self.lanes, side)
         planes, vectors = frame.pointer(self.planes, 1), frame.pointer(self.vectors, 1)
 
