@@ -14,7 +14,7 @@ from .kernel import Chip, GpuKernel
 from .ptx import ptx
 from .runtime import driver, launch
 from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES, chain
-from .schedules.block_reduce import column_parts
+from .schedules.block_reduce import column_parts, shared_rows
 from .targets import target_for
 
 
@@ -34,9 +34,14 @@ class Gpu:
         return self.chip
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
-        chains = any(schedule.fit is chain.chain for schedule in self.schedules)
         if not chain.is_crowded(stencil):
-            return False
+            # Splitting one axis into parts cannot give a few large windows enough threads.
+            longest = max(dim.length for dim in stencil.dims)
+            forward = all(dim.access.forward for dim in stencil.dims if dim.access)
+            return (
+                forward and not stencil.dims[-1].access and 4 * self.parts(stencil) > longest >= 16
+            )
+        chains = any(schedule.fit is chain.chain for schedule in self.schedules)
         return not chains or isinstance(chain.chain(stencil, self.chip), str)
 
     def parts(self, stencil: Stencil) -> int:
@@ -46,7 +51,7 @@ class Gpu:
             return parts
         inner = stencil.dims[-1]
         if inner.access:  # up to a block's threads share each contiguous window
-            together = max(min(inner.length // 4, 256), 1)
+            together = max(min(inner.length // 4 * shared_rows(stencil), 256), 1)
             threads = stencil.targets * together
         else:  # a thread takes a vector of windows
             together, threads = 1, max(stencil.targets // 4, 1)

@@ -37,7 +37,7 @@ class Weights(NamedTuple):
     """The same if the state has several fields."""
     combine_in_order: float = 1.5
     """The same for a rule that is not associative."""
-    combine_vectors_in_order: float = 1.9
+    combine_vectors_in_order: float = 2.6
     """The same for such a rule on vectors."""
     long_code: float = 1e-4
     """The share by which all of the above grow, for each register operation in the code."""
@@ -79,11 +79,11 @@ class Weights(NamedTuple):
     """The same for a result's run that is not made of whole chunks."""
 
     # Occupancy and latency.
-    base_registers: float = 32
+    base_registers: float = 40
     """The registers that every thread needs."""
     live_registers: float = 1.1
     """The registers that it needs for each register of live state."""
-    instruction_cycles: float = 3
+    instruction_cycles: float = 4.2
     """The cycles from one of a thread's instructions to its next."""
     copy_cycles: float = 1900
     """The cycles that a block waits for its sources to arrive in shared memory."""
@@ -95,7 +95,7 @@ class Weights(NamedTuple):
     """The limits combine in a p-norm with this p: two that are nearly met cost more than one."""
     few_blocks: float = 0.12
     """The share by which a kernel slows down if only three blocks fit in shared memory."""
-    chain: float = 1
+    chain: float = 1.07
     """The factor on a kernel of two passes."""
     narrow_loads: float = 1.15
     """The factor on a direct kernel whose loads have fewer than 8 bytes."""

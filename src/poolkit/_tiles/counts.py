@@ -173,7 +173,9 @@ def power_of_two_up_to(limit: float) -> int:
     return 1 << (max(math.floor(limit), 1).bit_length() - 1)
 
 
-def long_run_declines(stencil: Stencil, length: int, overlap: float = 3) -> str | None:
+def long_run_declines(
+    stencil: Stencil, length: int, overlap: float = 3, any_stride: bool = False
+) -> str | None:
     """Why lanes cannot lie along the taps of one window, at least `length` of them.
 
     At most `overlap` windows may share an element, since each reads it anew.
@@ -185,4 +187,4 @@ def long_run_declines(stencil: Stencil, length: int, overlap: float = 3) -> str 
         return "windows are short, dilated or overlapping on the innermost axis"
     if dim.access.scattered or dim.access.border:
         return "a window's taps are not one run of memory"
-    return stencil.why_not_contiguous(stencil.sources)
+    return None if any_stride else stencil.why_not_contiguous(stencil.sources)

@@ -21,7 +21,6 @@ from . import (
     scatter,
     selection,
     slabs,
-    staging,
     taps,
     tournaments,
 )
@@ -45,7 +44,6 @@ SCHEDULES = (
 WHOLE_WINDOW_SCHEDULES = (
     Schedule(planes.planes),
     Schedule(insertion.insertion),
-    Schedule(staging.staging),
     Schedule(tournaments.tournaments),
     Schedule(histograms.histograms),
     Schedule(bisection.bisection),

@@ -39,7 +39,6 @@ _MARGIN = 16 << 10
 # Each stretch is at least so many times as long as its halo.
 _STRETCH_HALOS = 2
 _STRETCHES_A_CORE = 2
-_TOO_LARGE = "the rings do not fit in the cache"
 
 
 @dataclass(frozen=True)
@@ -236,7 +235,7 @@ def _covers_all(dim: Dim) -> bool:
     return bool(axis.before >= 0 and axis.span >= axis.stride and reaches_end)
 
 
-def _in_bands(chain: Chain, block: Block, isa: Target, spills: bool = False) -> Bands | str:
+def _in_bands(chain: Chain, block: Block, isa: Target) -> Bands | str:
     slab = chain.cut(block).by_axis()
     if reason := _why_not_a_line(slab):
         return reason
@@ -252,8 +251,8 @@ def _in_bands(chain: Chain, block: Block, isa: Target, spills: bool = False) -> 
                 offsets[use.slot] = scratch.take(stages[number].ring * use.strides[stage.dim_index])
     size = scratch.size + _MARGIN
     kernel = Bands.of(chain, block, [stage.work for stage in stages], offsets, size)
-    if not spills and (size > _RING_BUDGET or kernel.thread_bytes > MOST_WORKSPACE):
-        return _TOO_LARGE
+    if size > _RING_BUDGET or kernel.thread_bytes > MOST_WORKSPACE:
+        return "the rings do not fit in the cache"
     last, slabs = stages[-1], math.prod(kernel.slabs)
     halo = sum(stage.footprint - stage.height for stage in stages[1:])
     wanted = ceil_div(_STRETCHES_A_CORE * (os.cpu_count() or 1), slabs)
@@ -269,20 +268,9 @@ def chained(stencils: Sequence[Stencil], isa: Target) -> CpuKernel | str:
         return "few windows overlap"
     block, channels = dict.fromkeys(range(chain.leading), 1), chain.channels or 0
     kernel = _in_bands(chain, block, isa)
-    while kernel == _TOO_LARGE and channels > _FEWEST_CHANNELS:
+    while kernel == "the rings do not fit in the cache" and channels > _FEWEST_CHANNELS:
         channels = power_of_two_up_to(channels - 1)
         kernel = _in_bands(chain, block | {len(chain.extents) - 1: channels}, isa)
-    return kernel
-
-
-def _spilling(stencil: Stencil, isa: Target) -> Bands | str:
-    """Rings in an outer cache still beat whole passes, if they hold far fewer states than those."""
-    chain = Chain.of([stencil])
-    assert isinstance(chain, Chain)
-    kernel = _in_bands(chain, dict.fromkeys(range(chain.leading), 1), isa, spills=True)
-    states = math.prod(dim.sources for dim in stencil.dims) * stencil.rule.state_bytes
-    if isinstance(kernel, Bands) and 2 * kernel.finalised().workspace > states:
-        return _TOO_LARGE
     return kernel
 
 
@@ -292,6 +280,4 @@ def bands(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if not costs.is_crowded(stencil):
         return "few windows overlap"
     kernel = chained([stencil], isa)
-    if kernel == _TOO_LARGE:
-        kernel = _spilling(stencil, isa)
     return kernel if isinstance(kernel, str) else replace(kernel, stencil=stencil)

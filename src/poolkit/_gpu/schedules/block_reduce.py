@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from poolkit._gpu.builder import CHUNK, MAX_THREADS, WARP, PtxBuilder
+from poolkit._gpu.builder import CHUNK, MAX_THREADS, SECTOR, WARP, PtxBuilder
 from poolkit._gpu.kernel import Chip, GpuKernel, aligned_lanes, describe_tile
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
@@ -23,6 +23,7 @@ from poolkit._tiles.tile import Tile, merge_lanes
 from poolkit._tiles.walks import Cooperative
 
 _UNROLL = 4
+_SHORTEST_ROW = 16
 # The states that one thread merges in the first round.
 _RADIX = 16
 # At such a stride a thread for each window would not coalesce, so rereading from the cache wins.
@@ -44,6 +45,8 @@ class BlockReduceKernel(GpuKernel):
 
     lanes: int
     window_threads: int
+    rows: int = 1
+    """So many of a window's rows are read side by side, each by its share of the threads."""
 
     @property
     def threads(self) -> int:
@@ -98,10 +101,15 @@ class BlockReduceKernel(GpuKernel):
         walks = [
             Split().start(frame, dim, at) for dim, at in zip(stencil.dims, outer, strict=False)
         ]
-        dim = stencil.dims[-1]
+        builder, dim, along = frame.builder, stencil.dims[-1], threads // self.rows
+        if self.rows > 1:
+            across = stencil.windowed[-2]
+            walks[across] = Cooperative(
+                builder, stencil.dims[across], outer[across], 1, 1, False, rank // along, self.rows
+            )
         aligns = not dim.is_whole  # which has whole vectors already, and so needs no masks
         walks.append(
-            Cooperative(frame.builder, dim, inner, self.lanes, _UNROLL, aligns, rank, threads)
+            Cooperative(builder, dim, inner, self.lanes, _UNROLL, aligns, rank % along, along)
         )
         ((_, state),) = Tile(Operands(frame, stencil, self.lanes), walks).states()
         return [(window, rank, merge_lanes(stencil.rule, state))]
@@ -190,21 +198,29 @@ def _column_lanes(stencil: Stencil) -> int:
     dim = stencil.dims[stencil.windowed[0]]
     assert dim.access
     plain = dim.access.forward and not (dim.access.scattered or dim.access.border)
-    few = stencil.targets <= _MOST_COLUMNS * dim.access.parts
+    # Threads that took a column each would not coalesce along a narrow row.
+    narrow = (
+        dim is stencil.dims[-2] and stencil.dims[-1].targets * stencil.operands[0].size < SECTOR
+    )
+    few = narrow or stencil.targets <= _MOST_COLUMNS * dim.access.parts
     apart = dim.overlap == dim.access.axis.dilation == 1
     if stencil.rule.pivot_taps:  # which needs its whole window in one tile
         return 0
     if not (plain and few and apart and dim.length >= _COLUMN_LENGTHS[0]):
         return 0
     read = [*stencil.sources, *stencil.uniforms]
-    return 0 if stencil.why_not_contiguous(read) else aligned_lanes(stencil, read)
+    return aligned_lanes(stencil, read)
 
 
 def column_parts(stencil: Stencil, chip: Chip) -> int | None:
     """How many parts to split each column into, if the pass has columns."""
     lanes, ranks = _column_lanes(stencil), MAX_THREADS // _WIDE
-    if not lanes or stencil.volume in _COLUMN_LENGTHS:
-        return 1 if lanes else None
+    if not lanes:
+        return None
+    # Joining parts takes a launch, which is not worth it if there are threads for every SM.
+    spread = stencil.targets // lanes >= 2 * chip.sm_count
+    if stencil.volume <= _COLUMN_LENGTHS[-1] * (4 if spread else 1):
+        return 1
     filling = _THREADS_AN_SM * chip.sm_count // (stencil.targets // lanes * ranks)
     return min(filling, stencil.volume // (2 * _UNROLL * ranks), _COLUMN_LENGTHS[-1])
 
@@ -215,20 +231,31 @@ def _columns(stencil: Stencil, chip: Chip, lanes: int) -> GpuKernel:
     return ColumnsKernel(stencil, lanes, power_of_two_up_to(threads))
 
 
+def shared_rows(stencil: Stencil) -> int:
+    """How many rows of a window that is long on the innermost axis its threads could share out."""
+    if len(stencil.windowed) < 2 or long_run_declines(stencil, _SHORTEST_ROW, any_stride=True):
+        return 1
+    dim = stencil.dims[stencil.windowed[-2]]
+    assert dim.access
+    plain = dim.access.forward and not (dim.access.scattered or dim.access.border)
+    return dim.length if plain and dim.access.axis.dilation == 1 else 1
+
+
 def block_reduce(stencil: Stencil, chip: Chip) -> GpuKernel | str:
     if lanes := _column_lanes(stencil):
         return _columns(stencil, chip, lanes)
     axis = stencil.dims[-1].regular
     overlap = _MOST_FRAME_OVERLAP if axis and axis.stride >= _MIN_FRAME_STRIDE else 3
-    if reason := long_run_declines(stencil, 16, overlap):
+    if reason := long_run_declines(stencil, _SHORTEST_ROW, overlap, any_stride=True):
         return reason
     lanes, dim = aligned_lanes(stencil, stencil.sources), stencil.dims[-1]
-    if lanes * stencil.operands[0].size < CHUNK and dim.length < 256:
+    filling = _THREADS_AN_SM * chip.sm_count / stencil.targets
+    if lanes * stencil.operands[0].size < CHUNK and dim.length < 256 and filling < MAX_THREADS:
         return "windows are short and not aligned"
     vectors = math.ceil(dim.length / lanes)
     threads = min(stencil.volume / lanes / _UNROLL, vectors, MAX_THREADS)
     # A large state is dear to merge, so fewer threads share it, as long as they fill the GPU.
-    filling = _THREADS_AN_SM * chip.sm_count / stencil.targets
     fewer = stencil.volume / lanes / _UNROLL / len(stencil.rule.state)
-    threads = min(threads, max(fewer, filling, WARP))
-    return BlockReduceKernel(stencil, lanes, power_of_two_up_to(threads))
+    along = power_of_two_up_to(min(threads, max(fewer, filling, WARP)))
+    rows = power_of_two_up_to(min(min(filling, MAX_THREADS) / along, shared_rows(stencil)))
+    return BlockReduceKernel(stencil, lanes, along * rows, rows)

@@ -42,7 +42,19 @@ class ChainKernel(GpuKernel):
 
     @property
     def layouts(self) -> tuple[SharedLayout, ...]:
-        return *self.producer.layouts, *self.consumer.layouts
+        """All of a block's arrays, with the room that they take, or would, in shared memory."""
+        return *self.producer.layouts, *self.consumer.layouts, *self.read_directly
+
+    @property
+    def read_directly(self) -> list[SharedLayout]:
+        """A block's part of each source that its threads load from global memory."""
+        producer, copied = self.producer, [layout.name for layout in self.producer.layouts]
+        spans = list(map(Interval, self.first, self.step, producer.block_tile, producer.whole))
+        return [
+            SharedLayout.of(producer.stencil, each, block_tiles.intervals(producer, spans, each))
+            for each in producer.stencil.sources
+            if each.name not in copied
+        ]
 
     @property
     def threads(self) -> Number:

@@ -14,13 +14,15 @@ from poolkit._gpu.kernel import Chip, aligned_lanes, describe_splits, dynamic_gr
 from poolkit._ir.values import Value, ceil_div
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.rule import Operand
-from poolkit._stencil.sites import Operands
+from poolkit._stencil.sites import Operands, Site
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import OpCounts, loops_any_window, shares_loop, tiles
 from poolkit._tiles.splits import Split
 from poolkit._tiles.tile import Tile
 
 from .per_thread import THREADS, PerThreadKernel
+
+_ELEMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,14 @@ class DirectKernel(PerThreadKernel):
     def emit_thread(self, frame: Frame, at: list[Value], thread_id: Value) -> None:
         dims = zip(self.splits, self.stencil.dims, at, strict=True)
         walks = [split.start(frame, dim, tile) for split, dim, tile in dims]
-        Tile(Operands(frame, self.stencil, self.splits[-1].lanes), walks).run()
+        operands, rule = Operands(frame, self.stencil, self.splits[-1].lanes), self.stencil.rule
+        if rule.state:
+            Tile(operands, walks).run()
+            return
+        # An elementwise rule may work in place, so its loads could not be moved past a store.
+        targets = [index for index, _ in Tile(operands, walks).states()]
+        for index, results in [(each, rule.finish((), Site(operands, each))) for each in targets]:
+            operands.store(index, results)
 
 
 def _halo(stencil: Stencil, splits: Splits) -> float:
@@ -122,9 +131,19 @@ def ranked(stencil: Stencil, chip: Chip, lanes: int) -> list[tuple[float, Splits
     return sorted(options, key=lambda option: option[0])
 
 
+def _elementwise_tile(stencil: Stencil, chip: Chip, lanes: int) -> Splits:
+    """One vector, or in a large pass without vectors a few elements, to keep loads in flight."""
+    splits = [*[Split()] * (len(stencil.dims) - 1), Split(lanes=lanes)]
+    if lanes == 1 and stencil.targets > chip.small_traffic // 32:
+        long = [dim for dim, each in enumerate(stencil.dims) if each.targets >= 4 * _ELEMENTS]
+        if long:
+            splits[long[0]] = Split(count=_ELEMENTS)
+    return tuple(splits)
+
+
 @functools.lru_cache(maxsize=4)
 def cheapest(stencil: Stencil, chip: Chip, lanes: int) -> tuple[float, Splits]:
-    """The lowest estimate and its tile. An elementwise pass takes one vector a thread."""
+    """The lowest estimate and its tile."""
     if not stencil.rule.state:
-        return 1.0, (*[Split()] * (len(stencil.dims) - 1), Split(lanes=lanes))
+        return 1.0, _elementwise_tile(stencil, chip, lanes)
     return ranked(stencil, chip, lanes)[0]

@@ -3,11 +3,14 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from poolkit._gpu import costs
 from poolkit._gpu.builder import CHUNK, WARP, WORD
 from poolkit._ir.values import ceil_div
 from poolkit._stencil.rule import Operand
+from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import OpCounts, count_ops, tiles
 
 from .chain_kernel import ChainKernel
@@ -58,56 +61,70 @@ def tile_terms(
     )
 
 
-def _block_terms(kernel: SharedKernel, layouts: Mapping[str, SharedLayout]) -> costs.CostTerms:
-    pitches = {name: layout.pitches for name, layout in layouts.items()}
+def _block_terms(kernel: SharedKernel, layouts: Sequence[SharedLayout]) -> costs.CostTerms:
+    pitches = {layout.name: layout.pitches for layout in layouts}
     terms = tile_terms(
         kernel, _count_ops(kernel.stencil, kernel.splits), kernel.block_tile, pitches
     )
     return terms._replace(block_tiles=math.prod(kernel.block_tile))
 
 
-def _with_copies(
-    terms: costs.CostTerms,
-    kernel: SharedKernel | ChainKernel,
-    copies: Sequence[tuple[Operand, SharedLayout]],
-    inputs: Sequence[int],
+class _Part(NamedTuple):
+    """A block's part of an operand that lies in global memory."""
+
+    stencil: Stencil
+    layout: SharedLayout
+    is_copied: bool = True
+
+    @property
+    def operand(self) -> Operand:
+        return self.stencil.operand(self.layout.name)
+
+
+def _with_blocks(
+    terms: costs.CostTerms, kernel: SharedKernel | ChainKernel, parts: Sequence[_Part]
 ) -> costs.CostTerms:
-    """The terms with a kernel's blocks and copies. `inputs` has the bytes of those it fetches."""
-    fetched = runs = unaligned_runs = elements = 0
-    for operand, layout in copies:
+    """The terms with a kernel's blocks, and with what each moves."""
+    halo = runs = unaligned_runs = elements = 0
+    for part in parts:
+        layout, operand = part.layout, part.operand
         if not operand.is_written:
-            fetched += layout.size
+            halo += layout.size * kernel.blocks - part.stencil.moved(operand)
         if layout.aligned or not operand.is_written:
             runs += layout.runs
         else:
             unaligned_runs += layout.runs
             elements += layout.runs * 2 * CHUNK // operand.size
+    copied = [part.layout for part in parts if part.is_copied]
     return terms._replace(
         blocks=kernel.blocks,
         threads=kernel.threads,
-        halo=max(fetched * kernel.blocks - sum(inputs), 0) / terms.traffic,
+        halo=max(halo, 0) / terms.traffic,
         shared_bytes=kernel.shared_bytes,
-        copied_bytes=sum(layout.size for _, layout in copies),
+        copied_bytes=sum(layout.size for layout in copied),
         copied_elements=elements,
         runs=runs,
         unaligned_runs=unaligned_runs,
-        run_chunks=sum(layout.runs * layout.chunks for _, layout in copies if layout.runs > 1),
+        run_chunks=sum(layout.runs * layout.chunks for layout in copied if layout.runs > 1),
     )
 
 
+def _chain_terms(kernel: ChainKernel) -> costs.CostTerms:
+    producer, consumer = kernel.producer, kernel.consumer
+    produced = {layout.name: layout for layout in producer.layouts}
+    links = [replace(produced[result], name=source) for result, source in kernel.links]
+    terms = _block_terms(consumer, [*consumer.layouts, *links])._replace(
+        traffic=kernel.traffic, producer=_block_terms(producer, producer.layouts)
+    )
+    linked = [result for result, _ in kernel.links]
+    parts = [_Part(producer.stencil, each) for each in producer.layouts if each.name not in linked]
+    parts += [_Part(producer.stencil, layout, False) for layout in kernel.read_directly]
+    parts += [_Part(consumer.stencil, layout) for layout in consumer.layouts]
+    return _with_blocks(terms, kernel, parts)
+
+
 def cost_terms(kernel: SharedKernel | ChainKernel) -> costs.CostTerms:
-    stages = [kernel] if isinstance(kernel, SharedKernel) else [kernel.producer, kernel.consumer]
-    layouts = [{layout.name: layout for layout in stage.layouts} for stage in stages]
-    copies = [(stage, layout) for stage in stages for layout in stage.layouts]
-    if isinstance(kernel, SharedKernel):
-        terms = _block_terms(kernel, layouts[0])
-    else:
-        linked = {source: layouts[0][result] for result, source in kernel.links}
-        copies = [(stage, layout) for stage, layout in copies if layout not in linked.values()]
-        terms = _block_terms(kernel.consumer, layouts[1] | linked)._replace(
-            traffic=kernel.traffic, producer=_block_terms(kernel.producer, layouts[0])
-        )
-    copied = [(stage.stencil.operand(layout.name), layout) for stage, layout in copies]
-    pairs = zip(copies, copied, strict=True)
-    inputs = [stage.stencil.moved(each) for (stage, _), (each, _) in pairs if not each.is_written]
-    return _with_copies(terms, kernel, copied, inputs)
+    if isinstance(kernel, ChainKernel):
+        return _chain_terms(kernel)
+    parts = [_Part(kernel.stencil, layout) for layout in kernel.layouts]
+    return _with_blocks(_block_terms(kernel, kernel.layouts), kernel, parts)
