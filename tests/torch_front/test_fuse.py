@@ -140,11 +140,12 @@ def test_a_warm_step_checks_and_plans_nothing(device, name):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_warm_layer_follows_each_of_its_tensors(device):
-    model, x = stem().to(device).double(), torch.randn(3, 4, 9, 10, device=device).double()
+    model = stem().to(device).double()
     fused = fuse(copy.deepcopy(model))
 
     def strided(layers):
-        layers[1].running_var = layers[1].running_var.repeat_interleave(2)[::2]
+        stride = 2 if device == "cpu" else 1  # PyTorch's own layer would update a copy on a GPU
+        layers[1].running_var = layers[1].running_var.repeat_interleave(stride)[::stride]
 
     changes = [
         lambda layers: None,
@@ -158,6 +159,7 @@ def test_a_warm_layer_follows_each_of_its_tensors(device):
     for change in changes:
         change(list(model.children())), change(list(fused.children()))
         for training in True, True, False, False:
+            x = torch.randn(3, 4, 9, 10, dtype=torch.float64, device=device)
             assert_close(step(fused.train(training), x), step(model.train(training), x))
     fused.get_submodule("1").running_mean.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="mean has a storage of 0 bytes"):
