@@ -1,16 +1,23 @@
 """A stream of window sizes shares kernels, which give the same bits as specialised ones."""
 
+import itertools
 import math
 from dataclasses import replace
 
 import numpy
 import pytest
 from engine.test_plans import plan_of
+from support import cases
+from support.checks import Bench
 from support.emulator import Emulator, emulator
 
 import poolkit
 from poolkit._cpu.device import Cpu, host
+from poolkit._gpu.candidates import only_loops
+from poolkit._gpu.device import Gpu
 from poolkit._gpu.kernel import Chip
+from poolkit._gpu.ptx import ptx
+from poolkit._gpu.targets import target_for
 from poolkit._native.launches import Launch
 from poolkit._plan.plan import FIRST_WINDOWS, HOT_CALLS, forget_shapes
 from poolkit._problem.dtypes import as_dtype
@@ -125,3 +132,26 @@ def test_results_repeat_bit_for_bit(device, kind, shape, window, stride, padding
         assert numpy.nan_to_num(dx).any()
         results.append([array.tobytes() for array in (y, dx, *winners)])
     assert results[0] == results[1]
+
+
+def test_a_gpus_plain_loops_give_the_references_results():
+    drawn = (cases.draw(seed, family="long") for seed in itertools.count())
+    quick = (case for case in drawn if 0 < math.prod(case.problem.out_shape) < 3000)
+    looped = 0
+    for case in itertools.islice(quick, 12):
+        bench = Bench(case, card(), shared=True)
+        looped += any(only_loops(step.kernel.stencil, card().chip) for step in bench.steps())
+        bench.check()
+    assert looped >= 8
+
+
+@pytest.mark.parametrize("kind", ["max", "avg", "std", "median"])
+def test_kernels_for_any_window_compile_for_a_gpu(kind):
+    gpu = Gpu(0, "h200", target_for(90), card().chip)
+    for window, stride in (301, 1), (301, None):
+        problem = problem_of(kind, (9999,), window, stride, "same")
+        steps = [*plan_of(Forward(problem), gpu).steps, *plan_of(Backward(problem), gpu).steps]
+        kernels = [step.kernel for step in steps if step.kernel.takes_any_window]
+        assert kernels
+        for kernel in kernels:
+            assert "st.global" in ptx(abstract(kernel, False, True)[0], "kernel", gpu.target)
