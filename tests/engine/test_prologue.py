@@ -269,8 +269,11 @@ def test_gpu_code_has_no_undefined_symbol_and_assembles(generation, tmp_path):
     device, count = replace(H200, target=target_for(generation)), 0
     layers = zip(cases.FLOATS, ["elu", "relu6", "tanh", "relu"], itertools.cycle([FIRST, LAST]))
     for dtype, activation, order in layers:
-        job = chain(layer((4, 16, 24, 24), dtype), activation, norm=True)
-        for step in [s for j in (job, job.gradient()) for s in plan_of(j, order, device).steps]:
+        problem = layer((4, 16, 24, 24), dtype)
+        job = chain(problem, activation, norm=True)
+        frozen = chain(problem, activation, norm=True, given=(dtype, dtype))
+        jobs = job, job.gradient(), frozen.gradient()
+        for step in [step for each in jobs for step in plan_of(each, order, device).steps]:
             text = ptx(abstract(step.kernel, count % 2 == 0)[0], "kernel", device.target)
             assert not re.findall(r"\.func|\bcall\b", text)
             if shutil.which("ptxas"):
