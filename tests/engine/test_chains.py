@@ -16,7 +16,7 @@ from poolkit._cpu.targets import runnable
 from poolkit._plan import Plan
 from poolkit._problem.axis import padded_windows
 from poolkit._problem.dtypes import FLOAT32
-from poolkit._problem.jobs import Backward, Forward
+from poolkit._problem.jobs import Backward, Forward, Indices
 from poolkit._problem.layout import dense
 from poolkit._problem.problem import Problem, Reduction
 from poolkit._problem.pyramid import PyramidBackward, PyramidForward
@@ -79,13 +79,14 @@ def test_a_gradient_in_stages_finds_the_first_winner(schedule):
     assert ran == CASES
 
 
-@pytest.mark.parametrize("order", [FIRST, LAST])
 @pytest.mark.parametrize(
-    ("shape", "window", "schedule"),
+    ("shape", "window", "order", "schedule"),
     [
-        ((8, 512, 20, 20), 5, "slabs"),
-        ((8, 512, 20, 20), 13, "slabs"),
-        ((1, 1, 900, 2048), 31, "bands"),
+        ((8, 512, 20, 20), 5, FIRST, "slabs"),
+        ((8, 512, 20, 20), 13, FIRST, "slabs"),
+        ((8, 528, 20, 20), 13, LAST, "slabs"),
+        ((8, 512, 20, 20), 5, LAST, "bands"),
+        ((1, 1, 900, 2048), 31, FIRST, "bands"),
     ],
 )
 def test_crowded_maxima_take_one_kernel_each_way(shape, window, schedule, order):
@@ -110,16 +111,25 @@ def test_rings_wrap_round_and_stretches_join(shape, order, cores, monkeypatch):
     assert bench.ran == ["bands", "bands"]
 
 
+@pytest.mark.parametrize(("cores", "units"), [(1, 4), (8, 8), (16, 16), (64, 16)])
+def test_a_small_input_has_a_slab_for_each_core(cores, units, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    job = Forward(maximum((1, 256, 20, 20), 5), Indices("plane"))
+    (step,) = plan(job, LAST).steps
+    assert (step.kernel.units, step.kernel.most_threads) == (units, min(units, cores))
+
+
 @pytest.mark.parametrize(
-    ("shape", "window", "order"),
+    ("shape", "window", "order", "schedule"),
     [
-        ((2, 19, 7, 9), 5, FIRST),
-        ((2, 150, 7, 9), 5, LAST),
-        ((1, 3, 9, 8), 7, FIRST),
-        ((2, 17, 6, 6), 3, FIRST),
+        ((2, 19, 7, 9), 5, FIRST, "slabs"),
+        ((2, 150, 7, 9), 5, LAST, "slabs"),
+        ((1, 3, 9, 8), 7, FIRST, "slabs"),
+        ((2, 17, 6, 6), 3, FIRST, "slabs"),
+        ((4, 256, 26, 4), 5, LAST, "bands"),
     ],
 )
-def test_a_pyramid_takes_a_slab_through_all_levels(shape, window, order):
+def test_a_pyramid_is_one_kernel(shape, window, order, schedule):
     problem = maximum(shape, window)
     bench = Bench(cases.Case(0, problem, order, "dense"), host())
     parts = [numpy.random.default_rng(0).integers(0, 500, shape).astype("float32")]
@@ -134,4 +144,4 @@ def test_a_pyramid_takes_a_slab_through_all_levels(shape, window, order):
     for part, direct in zip(parts[2::-1], earlier[::-1], strict=True):
         expected = _reference.backward(problem, part, expected) + direct
     assert_same(bench.run(PyramidBackward(problem, 3, 1), dy, *winners)[0], expected)
-    assert bench.ran == ["slabs"] * 3
+    assert bench.ran == [schedule] * 3

@@ -23,6 +23,9 @@ _SHORT_DIM = 32
 # Neighbouring rows of up to this many bytes count as one stream from memory.
 _NARROW_BYTES = 160
 
+# A gradient that gathers from more windows has no registers to spare.
+_FEW_GATHERED = 9
+
 # On Zen 5, prefetching this far ahead halved the time of global and adaptive pooling from memory.
 _AHEAD_BYTES, _MOST_AHEAD_BYTES = 16 << 10, 128 << 10
 
@@ -66,8 +69,14 @@ def aliases(dim: Dim) -> bool:
 
 def vectors_per_line(stencil: Stencil, lanes: int) -> int:
     """The vectors with which a tile uses all of a cache line at once, if it has the registers."""
-    state = stencil.rule.state
-    return max(LINE // (lanes * state[0].size), 1) if len(state) == 1 and lanes > 1 else 1
+    rule = stencil.rule
+    if (
+        lanes == 1
+        or len(rule.state) != 1
+        or (not rule.associative and stencil.overlap > _FEW_GATHERED)
+    ):
+        return 1
+    return max(LINE // (lanes * rule.state[0].size), 1)
 
 
 def is_crowded(stencil: Stencil) -> bool:
@@ -80,11 +89,7 @@ def is_short_line(stencil: Stencil) -> bool:
     if len(stencil.windowed) != 1:
         return False
     dim = stencil.dims[stencil.windowed[0]]
-    # Out of the cache, that many streams at such a pitch would evict each other.
-    aliased = aliases(dim) and stencil.traffic > 1 << 20
-    return (
-        unrolls(dim) and dim.overlap > 3 and dim.targets <= _WHOLE_LINE_COUNTS[-1] and not aliased
-    )
+    return unrolls(dim) and dim.overlap > 3 and dim.targets <= _WHOLE_LINE_COUNTS[-1]
 
 
 def _candidates(stencil: Stencil, index: int, grows: bool) -> Iterator[Split]:

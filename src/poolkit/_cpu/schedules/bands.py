@@ -5,6 +5,7 @@ each pass before it makes just the rows that the next one lacks. Those wait in a
 stays in the cache. Each thread has a stretch of the rows, and works out its halo again.
 """
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -33,7 +34,12 @@ from .tiled_kernel import Tiled
 
 _MIN_OVERLAP = 16
 _RING_BUDGET = 640 << 10
+_TOO_LARGE = "the rings do not fit in the cache"
+_BAND_CELLS = 8, 4, 2
 _FEWEST_CHANNELS = 16
+_RUN_BYTES = 1024
+# With fewer, bands would leave cores idle that slabs can use.
+_FEWEST_PLANES = 4
 # `rows` reads near an array's ends from copies, which a ring would outdate. This keeps it clear.
 _MARGIN = 16 << 10
 # Each stretch is at least so many times as long as its halo.
@@ -176,8 +182,8 @@ class Bands(Slabs):
         loop_nest(builder, ranges, stretch)
 
 
-def _stage(stencil: Stencil, chain: Chain, isa: Target) -> Stage | None:
-    """A pass of a slab as a stage, if its kernel can go a band at a time."""
+def _stage(stencil: Stencil, chain: Chain, cells: int, isa: Target) -> Stage | None:
+    """A pass of a slab as a stage whose tiles are at most `cells` high, if it can go in bands."""
     rows = chain.leading
 
     def in_ring(use: Use) -> Use:
@@ -196,7 +202,10 @@ def _stage(stencil: Stencil, chain: Chain, isa: Target) -> Stage | None:
         splits = list(kernel.splits)
         if splits[index].spacing > 1:  # tiles that interleave would need far longer rings
             splits[index] = Split("unrolled")
-            work = replace(work, kernel=replace(kernel, splits=tuple(splits)))
+        elif splits[index].walk == "unrolled" and splits[index].count > cells:
+            line = Split("unrolled").tiles(dim)
+            splits[index] = Split("unrolled", ceil_div(line, ceil_div(line, cells)))
+        work = replace(work, kernel=replace(kernel, splits=tuple(splits)))
         height, tiles = splits[index].width(dim), 1
     elif isinstance(kernel, Scans) and kernel.scan.dim_index == index:
         height, tiles = kernel.scan.length * kernel.scan.spacing, kernel.scan.spacing
@@ -204,28 +213,35 @@ def _stage(stencil: Stencil, chain: Chain, isa: Target) -> Stage | None:
         height = tiles = 1
     else:
         return None
+    made = {use.slot for use in chain.uses if use.operand.is_written} & set(chain.outside)
+    if isinstance(kernel, Rows) and any(
+        use.operand.is_source and use.slot in made for use in uses(stencil)
+    ):
+        return None  # it would copy the array's ends before they are written
     written = [use.slot for use in uses(stencil) if use.operand.is_written]
     local = tuple(slot for slot in written if slot not in chain.outside)
     return None if work.is_slow else Stage(work, index, height, tiles, local)
 
 
 def _why_not_a_line(chain: Chain) -> str | None:
-    """Why each pass does not just read the one before, and all of its rows."""
+    """Why the passes cannot each be led by the next, which asks for the rows that it needs."""
     written: set[int] = set()
     before: set[int] = set()
     for stencil in chain.passes:
         read = [use for use in uses(stencil) if use.slot in written]
-        if {use.slot for use in read} != before or not all(use.operand.is_source for use in read):
+        if not all(use.slot in before and use.operand.is_source for use in read):
             return "a pass needs more than the one before it"
         dim = stencil.dims[chain.leading]
+        if dim.access and dim.access.border and not dim.access.border.enclosed:
+            return "a border repeats rows that lie outside their window"
         if dim.access and not dim.access.periodic:
             return "windows across the rows are not regular"
         if min(dim.sources, dim.targets) < 2:
             return "there is one row"
         if dim.access and written & set(chain.outside) and not _covers_all(dim):
-            return "some rows of winners would not be made"
+            return "some rows of a result would not be made"
         results = {use.slot for use in uses(stencil) if use.operand.is_written}
-        written, before = written | results, results - set(chain.outside)
+        written, before = written | results, results
     return None
 
 
@@ -235,11 +251,11 @@ def _covers_all(dim: Dim) -> bool:
     return bool(axis.before >= 0 and axis.span >= axis.stride and reaches_end)
 
 
-def _in_bands(chain: Chain, block: Block, isa: Target) -> Bands | str:
+def _in_bands(chain: Chain, block: Block, cells: int, isa: Target) -> Bands | str:
     slab = chain.cut(block).by_axis()
     if reason := _why_not_a_line(slab):
         return reason
-    stages = [stage for each in slab.passes if (stage := _stage(each, slab, isa))]
+    stages = [stage for each in slab.passes if (stage := _stage(each, slab, cells, isa))]
     if len(stages) < len(slab.passes):
         return "a pass cannot go a band at a time"
     scratch, offsets = Scratch(_MARGIN), {}
@@ -252,7 +268,7 @@ def _in_bands(chain: Chain, block: Block, isa: Target) -> Bands | str:
     size = scratch.size + _MARGIN
     kernel = Bands.of(chain, block, [stage.work for stage in stages], offsets, size)
     if size > _RING_BUDGET or kernel.thread_bytes > MOST_WORKSPACE:
-        return "the rings do not fit in the cache"
+        return _TOO_LARGE
     last, slabs = stages[-1], math.prod(kernel.slabs)
     halo = sum(stage.footprint - stage.height for stage in stages[1:])
     wanted = ceil_div(_STRETCHES_A_CORE * (os.cpu_count() or 1), slabs)
@@ -260,24 +276,58 @@ def _in_bands(chain: Chain, block: Block, isa: Target) -> Bands | str:
     return replace(kernel, passes=(), stages=tuple(stages), stretch=stretch)
 
 
+def _fitted(chain: Chain, fewest_channels: int, isa: Target) -> Bands | str:
+    """The kernel with the highest bands, and then the most channels, whose rings fit."""
+    if chain.overlap < _MIN_OVERLAP or len(chain.extents) - chain.leading < 2:
+        return "few windows overlap"
+    planes, channels = dict.fromkeys(range(chain.leading), 1), chain.channels or 0
+    blocks = [planes]
+    while (channels := power_of_two_up_to(channels - 1)) >= fewest_channels:
+        blocks.append(planes | {len(chain.extents) - 1: channels})
+    for cells, block in itertools.product(_BAND_CELLS, blocks):
+        if (kernel := _in_bands(chain, block, cells, isa)) != _TOO_LARGE:
+            return kernel
+    return _TOO_LARGE
+
+
+def beats_slabs(chain: Chain, isa: Target) -> Bands | None:
+    """The kernel for small planes of a max whose pixels lie in few of the cache's sets, if any.
+
+    A slab would take a few lines from each pixel, first reading and then writing. Bands do both at
+    once, in long runs, which on Zen 5 took a third less time.
+    """
+    size = chain.passes[0].operands[0].size
+    pixel = (chain.channels or 0) * size
+    if pixel < _RUN_BYTES or pixel.bit_count() > 1:
+        return None
+    if math.prod(chain.extents[: chain.leading]) < _FEWEST_PLANES:
+        return None
+    for each in chain.passes:
+        rule, overlap = each.rule, max(dim.overlap for dim in each.dims)
+        is_sum = each.windowed and rule.associative and not rule.idempotent
+        # A slab's tiles span the plane, which saves most on divisors and on long windows' winners.
+        if is_sum or (rule.numbering and overlap > _BAND_CELLS[0]):
+            return None
+    kernel = _fitted(chain, _RUN_BYTES // size, isa)
+    return None if isinstance(kernel, str) else kernel
+
+
 def chained(stencils: Sequence[Stencil], isa: Target) -> CpuKernel | str:
     chain = Chain.of(stencils)
     if isinstance(chain, str):
         return chain
-    if chain.overlap < _MIN_OVERLAP or len(chain.extents) - chain.leading < 2:
-        return "few windows overlap"
-    block, channels = dict.fromkeys(range(chain.leading), 1), chain.channels or 0
-    kernel = _in_bands(chain, block, isa)
-    while kernel == "the rings do not fit in the cache" and channels > _FEWEST_CHANNELS:
-        channels = power_of_two_up_to(channels - 1)
-        kernel = _in_bands(chain, block | {len(chain.extents) - 1: channels}, isa)
-    return kernel
+    return beats_slabs(chain, isa) or _fitted(chain, _FEWEST_CHANNELS, isa)
 
 
 def bands(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if len(stencil.windowed) < 2 or not stencil.rule.associative:
         return "it takes windows that can go one axis at a time"
-    if not costs.is_crowded(stencil):
+    if stencil.overlap < _MIN_OVERLAP:
         return "few windows overlap"
-    kernel = chained([stencil], isa)
+    chain = Chain.of([stencil])
+    if isinstance(chain, str):
+        return chain
+    kernel: Bands | str = beats_slabs(chain, isa) or "few windows overlap"
+    if isinstance(kernel, str) and costs.is_crowded(stencil):
+        kernel = _fitted(chain, _FEWEST_CHANNELS, isa)
     return kernel if isinstance(kernel, str) else replace(kernel, stencil=stencil)

@@ -76,9 +76,6 @@ class Chain:
         """The chain whose local arrays are those in the slot `WORKSPACE`, or why there is none."""
         if any(each.rule.whole_window for each in stencils):
             return "it takes no rule that needs a whole window at once"
-        borders = [dim.access.border for each in stencils for dim in each.dims[:-1] if dim.access]
-        if any(border and not border.enclosed for border in borders):
-            return "a border repeats rows that lie outside their window"
         slots: dict[object, int] = {}
         outside: dict[int, BufferRef] = {}
         passes, fresh = [], iter(range(FIRST_ARRAY, 1 << 30))

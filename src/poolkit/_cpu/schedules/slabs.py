@@ -15,6 +15,7 @@ from poolkit._ir.target import Target
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import power_of_two_up_to
 
+from .bands import beats_slabs
 from .chain import Chain
 from .slab_kernel import MOST_WORKSPACE, Slabs, StencilPass
 from .slab_passes import SlabPasses
@@ -93,6 +94,8 @@ def _in_slabs(chain: Chain, isa: Target) -> Slabs | str:
         block[chain.leading - 1] = lanes
     elif len(chain.by_axis().passes) < 2 or not _overlaps_by(chain, _MIN_OVERLAP):
         return "few windows overlap"
+    elif beats_slabs(chain, isa):
+        return "pixels lie far apart, and `bands` is quicker"
     elif _fitting(chain) < min(_CHANNELS // 2, chain.channels or 1):
         return "a plane does not fit in the cache"
     elif chain.channels and (channels := _slab_channels(chain, chain.channels)) < chain.channels:
