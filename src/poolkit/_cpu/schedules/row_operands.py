@@ -103,6 +103,16 @@ class Row:
         return shuffle([phase.broadcast(self.lanes) for phase in phases], picks)
 
 
+def _pieces(vector: Value) -> State:
+    """A vector cut into powers of two. Between blocks, LLVM passes any other a lane at a time."""
+    lanes = vector.lanes & -vector.lanes
+    return tuple(shuffle([vector], [*range(n, n + lanes)]) for n in range(0, vector.lanes, lanes))
+
+
+def _joined(pieces: State) -> Value:
+    return shuffle([*pieces], [*range(len(pieces) * pieces[0].lanes)])
+
+
 def _of_part(part: Number, vectors: list[Value]) -> Value:
     chosen = vectors[0]
     for number, vector in enumerate(vectors[1:], 1):
@@ -191,14 +201,14 @@ class RowOperands(Operands):
         """All targets of a vector of cells. Lanes past the row's end may hold anything."""
         type = operand.type.times(self.lanes * self.cell)
         self.prefetch(operand.name, pointer, type.size)
-        (vector,) = self.frame.builder.choose(
+        pieces = self.frame.builder.choose(
             pointer.address + type.size <= self.frame.bounds(self.stencil, operand)[1],
-            lambda: (pointer.load(type),),
-            lambda: (
-                pointer.load_first(type, select(self._is_full, type.lanes, self._last_lanes)),
+            lambda: _pieces(pointer.load(type)),
+            lambda: _pieces(
+                pointer.load_first(type, select(self._is_full, type.lanes, self._last_lanes))
             ),
         )
-        return vector
+        return _joined(pieces)
 
     def load(self, name: str, at: Sequence[Index]) -> Value:
         operand = self.stencil.operand(name)
@@ -222,14 +232,15 @@ class RowOperands(Operands):
             (
                 operand.name,
                 self._target(operand, at),
-                self.row.interleaved([each[operand.name] for each in results]),
+                _pieces(self.row.interleaved([each[operand.name] for each in results])),
             )
             for operand in self.stencil.at_target
             if operand.is_written
         ]
 
         def store(full: bool) -> None:
-            for name, pointer, vector in written:
+            for name, pointer, pieces in written:
+                vector = _joined(pieces)
                 self.prefetch(name, pointer, vector.type.size)
                 pointer.store_first(vector, vector.lanes if full else self._last_lanes)
 
