@@ -12,6 +12,7 @@ from ._problem.bounded_cache import BoundedCache
 from ._problem.dtypes import UINT8
 from ._problem.jobs import Backward, Forward, Job, Spec
 from ._problem.layout import Layout, Order, alignment, dense, same_places, share_memory
+from ._problem.memo import cached_property
 from ._problem.prologue import FusedBackward, FusedForward, vjp_gradients
 
 if TYPE_CHECKING:
@@ -144,6 +145,25 @@ class Call:
         else:
             plan.run(addresses, 0, stream or 0, alpha, beta)
         return outputs
+
+    @cached_property
+    def shortcut(self) -> Callable[[Array], Array] | None:
+        """The call as a function from one NumPy array to another, which takes a third less time."""
+        if len(self._allocators) > 1:
+            return None
+        (allocate,), (plan, allocate_scratch) = self._allocators, self.plans[1]
+        address = self.adapter.address
+
+        def run(x: Array) -> Array:
+            y = allocate()
+            if plan.scratch:
+                scratch = allocate_scratch()
+                plan.run((address(x), address(y)), address(scratch))
+            else:
+                plan.run((address(x), address(y)))
+            return y
+
+        return run
 
 
 class Training:

@@ -5,9 +5,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
+import numpy
+
 from . import _engine, _options
 from ._arrays import adapter_for
 from ._arrays.base import Array
+from ._arrays.numpy import ADAPTER as NUMPY
 from ._arrays.registry import named_pooler
 from ._blocks.swapped import call_type
 from ._explanation import explanation
@@ -123,6 +126,10 @@ class Pool:
         where: Array | None = None,
     ) -> Any:
         """Pool `x`, and give y, or with `return_indices` (y, indices)."""
+        if type(x) is numpy.ndarray and out is scale is shift is where is None:
+            call = self._calls.get(NUMPY.signature(x))
+            if call and call.shortcut:
+                return call.shortcut(x)
         if self.axes and type(self.axes[0]) is str:  # type: ignore[index]
             operands = {"scale": scale, "shift": shift, "where": where}
             return named_pooler(x, self.axes)(self, x, out, operands)

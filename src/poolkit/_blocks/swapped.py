@@ -33,6 +33,8 @@ def call_type(x: Array) -> type[_engine.Call]:
 class SwappedCall(_engine.Call):
     """A `Forward` that does not train, on an x whose bytes are swapped."""
 
+    shortcut = None
+
     def __call__(  # type: ignore[override]
         self, inputs: Sequence[Array], out: Array | None = None
     ) -> list[Array]:
