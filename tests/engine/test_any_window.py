@@ -75,10 +75,14 @@ def test_200_windows_need_few_kernels(templates, device, kind, shape, stride, pa
     assert len(set(templates)) <= most
 
 
-def test_200_moving_medians_need_few_kernels(templates):
+@pytest.mark.parametrize(
+    ("kind", "shape", "stride", "most"),
+    [("median", (10000,), 1, 25), ("mode", (10000,), None, 45), ("avg", (32, 32), 1, 25)],
+)
+def test_small_arrays_spare_a_cpu_straight_line_code(templates, kind, shape, stride, most):
     for window in range(2, 202):
-        plan_of(Forward(problem_of("median", (10000,), window, 1, "same")), host()).prepare()
-    assert len(set(templates)) <= 25
+        plan_of(Forward(problem_of(kind, shape, window, stride, "same")), host()).prepare()
+    assert len(set(templates)) <= most
 
 
 def test_first_windows_and_hot_ones_are_specialised(templates):

@@ -33,8 +33,9 @@ from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import power_of_two_up_to
 from poolkit._tiles.elements import Looped
 
-from .selection import selection
+from .selection import SMALL_COST, selection
 
+_FEW_TAPS = 32
 _MOST_TAPS = 1 << 27
 # A count takes the bits of a vector's mask as one integer.
 _LEAST_LANES, _MOST_LANES = 8, 64
@@ -207,4 +208,6 @@ def bisection(stencil: Stencil, isa: Target) -> CpuKernel | str:
     lanes = min(4 * isa.vector_bytes // rule.type(2).times(1).size, power_of_two_up_to(taps // 2))
     lanes = min(max(lanes, _LEAST_LANES), _MOST_LANES)
     kernel = Bisection(stencil, lanes, _run_lanes(stencil, rule, isa), taps)
+    if taps > _FEW_TAPS and kernel.cost < SMALL_COST:
+        return kernel
     return kernel if kernel.cost < selection(stencil, isa).cost else "`selection` is quicker"

@@ -28,7 +28,7 @@ from poolkit._stencil.sites import Operands
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.elements import Looped
 
-from .selection import selection
+from .selection import SMALL_COST, selection
 from .tournaments import tournaments
 
 # Measured on Zen 5, in `selection`'s instructions: a step, each vector of its sweep, and a search.
@@ -38,9 +38,7 @@ _SEARCH_COST = 80
 # The vectors that are quicker to sweep than to search.
 _SHORT_SWEEP = 22
 _MIN_OVERLAP = 8
-# Past such a window, a pass this cheap would never repay compiling a network.
 _SHORT_WINDOW = 16
-_SMALL_COST = 1 << 22
 
 
 class _SortedKeys:
@@ -198,7 +196,7 @@ def insertion(stencil: Stencil, isa: Target) -> CpuKernel | str:
     kernel = Insertion(stencil, dim, max(16 * axis.overlap, 4096), key, halvings)
     # The gradient also searches each window for its taps, which `selection` does in vectors.
     searches = isinstance(rule, QuantileTaps)
-    if axis.window > _SHORT_WINDOW and kernel.cost < _SMALL_COST and not searches:
+    if axis.window > _SHORT_WINDOW and kernel.cost < SMALL_COST and not searches:
         return kernel
     rival = tournaments(stencil, isa)
     if isinstance(rival, str) and not searches:

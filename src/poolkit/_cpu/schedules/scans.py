@@ -22,6 +22,8 @@ _MIN_OVERLAP = 10
 # Scans read each element twice, so they gain early on windows that would be loops.
 _MIN_LOOPED_OVERLAP = 4
 _MOST_PIXEL_OVERLAP = 9
+# Longer windows gain little from a tile that takes a whole line, which is a kernel for each.
+_LONGEST_IN_A_TILE = 16
 _MOST_ROW_LANES = 16
 _MIN_TAP_LANES = 4
 
@@ -131,7 +133,7 @@ def scans(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return scan
     if loops and stencil.overlap <= _MOST_PIXEL_OVERLAP and PixelTaps.of(stencil, isa):
         return "few channels would leave most lanes empty"
-    if vectors and costs.is_short_line(stencil):
+    if vectors and costs.is_short_line(stencil) and stencil.volume <= _LONGEST_IN_A_TILE:
         return "one tile takes a whole line"
     if not vectors:
         return Scans(stencil, replace(scan, tap_lanes=tap_lanes), Split())

@@ -16,6 +16,9 @@ from poolkit._stencil.stencil import Dim, Stencil
 from poolkit._tiles.counts import power_of_two_up_to
 from poolkit._tiles.selection import Selection
 
+SMALL_COST = 1 << 22
+"""A pass that another schedule does for less would not repay compiling a long window's network."""
+
 _LONGEST_TILE = 8
 _LONGEST_STRIDE = 4
 _FEW_CHANNELS = 16
