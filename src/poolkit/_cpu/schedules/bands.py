@@ -16,8 +16,8 @@ from poolkit._cpu.kernel import LINE, CpuKernel, format_shape, loop_nest
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value, ceil_div, clamp, maximum, minimum
-from poolkit._problem.axis import Size
-from poolkit._stencil.access import TransposedTaps
+from poolkit._problem.axis import Size, Windows
+from poolkit._stencil.access import Pooled, TransposedTaps
 from poolkit._stencil.frame import InnerFrame
 from poolkit._stencil.passes import Scratch
 from poolkit._stencil.rule import Operand
@@ -194,10 +194,17 @@ def _stage(stencil: Stencil, chain: Chain, cells: int, isa: Target) -> Stage | N
         strides[rows] = (ceil_div(strides[rows], LINE) + 1 | 1) * LINE
         return use._replace(strides=strides)
 
+    if not (stencil.windowed or chain.has_locals(stencil)):
+        # A copy's rows would merge with the dimensions inside them, unless they count as pooled.
+        dims, size = list(stencil.dims), stencil.dims[rows].targets
+        dims[rows] = replace(dims[rows], pooled=Pooled.of(Windows(size, size, 1), 0))
+        stencil = replace(stencil, dims=tuple(dims))
     work = StencilPass.of(moved(stencil, in_ring), isa)
     kernel, along = work.kernel, stencil.dims[rows]
     index = 1 if along.access or along.pooled else 0
     dim = kernel.stencil.dims[index]
+    if dim.targets != along.targets:
+        return None
     if isinstance(kernel, Tiled | Rows):
         splits = list(kernel.splits)
         if splits[index].spacing > 1:  # tiles that interleave would need far longer rings
