@@ -7,15 +7,17 @@ import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy
 import pytest
 from engine.test_prologue import H200, every_schedule, plan_of
 from engine.test_schedules import CASES, DEVICES, FAMILIES, device_and_bench, forced
 from support import cases, masks
+from support.checks import assert_same
 
-from poolkit import Pool
+from poolkit import Pool, _reference
 from poolkit._cpu.schedules.row_scans import RowScans
 from poolkit._gpu.ptx import ptx
-from poolkit._problem.axis import padded_windows
+from poolkit._problem.axis import Bins, padded_windows
 from poolkit._problem.borders import MODES
 from poolkit._problem.dtypes import FLOAT32, FLOAT64, as_dtype
 from poolkit._problem.jobs import Backward, Forward
@@ -110,6 +112,20 @@ def test_a_stream_of_sizes_shares_the_stencils_of_its_strips(device, mode):
     assert stencils(161) == stencils(177)
 
 
+@pytest.mark.parametrize("kind", ["avg", "max", "var"])
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_threads_share_the_columns_of_masked_tokens(device, kind):
+    device, bench = device_and_bench(device)
+    shape, reduction = (3, 70, 1600), Reduction(kind, masked=True)
+    problem = Problem(shape, (1,), (Bins(70, 1),), reduction, FLOAT32, FLOAT32)
+    x, where = cases.values(0, shape, FLOAT32), cases.values(1, (3, 70, 1), FLOAT32) > -1
+    x, where[2] = numpy.where(where, x, math.nan), False
+    bench = bench(cases.Case(1, problem, (0, 1, 2), "dense"), device)
+    (y,) = bench.run(masks.job_of(problem, where, train=False), x, where)
+    assert bench.ran == ["block_reduce"]
+    assert_same(y, _reference.forward(problem, x, where))
+
+
 IMAGES, TOKENS = (96, 3, 192, 640), (256, 512, 768)
 
 
@@ -131,7 +147,7 @@ def training_plans(pool, shape, dtype, mask=None):
         ((Pool("var", (7, 7), 1, 3), IMAGES, "float32"), {"shared", "chain"}, (2, 9)),
         (
             (Pool("avg", output_size=1, axes=1), TOKENS, "bfloat16", (256, 512, 1)),
-            {"channels"},
+            {"block_reduce", "channels"},
             (1.05, 1.05),
         ),
     ],

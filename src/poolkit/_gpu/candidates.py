@@ -27,7 +27,7 @@ _SHORT_DIM_COUNTS = (1, 2, 3, 4, 5, 7, 8, 10, 14, 16)
 _LONG_DIM_COUNTS = (1, 2, 4, 7, 14)
 _THIRD_DIM_COUNTS = (1, 2, 4)
 # Windows that share a pivot lie close together. Odd widths start in different banks.
-_PIVOTED_COUNTS = (1, 2, 3, 5, 7), (1, 2, 3, 4, 6, 7)
+_PIVOTED_COUNTS = (1, 3, 5, 7), (1, 2, 3, 4, 6, 7)
 # Of the states in one column of such a tile. With more, an H200 took 45% longer.
 _MOST_PIVOTED_BYTES = 64
 _SLIDING_COUNTS = (8, 15, 31)

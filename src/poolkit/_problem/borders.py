@@ -34,12 +34,10 @@ class Border:
     """A `REPEATING` mode that a pass resolves as it reads, since no padding is as long as the axis.
 
     enclosed: each window also holds the elements that its padding repeats.
-    pixel: so many neighbouring elements, such as a pixel's channels, are repeated as one.
     """
 
     mode: str
     enclosed: bool
-    pixel: int = 1
 
     @staticmethod
     def of(axis: Windows, mode: str) -> "Border | None":

@@ -8,7 +8,18 @@ from dataclasses import dataclass
 
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.convert import narrow, storage, widen
-from poolkit._ir.values import I32, I64, Number, Type, Value, equal, select
+from poolkit._ir.values import (
+    I32,
+    I64,
+    Number,
+    Type,
+    Value,
+    any_lane,
+    ceil_div,
+    equal,
+    lanes_of,
+    select,
+)
 from poolkit._problem.axis import Size
 from poolkit._problem.borders import Extension
 from poolkit._problem.dtypes import DType
@@ -71,19 +82,38 @@ class Folded(Wrapper):
     def needs_windows(self) -> bool:
         return True
 
-    def finish(self, state: State, site: Site) -> dict[str, Value]:
-        results = self.rule.finish(state, site)
-        bits, outputs = results["winners"], {w.pooled.rank: w.index for w in site.windows}
-        rest, folded, weight = bits.wrapping().to(I32), site.builder.constant(I32, 0), 1
+    def _folded(self, bits: Value, starts: dict[int, Number]) -> Value:
+        rest, folded, weight = bits.wrapping().to(I32), bits.builder.constant(I32, 0), 1
         for rank in reversed(range(len(self.axes))):
-            axis, mode = self.axes[rank].axis, self.modes[rank]
-            rest, tap = (rest // axis.window, rest % axis.window) if rank else (rest, rest)
+            axis, mode, tap = self.axes[rank].axis, self.modes[rank], rest
+            if rank:
+                rest = _quotient(rest, axis.window, bits.type)
+                tap -= rest * axis.window
             if mode:
-                first = -axis.start(outputs[rank])
-                tap = turned(mode, tap, first, first + axis.size - 1)
+                tap = turned(mode, tap, -starts[rank], axis.size - 1 - starts[rank])
             folded, weight = tap * weight + folded, weight * axis.window
-        winners = folded.wrapping().to(bits.type.times(1))
-        return results | {"winners": select(equal(bits, -1), bits, winners)}
+        winners: Value = select(equal(bits, -1), bits, folded.wrapping().to(bits.type.times(1)))
+        return winners
+
+    def finish(self, state: State, site: Site) -> dict[str, Value]:
+        results, builder = self.rule.finish(state, site), site.builder
+        bits, starts = results["winners"], {}
+        at_edge: Number = builder.target.is_gpu  # where a branch would cost more than it saves
+        for window in [each for each in site.windows if self.modes[each.pooled.rank]]:
+            axis = self.axes[window.pooled.rank].axis
+            start = starts[window.pooled.rank] = axis.start(window.index)
+            padded = (start < 0) | (start + axis.window > axis.size)
+            at_edge |= any_lane(padded) if lanes_of(padded) > 1 else padded
+        bits = bits.broadcast(max(bits.lanes, *map(lanes_of, starts.values())))
+        (bits,) = builder.choose(at_edge, lambda: (self._folded(bits, starts),), lambda: (bits,))
+        return results | {"winners": bits}
+
+
+def _quotient(number: Value, divisor: Number, source: Type) -> Value:
+    """`number // divisor`. One that came from a byte needs no vectors of 64-bit products."""
+    if source.bits > 8 or isinstance(divisor, Value):
+        return number // divisor
+    return (number * ceil_div(1 << 16, divisor)) >> 16
 
 
 @dataclass(frozen=True)

@@ -143,27 +143,20 @@ class _Access:
         return self.regular
 
     @property
-    def _sources(self) -> tuple[Number, Number]:
-        """How many sources there are, and how far past the last a real target may read."""
-        return self.windows.size, maximum(self.windows.after, 0)
+    def reach(self) -> Number:
+        """Under a border, how far past the last source a real target may read."""
+        return maximum(self.windows.after, 0)
 
     def repeated(self, position: Number, late: bool = True) -> Number:
         """The source that a position repeats. Only a `late` one can lie past the last source."""
         assert self.border
-        (size, after), mode, pixel = self._sources, self.border.mode, self.border.pixel
-        channel = 0
+        size, mode = self.windows.size, self.border.mode
         if late:  # a tile's last targets may not exist
-            position = minimum(position, size - 1 + after)
-        if pixel > 1:
-            padded = position + self.windows.before
-            position, channel = padded // pixel - self.windows.before // pixel, padded % pixel
-            size //= pixel
+            position = minimum(position, size - 1 + self.reach)
         if mode != "wrap":
-            position = turned(mode, position, 0, size - 1 if late else None)
-        else:
-            position = select(position < 0, position + size, position)
-            position = select(late and position >= size, position - size, position)
-        return position * pixel + channel
+            return turned(mode, position, 0, size - 1 if late else None)
+        position = select(position < 0, position + size, position)
+        return select(late and position >= size, position - size, position)
 
 
 @dataclass(frozen=True)
@@ -300,8 +293,8 @@ class TransposedTaps(_Access):
         )
 
     @property
-    def _sources(self) -> tuple[Number, Number]:
-        return self.windows.out, self.windows.before
+    def reach(self) -> Number:
+        return self.windows.before
 
     @cached_property
     def offsets(self) -> Sequence[int]:

@@ -2,7 +2,8 @@
 
 Vectors are loaded past a row's ends, and the lanes outside it are masked. Only near an array's own
 two ends could that fault, so those parts are read from padded copies. Under a border no lanes are
-masked, and the few targets whose windows hold padding are then worked out again, one at a time.
+masked, and the few targets whose windows hold padding are then worked out again, one at a time,
+unless the row is narrow.
 """
 
 import math
@@ -14,7 +15,7 @@ from poolkit._cpu.kernel import CpuKernel, loop_nest
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
-from poolkit._ir.values import I64, Number, Value, ceil_div, clamp, maximum, minimum, select
+from poolkit._ir.values import I64, Number, Value, ceil_div, clamp, equal, maximum, minimum, select
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.parameters import Strides
 from poolkit._stencil.rule import Operand
@@ -31,6 +32,9 @@ _SEGMENT_BYTES = 2048
 """A segment's bytes in the widest source. It and its halo bound the copies at an array's ends."""
 
 _MAX_STEP = 8
+
+# In a row of so few vectors, a short border costs less as blends than as single targets.
+_NARROW_VECTORS, _MOST_BLENDED = 6, 2
 _LONG_STREAM_BYTES = 4 * PREFETCH_BYTES
 
 
@@ -64,6 +68,7 @@ class _OverreadOperands(RowOperands):
         super().__init__(frame, kernel.stencil, kernel.row)
         self.ahead = {o.name: n for o, n in zip(self.stencil.operands, kernel.ahead, strict=True)}
         first, last, step = Split("unrolled").footprint(self.dim)
+        self._blends = kernel.blends
         self._footprint = (
             first // step * step,
             (last // step + kernel.vectors * kernel.row.cells) * step,
@@ -86,7 +91,19 @@ class _OverreadOperands(RowOperands):
         pointer = self._ends[operand.name].safe(start, first, end)
         pointer = self.in_part(pointer.step(self.first + cell, self.step * pixel), operand.size)
         vector = pointer.load(operand.type.times(self.lanes * self.step))
-        return self.row.every(vector, self.step, phase)
+        vector, along = self.row.every(vector, self.step, phase), at[self.row.dim_index]
+        for position, source in self._repeats(offset) if self._blends else ():
+            element = start.step(source, pixel).load(operand.type)
+            vector = select(equal(along.coordinate, position), element, vector)
+        return vector
+
+    def _repeats(self, offset: int) -> list[tuple[Number, Number]]:
+        """Where in the padding a source at this offset may lie, and what is repeated there."""
+        access, size = self.dim.access, self.dim.sources
+        assert access
+        late = range(access.reach - (access.offsets[-1] - offset))
+        positions = [*range(offset, 0), *[size + n for n in late]]
+        return [(position, access.repeated(position)) for position in positions]
 
 
 class _Channels(Pointwise):
@@ -107,13 +124,15 @@ class _Unmasked(Unrolled):
 class Rows(CpuKernel):
     """A kernel whose grid divides each row into segments of `vectors` vectors.
 
-    It prefetches so many bytes `ahead` in each operand.
+    It prefetches so many bytes `ahead` in each operand. If it `blends`, each vector of sources takes
+    in the elements that a border repeats.
     """
 
     row: Row
     splits: tuple[Split, ...]
     vectors: int
     ahead: Strides
+    blends: bool
 
     @property
     def _cells(self) -> Number:
@@ -191,7 +210,7 @@ class Rows(CpuKernel):
             operands.segment = first * row.cells
             end = minimum(first + self.vectors, ceil_div(self._cells, row.cells))
             builder.loop(first, end, lambda index: vector(at[:-1], index))
-            if access.border:
+            if access.border and not self.blends:
                 stop = minimum(end * row.cells, self._cells)
                 self._emit_edges(operands.frame, at[:-1], operands.segment, stop)
 
@@ -231,4 +250,6 @@ def rows(stencil: Stencil, isa: Target) -> CpuKernel | str:
     splits = costs.cheapest_splits(stencil, isa, row.lanes, given)
     vectors = max(_SEGMENT_BYTES // (row.cells * row.channels * step * widest), 1)
     ahead = tuple(_bytes_ahead(stencil, splits, operand) for operand in stencil.operands)
-    return Rows(stencil, row, splits, vectors, ahead)
+    narrow = row.channels == 1 and dim.targets <= _NARROW_VECTORS * row.cells
+    blends = bool(dim.access.border) and narrow and max(-first, dim.access.reach) <= _MOST_BLENDED
+    return Rows(stencil, row, splits, vectors, ahead, blends)

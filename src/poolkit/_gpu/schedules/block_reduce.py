@@ -36,6 +36,7 @@ _MOST_COLUMNS = 4096
 _COLUMN_LENGTHS = range(64, 1024 + 1)
 # The threads along a row: enough for a line of the cache, or if blocks would be few for a sector.
 _WIDE, _NARROW = 8, 2
+_MANY_TAPS = 16
 _THREADS_AN_SM = 2048
 
 
@@ -191,6 +192,11 @@ class ColumnsKernel(BlockReduceKernel):
         ]
 
 
+def _has_row_mask(stencil: Stencil) -> bool:
+    """Whether a later source, such as a mask of tokens, is one element all along each row."""
+    return any(not stencil.strides(operand.name)[-1] for operand in stencil.sources[1:])
+
+
 def _column_lanes(stencil: Stencil) -> int:
     """The lanes of a pass that reduces a few long columns, or 0 for any other pass."""
     if len(stencil.windowed) != 1 or stencil.dims[-1].access or not stencil.rule.associative:
@@ -202,14 +208,16 @@ def _column_lanes(stencil: Stencil) -> int:
     narrow = (
         dim is stencil.dims[-2] and stencil.dims[-1].targets * stencil.operands[0].size < SECTOR
     )
-    few = narrow or stencil.targets <= _MOST_COLUMNS * dim.access.parts
+    # Waiting for a mask too, a thread with a whole column would have too few loads in flight.
+    masked = _has_row_mask(stencil)
+    few = narrow or masked or stencil.targets <= _MOST_COLUMNS * dim.access.parts
     apart = dim.overlap == dim.access.axis.dilation == 1
     if stencil.rule.pivot_taps:  # which needs its whole window in one tile
         return 0
     if not (plain and few and apart and dim.length >= _COLUMN_LENGTHS[0]):
         return 0
     read = [*stencil.sources, *stencil.uniforms]
-    return aligned_lanes(stencil, read)
+    return aligned_lanes(stencil, read, repeats=masked)
 
 
 def column_parts(stencil: Stencil, chip: Chip) -> int | None:
@@ -227,7 +235,9 @@ def column_parts(stencil: Stencil, chip: Chip) -> int | None:
 
 def _columns(stencil: Stencil, chip: Chip, lanes: int) -> GpuKernel:
     fills = stencil.targets >= _WIDE * lanes * chip.sm_count
-    threads = min(MAX_THREADS // (_WIDE if fills else _NARROW), stencil.volume // 2)
+    # If such columns are many, each thread has enough taps to outweigh merging its state.
+    taps = _MANY_TAPS if fills and _has_row_mask(stencil) else 2
+    threads = min(MAX_THREADS // (_WIDE if fills else _NARROW), max(stencil.volume // taps, 2))
     return ColumnsKernel(stencil, lanes, power_of_two_up_to(threads))
 
 

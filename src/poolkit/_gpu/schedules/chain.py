@@ -23,6 +23,7 @@ from .chain_kernel import ChainKernel, Links, chain_kernel, granules
 from .shared_kernel import SharedKernel
 
 _MIN_OVERLAP = 36
+_MANY_SOURCES = 3
 _BEST_TILES = 2
 # Passes that are launched apart take about so many times a copy of their bytes.
 _APART = 1.1
@@ -140,9 +141,11 @@ def axis_passes(stencil: Stencil) -> list[Stencil]:
     """A pass for each of two axes whose windows overlap enough to gain by that, or else none."""
     rule = stencil.rule
     separable = rule.associative and not rule.pivot_taps and len(stencil.windowed) == 2
-    return (
-        by_axis(stencil, Scratch(_UNUSED)) if separable and stencil.overlap > _MIN_OVERLAP else []
-    )
+    if not separable or stencil.overlap <= _MIN_OVERLAP:
+        return []
+    # Going across the rows first, threads load their own sources, so many take no shared memory.
+    across = len(stencil.sources) >= _MANY_SOURCES and not rule.numbering
+    return by_axis(stencil, Scratch(_UNUSED), outermost_first=across)
 
 
 @functools.lru_cache(maxsize=4)

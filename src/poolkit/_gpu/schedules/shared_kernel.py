@@ -160,7 +160,13 @@ class SharedKernel(GpuKernel):
                 builder.choose(is_inner, lambda: emit_within(at, inner), lambda: emit_within(at))
 
         def run(thread: Value) -> None:
-            builder.loop(thread, math.prod(self.block_tile), compute_tile, self.threads)
+            count = math.prod(self.block_tile)
+            if (count <= self.threads) is not True:
+                builder.loop(thread, count, compute_tile, self.threads)
+                return
+            # A loop would work out all its rows' addresses beforehand, and keep them in registers.
+            with builder.when(thread < count):
+                compute_tile(thread.assume(0, count - 1))
 
         builder.phase(self.threads, run)
 
