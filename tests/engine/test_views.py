@@ -123,8 +123,10 @@ def test_windows_that_slide_over_three_channels_agree_with_the_reference(family)
     for seed in range(12):
         case, rng = cases.draw(seed + 300 * len(family)), random.Random(seed)
         window = rng.choice([2, 3, 5] if family == "rows" else [11, 21])
+        stride = rng.choice([1, 2, 3]) if family == "rows" else 1 + window // 20
+        dilation = rng.choice([1, 1, 2])
         sides = rng.choice([0, window // 2]), window // 2
-        across = padded_windows(rng.randrange(64, 140), window, 1, rng.choice([1, 1, 2]), *sides)
+        across = padded_windows(rng.randrange(64, 140), window, stride, dilation, *sides)
         down = padded_windows(rng.randrange(4, 7), 3, 1, 1, 1, 1)
         shape = 1, 3, down.size, across.size
         problem = replace(case.problem, shape=shape, dims=(2, 3), axes=(down, across))
@@ -137,7 +139,7 @@ def test_windows_that_slide_over_three_channels_agree_with_the_reference(family)
 
 def test_each_of_three_channels_keeps_its_scale_along_a_row():
     x, scale = image("float32"), numpy.array([1, -2, 3], "float32")
-    for pool in POOL, poolkit.Pool("max", 15, 1, 7, axes=1):
+    for pool in POOL, poolkit.Pool("max", 15, 1, 7, axes=1), poolkit.Pool("max", 2, axes=1):
         assert_same(pool(x, scale=scale), pool(x * scale), exact=True)
 
 

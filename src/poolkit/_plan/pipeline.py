@@ -97,11 +97,13 @@ def _in_passes(stencil: Stencil, device: Device, scratch: Scratch) -> list[Stenc
     elif staged:
         passes = in_stages(stencil, *staged.popitem(), scratch)
     else:
-        longest = max(accesses, key=lambda dim: accesses[dim].length)
+        cut = max(accesses, key=lambda dim: accesses[dim].length)
         whole = all(access.forward and access.parts == 1 for access in accesses.values())
-        parts = min(device.parts(stencil), accesses[longest].length) if whole else 1
+        parts = min(device.parts(stencil), accesses[cut].length) if whole else 1
+        if not device.target.is_gpu:  # a CPU is quickest on parts that keep the rows whole
+            cut = next(dim for dim in accesses if accesses[dim].length >= parts)
         if parts < 2:
             return [stencil]
         # A power of two, so that few kernels serve all sizes.
-        passes = split_reduction(stencil, longest, 1 << (parts.bit_length() - 1), scratch)
+        passes = split_reduction(stencil, cut, 1 << (parts.bit_length() - 1), scratch)
     return [final for each in passes for final in _in_passes(each, device, scratch)]

@@ -3,29 +3,19 @@
 from dataclasses import dataclass
 
 from poolkit._cpu.kernel import CpuKernel, loop_nest
-from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
-from poolkit._ir.values import Number, Type, Value, ceil_div, minimum, shuffle
+from poolkit._ir.values import Number, Value, ceil_div, minimum
 from poolkit._rules.elementwise import Copy
 from poolkit._stencil.sites import Operands
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import power_of_two_up_to
 
 from .row_operands import MAX_CHANNELS
+from .shuffles import load_picks
 
 # The elements that are loaded for each one that is kept.
 _MOST_SPARSE = 4
 _LEAST_LANES = 4
-
-
-def load_picks(pointer: Pointer, type: Type, picks: list[int]) -> Value:
-    """The distinct elements `picks` from `pointer`. Nothing is read beyond the outermost two."""
-    lanes, first = len(picks), min(picks)
-    last_start = max(picks) + 1 - lanes
-    starts = [*range(first, last_start, lanes), last_start]
-    vectors = [(pointer + start * type.size).load(type.times(lanes)) for start in starts]
-    moved_back = first + (len(starts) - 1) * lanes - last_start
-    return shuffle(vectors, [n - first + moved_back * (n >= last_start) for n in picks])
 
 
 @dataclass(frozen=True)

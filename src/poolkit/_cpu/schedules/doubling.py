@@ -135,11 +135,8 @@ class Doubling(CpuKernel):
 
         def entry(cell: Value, step: int, tap: Number, level: int) -> State:
             pairs = zip(fields(level, cell + tap * axis.dilation), rule.state, strict=True)
-            loaded = [
-                operands.in_part(pointer, type.size).load(type.times(row.lanes * step))
-                for pointer, type in pairs
-            ]
-            return rule.offset_index(tuple(row.every(v, step, 0) for v in loaded), tap * weight)
+            loaded = [operands.load_every(pointer, type, step, 0) for pointer, type in pairs]
+            return rule.offset_index(tuple(loaded), tap * weight)
 
         def segment(at: list[Value]) -> None:
             def points(cell: Value) -> list[Index]:

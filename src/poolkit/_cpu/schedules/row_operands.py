@@ -8,11 +8,23 @@ from dataclasses import dataclass
 from poolkit._cpu.kernel import LINE
 from poolkit._ir.builder import Builder, State
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import Number, Value, all_of, ceil_div, equal, minimum, select, shuffle
+from poolkit._ir.values import (
+    Number,
+    Type,
+    Value,
+    all_of,
+    ceil_div,
+    equal,
+    minimum,
+    select,
+    shuffle,
+)
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.rule import Operand
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Dim, Stencil
+
+from .shuffles import load_picks
 
 MAX_CHANNELS = 4
 # On Zen 5, memory-bound layers took an eighth less time than with half of this.
@@ -26,7 +38,7 @@ class Row:
     A `permuted` vector has its second and third quarters swapped. That is how AVX2 leaves every
     second element, and one swap before the store is cheaper than one for each tap.
 
-    LLVM is poor at vectors of three registers. So where taps need no shuffles, such a vector is
+    LLVM is poor at vectors of three registers. So where a cell has one target, such a vector is
     taken in three `parts`, one after another. A part may start and end within a cell.
     """
 
@@ -53,7 +65,7 @@ class Row:
         needed = max(1 << (row_cells - 1).bit_length(), 4)  # the next power of two
         # With this many cells, a vector is a whole number of registers.
         filling = lanes // math.gcd(lanes, channels)
-        parts = 3 if channels == 3 and dim.access.step == dim.access.cell == 1 else 1
+        parts = 3 if channels == 3 and dim.access.cell == 1 else 1
         return Row(len(stencil.dims) - depth, channels, min(filling, needed), parts=parts)
 
     @property
@@ -152,17 +164,34 @@ class RowOperands(Operands):
             body()
             return
 
-        def one(part: Value) -> None:
+        def one(part: Number) -> None:
             self.part = part
             body()
 
         reached = row.cells if cells is None else minimum(cells, row.cells)
-        self.frame.builder.loop(0, ceil_div(reached * row.channels, row.lanes), one)
+        builder, parts = self.frame.builder, ceil_div(reached * row.channels, row.lanes)
+        if self.step == 1:
+            builder.loop(0, parts, one)
+        else:  # each part has shuffles of its own
+            for part in range(row.parts):
+                with builder.when(part < parts):
+                    one(part)
         self.part = 0
 
     def in_part(self, pointer: Pointer, size: int) -> Pointer:
         """Where the current part starts, in a vector of elements of that size."""
         return pointer.step(self.part, self.lanes * size)
+
+    def load_every(self, pointer: Pointer, type: Type, step: int, phase: int) -> Value:
+        """The current part of a vector of one cell in each `step`, starting at `phase`."""
+        if self.row.parts == 1 or step == 1:
+            vector = self.in_part(pointer, type.size).load(type.times(self.lanes * step))
+            return self.row.every(vector, step, phase)
+        channels, first = self.row.channels, self.part * self.lanes
+        places = [divmod(lane, channels) for lane in range(first, first + self.lanes)]
+        return load_picks(
+            pointer, type, [(cell * step + phase) * channels + n for cell, n in places]
+        )
 
     def row_start(self, name: str, at: Sequence[Index]) -> Pointer:
         return self.locate(name, at[: self.row.dim_index], 1)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from poolkit._cpu import costs
 from poolkit._cpu.kernel import CpuKernel, loop_nest
-from poolkit._ir.builder import State
+from poolkit._ir.builder import Builder, State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import I64, Number, Value, ceil_div, clamp, equal, maximum, minimum, select
@@ -86,12 +86,13 @@ class _OverreadOperands(RowOperands):
         offset = (at[self.row.dim_index].position - self.first * self.step).offset
         cell, phase = divmod(offset, self.step)
         if offset == 0:
-            ahead = self.in_part(start.step(self.first, self.step * pixel), operand.size)
-            self.prefetch(operand.name, ahead, self.lanes * self.step * operand.size)
+            size = self.step * operand.size
+            ahead = self.in_part(start.step(self.first, self.step * pixel), size)
+            self.prefetch(operand.name, ahead, self.lanes * size)
         pointer = self._ends[operand.name].safe(start, first, end)
-        pointer = self.in_part(pointer.step(self.first + cell, self.step * pixel), operand.size)
-        vector = pointer.load(operand.type.times(self.lanes * self.step))
-        vector, along = self.row.every(vector, self.step, phase), at[self.row.dim_index]
+        pointer = pointer.step(self.first + cell, self.step * pixel)
+        vector = self.load_every(pointer, operand.type, self.step, phase)
+        along = at[self.row.dim_index]
         for position, source in self._repeats(offset) if self._blends else ():
             element = start.step(source, pixel).load(operand.type)
             vector = select(equal(along.coordinate, position), element, vector)
@@ -124,8 +125,8 @@ class _Unmasked(Unrolled):
 class Rows(CpuKernel):
     """A kernel whose grid divides each row into segments of `vectors` vectors.
 
-    It prefetches so many bytes `ahead` in each operand. If it `blends`, each vector of sources takes
-    in the elements that a border repeats.
+    It prefetches so many bytes `ahead` in each operand. If it `blends`, each vector of sources
+    takes in the elements that a border repeats.
     """
 
     row: Row
@@ -159,6 +160,20 @@ class Rows(CpuKernel):
     def prepare(self, frame: Frame) -> RowOperands:
         return _OverreadOperands(frame, self)
 
+    def _skips_masks(self, builder: Builder, first: Value) -> Number:
+        """Whether the vector from that cell on has code of its own, since all its sources exist.
+
+        That pays where a mask takes several comparisons, and no other rows of the tile share it.
+        """
+        dim, row = self.stencil.dims[self.row.dim_index], self.row
+        assert dim.access
+        alone = all(split.count == 1 for split in self.splits) and len(self.stencil.windowed) == 1
+        wide = builder.index_type.times(row.lanes).size > builder.target.vector_bytes
+        if dim.access.all_real or not (alone and wide):
+            return False
+        low, high, step = Split("unrolled").footprint(dim)
+        return (first * step + low >= 0) & ((first + (row.cells - 1)) * step + high < dim.sources)
+
     def _emit_edges(self, frame: Frame, outer: list[Value], first: Value, end: Value) -> None:
         """Emit the targets from `first` to `end` of a row whose windows hold its border."""
         stencil, index = self.stencil, self.row.dim_index
@@ -185,12 +200,16 @@ class Rows(CpuKernel):
 
         def vector(outer: list[Value], index: Value) -> None:
             operands.first = index * row.cells
-            operands.each_part(lambda: part(outer), self._cells - operands.first)
 
-        def part(outer: list[Value]) -> None:
+            def parts(walk: type[Unrolled]) -> None:
+                operands.each_part(lambda: part(outer, walk), self._cells - operands.first)
+
+            unmasked = bool(access.border) or self._skips_masks(builder, operands.first)
+            builder.choose(unmasked, lambda: parts(_Unmasked), lambda: parts(Unrolled))
+
+        def part(outer: list[Value], walk: type[Unrolled]) -> None:
             entries = zip(self.splits, self.stencil.dims, outer, strict=False)
             walks: list[Walk] = [split.start(operands.frame, dim, at) for split, dim, at in entries]
-            walk = _Unmasked if access.border else Unrolled
             along = walk(inner, operands.first, 1, False, row.lane_cells(builder, operands.part))
             along.targets = [
                 target._replace(position=operands.first * operands.cell + phase)
