@@ -19,7 +19,7 @@ from support.gpu import GpuBench
 import poolkit
 from poolkit import _reference
 from poolkit._cpu import device as cpu
-from poolkit._cpu.schedules import bisection, histograms, insertion, tournaments
+from poolkit._cpu.schedules import bisection, histograms, insertion, staging, tournaments
 from poolkit._cpu.targets import runnable
 from poolkit._gpu import device as gpu
 from poolkit._gpu.kernel import Chip
@@ -27,8 +27,8 @@ from poolkit._gpu.schedules import long_windows
 from poolkit._gpu.targets import target_for
 from poolkit._plan import Plan
 from poolkit._problem import dtypes
-from poolkit._problem.axis import Bins, padded_windows
-from poolkit._problem.borders import MODES
+from poolkit._problem.axis import Bins, padded_windows, same_windows
+from poolkit._problem.borders import MODES, REPEATING
 from poolkit._problem.jobs import Backward, Forward
 from poolkit._problem.layout import dense
 from poolkit._problem.problem import Problem, Reduction
@@ -197,6 +197,23 @@ def test_a_long_moving_median_is_the_same_in_every_segment():
     assert "pass 1: insertion" in pool.explain(x)
     windows = numpy.lib.stride_tricks.sliding_window_view(x, 501)
     assert_same(pool(x), numpy.median(windows, axis=1), exact=True)
+
+
+@pytest.mark.parametrize("kind", ["quantile", "mode"])
+def test_staging(monkeypatch, kind):
+    monkeypatch.setattr(staging, "_BLOCK_BYTES", 2000)  # so that small arrays have several blocks
+    monkeypatch.setattr(staging, "_CHANNEL_BYTES", 16)
+    ran = 0
+    for case in quick_cases(8000 + len(kind), kind, DTYPES, ["small"], sliding=True):
+        modes = [REPEATING[(case.seed + n) % 4] for n in range(len(case.problem.axes))]
+        axes = tuple(
+            same_windows(max(axis.size, 5), axis.window, min(axis.stride, axis.window), 1, False)
+            for axis in case.problem.axes
+        )
+        shape = *case.problem.shape[:2], *[axis.size for axis in axes]
+        problem = replace(case.problem, shape=shape, axes=axes, borders=tuple(modes))
+        ran += "staging" in check(replace(case, problem=problem), cpu.host())
+    assert ran > 0.8 * CASES
 
 
 @pytest.mark.parametrize("kind", ["quantile", "mode"])

@@ -131,15 +131,19 @@ class Fused(Own):
 
 
 class Masked(Own):
-    """`Pool` with borders, a mask or a least count. Half of the norms become variances."""
+    """`Pool` with borders, a mask or a least count. Some kinds become variances and medians."""
 
     def run(self, trial, ceil):
         kind, options = self._options(trial, ceil)
         if kind == "lp" and trial.chance(0.5):
             kind, options["ddof"] = trial.choice(["var", "std"]), trial.choice([0, 1])
             del options["p"]
+        if kind == "min" and not trial.has_indices and trial.chance(0.5):
+            kind, options["method"] = "median", "lower"
         if not _is_adaptive(trial.problem) and trial.chance(0.6):
             border = [trial.choice([*MODES, None]) for _ in trial.problem.axes]
+            if kind == "median":  # which has a schedule for borders on all axes
+                border = border[:1] * len(border)
             options |= {"border": border, "cval": int(any(border))}
         if trial.chance(0.4):
             options |= {"min_count": trial.choice([0, 2, 3]), "empty": 1}

@@ -46,7 +46,7 @@ def test_every_front_and_schedule(tmp_path, device):
     assert tally(output, "schedule").keys() == {
         *schedules,
         "selection",
-        *["planes"] * (device == "cpu"),
+        *["planes", "bisection"] * (device == "cpu"),
     }
     results = tally(output, "result")
     assert results["y"] == cases and results["indices"] and results["dx"]

@@ -65,12 +65,24 @@ def _padded(problem: Problem, dim: int) -> Pooled:
     return Pooled.of(problem.padded.axes[rank], rank)
 
 
-def _suits_schedules(problem: Problem, rule: Rule) -> bool:
+def _stages(problem: Problem) -> bool:
+    """Whether small padded blocks of x would hold their windows' taps, and little else."""
+    bordered = strips.bordered_axes(problem)
+    return problem.volume <= strips.MOST_IN_STRIPS and all(
+        axis.regular
+        and axis.dilation == 1
+        and axis.regular.stride <= axis.window
+        and (dim in bordered or axis.all_real)
+        for dim, axis in zip(problem.dims, problem.axes, strict=True)
+    )
+
+
+def _suits_schedules(program: "Program", problem: Problem, rule: Rule) -> bool:
     """Whether the schedules that are best for these windows can resolve a border."""
     if rule.numbering == "plane" or any(operand.role == "update" for operand in rule.operands):
         return False
     if rule.whole_window:
-        return False
+        return not program.device.target.is_gpu and _stages(problem)
     long = [axis for axis in problem.axes if axis.window > _SHORT_WINDOW]
     slides = rule.associative and not rule.counts
     return not long or (slides and all(axis.regular and axis.regular.stride == 1 for axis in long))
@@ -93,7 +105,7 @@ def forward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers"
     axes = [Pooled.of(axis, rank) for rank, axis in enumerate(problem.axes)]
     if _fills(problem, rule):
         rule = Filled(rule, bits_of(problem.reduction.cval, problem.dtype), tuple(axes))
-    elif not (all(borders.values()) and _suits_schedules(problem, rule)):
+    elif not (all(borders.values()) and _suits_schedules(program, problem, rule)):
         strips.forward(program, rule, problem, buffers)
         return
     elif folded:
@@ -144,7 +156,7 @@ def backward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers
     for dim, (axis, mode) in axes.items():
         if access := _transposed(axis, mode, problem.dims.index(dim), rule):
             bordered[dim] = access, _padded(problem, dim)
-    if len(bordered) < len(axes) or not _suits_schedules(problem, rule):
+    if len(bordered) < len(axes) or not _suits_schedules(program, problem, rule):
         strips.backward(program, rule, problem, buffers)
         return
     mirrored = tuple(rank for rank, mode in enumerate(problem.borders) if mode == "mirror")

@@ -43,9 +43,16 @@ class Selection:
 
     @staticmethod
     def of(
-        stencil: Stencil, tiled: Sequence[int], longest: int, most_wires: int = MOST_WIRES
+        stencil: Stencil,
+        tiled: Sequence[int],
+        longest: int,
+        most_wires: int = MOST_WIRES,
+        targets: int = 0,
     ) -> "Selection":
-        """The cheapest, with at most `longest` outputs along each of the `tiled` dimensions."""
+        """The cheapest, with at most `longest` outputs along each of the `tiled` dimensions.
+
+        Its code serves the stencil's targets, or so many `targets` if it runs again and again.
+        """
         rule, volume = stencil.rule, stencil.volume
         single = (1,) * len(stencil.dims)
         regular = all(stencil.dims[dim].regular for dim in stencil.windowed)
@@ -56,7 +63,7 @@ class Selection:
             return best
         lower, upper, _ = position(rule.q, rule.method, volume)
         least = math.inf
-        allowed = min(max(stencil.targets // _TARGETS_A_WIRE, _FREE_WIRES), most_wires)
+        allowed = min(max((targets or stencil.targets) // _TARGETS_A_WIRE, _FREE_WIRES), most_wires)
         for lengths in _tile_shapes(len(tiled), 2 if isinstance(rule, QuantileTaps) else longest):
             along = dict(zip(tiled, lengths, strict=True))
             if any(

@@ -21,6 +21,7 @@ from . import (
     scatter,
     selection,
     slabs,
+    staging,
     taps,
     tournaments,
 )
@@ -44,6 +45,7 @@ SCHEDULES = (
 WHOLE_WINDOW_SCHEDULES = (
     Schedule(planes.planes),
     Schedule(insertion.insertion),
+    Schedule(staging.staging),
     Schedule(tournaments.tournaments),
     Schedule(histograms.histograms),
     Schedule(bisection.bisection),

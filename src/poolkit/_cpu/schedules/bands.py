@@ -258,7 +258,9 @@ def _covers_all(dim: Dim) -> bool:
     return bool(axis.before >= 0 and axis.span >= axis.stride and reaches_end)
 
 
-def _in_bands(chain: Chain, block: Block, cells: int, isa: Target) -> Bands | str:
+def _in_bands(
+    chain: Chain, block: Block, cells: int, isa: Target, spills: bool = False
+) -> Bands | str:
     slab = chain.cut(block).by_axis()
     if reason := _why_not_a_line(slab):
         return reason
@@ -274,7 +276,7 @@ def _in_bands(chain: Chain, block: Block, cells: int, isa: Target) -> Bands | st
                 offsets[use.slot] = scratch.take(stages[number].ring * use.strides[stage.dim_index])
     size = scratch.size + _MARGIN
     kernel = Bands.of(chain, block, [stage.work for stage in stages], offsets, size)
-    if size > _RING_BUDGET or kernel.thread_bytes > MOST_WORKSPACE:
+    if not spills and (size > _RING_BUDGET or kernel.thread_bytes > MOST_WORKSPACE):
         return _TOO_LARGE
     last, slabs = stages[-1], math.prod(kernel.slabs)
     halo = sum(stage.footprint - stage.height for stage in stages[1:])
@@ -326,6 +328,19 @@ def chained(stencils: Sequence[Stencil], isa: Target) -> CpuKernel | str:
     return beats_slabs(chain, isa) or _fitted(chain, _FEWEST_CHANNELS, isa)
 
 
+def _spilling(stencil: Stencil, isa: Target) -> Bands | str:
+    """Rings in an outer cache still beat whole passes, if they hold far fewer states than those."""
+    chain = Chain.of([stencil])
+    assert isinstance(chain, Chain)
+    kernel = _in_bands(
+        chain, dict.fromkeys(range(chain.leading), 1), _BAND_CELLS[-1], isa, spills=True
+    )
+    states = math.prod(dim.sources for dim in stencil.dims) * stencil.rule.state_bytes
+    if isinstance(kernel, Bands) and 2 * kernel.finalised().workspace > states:
+        return _TOO_LARGE
+    return kernel
+
+
 def bands(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if len(stencil.windowed) < 2 or not stencil.rule.associative:
         return "it takes windows that can go one axis at a time"
@@ -337,4 +352,6 @@ def bands(stencil: Stencil, isa: Target) -> CpuKernel | str:
     kernel: Bands | str = beats_slabs(chain, isa) or "few windows overlap"
     if isinstance(kernel, str) and costs.is_crowded(stencil):
         kernel = _fitted(chain, _FEWEST_CHANNELS, isa)
+    if kernel == _TOO_LARGE:
+        kernel = _spilling(stencil, isa)
     return kernel if isinstance(kernel, str) else replace(kernel, stencil=stencil)

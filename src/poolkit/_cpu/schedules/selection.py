@@ -138,12 +138,13 @@ def _unpadded(dim: Dim) -> range:
     return range(ceil_div(max(axis.before, 0), axis.stride), min(end, axis.out))
 
 
-def selection(stencil: Stencil, isa: Target) -> CpuKernel:
+def selection(stencil: Stencil, isa: Target, targets: int = 0) -> CpuKernel:
+    """If the stencil is one of many blocks, all of them have so many `targets`."""
     stencil = _interleaved(stencil)
     rule, last = stencil.rule, stencil.dims[-1]
     assert isinstance(rule, WholeWindow)
     tiled = [dim for dim in stencil.windowed if dim < len(stencil.dims) - 1]
-    tile = Selection.of(stencil, tiled[-2:], _LONGEST_TILE)
+    tile = Selection.of(stencil, tiled[-2:], _LONGEST_TILE, targets=targets)
     inner = _unpadded(last)
     first, *others = stencil.operands  # only a mask may be broadcast
     apart = stencil.why_not_contiguous([first]) or stencil.why_not_contiguous(others, repeats=True)
