@@ -18,9 +18,18 @@ from poolkit._tiles.tile import merge_lanes
 
 # Measured on Zen 5, where `doubling` is as quick below this for a moving mean or deviation.
 _MIN_WINDOW = 32
-# The same for a state of one field: a sum, and an extreme, whose parts may overlap.
+# The same for a state of one field: a sum of 8 bytes, a narrower one, and an extreme.
+_MIN_WIDE_SUM_WINDOW = 64
 _MIN_SUM_WINDOW = 256
 _MIN_EXTREME_WINDOW = 8193
+
+
+def _min_window(rule: Rule) -> int:
+    if len(rule.state) > 1:
+        return _MIN_WINDOW
+    if rule.idempotent:
+        return _MIN_EXTREME_WINDOW
+    return _MIN_WIDE_SUM_WINDOW if rule.state_bytes >= 8 else _MIN_SUM_WINDOW
 
 
 def scans_rows(stencil: Stencil) -> bool:
@@ -29,11 +38,9 @@ def scans_rows(stencil: Stencil) -> bool:
     The cost of `doubling` grows with the window, and sooner if the state has several fields.
     """
     rule, inner = stencil.rule, stencil.dims[-1]
-    least = _MIN_EXTREME_WINDOW if rule.idempotent else _MIN_SUM_WINDOW
-    least = _MIN_WINDOW if len(rule.state) > 1 else least
     axis = inner.regular if inner.access and inner.access.forward else None
     return (
-        bool(axis and axis.stride == axis.dilation == 1 and axis.window >= least)
+        bool(axis and axis.stride == axis.dilation == 1 and axis.window >= _min_window(rule))
         and min(inner.sources, inner.targets) >= _MIN_WINDOW
         and len(stencil.windowed) == 1
         and rule.associative
@@ -43,15 +50,26 @@ def scans_rows(stencil: Stencil) -> bool:
     )
 
 
-def _scanned(rule: Rule, state: State, blank: State, carried: State, up: bool) -> State:
-    """Each lane joined with those below it if `up`, or else above it, and with `carried`."""
+def _scanned(
+    rule: Rule, state: State, blank: State, carried: State, up: bool
+) -> tuple[State, State]:
+    """Each lane joined with `carried`, and with those below it if `up` or else above it.
+
+    The second result is the last of these in every lane, for the next vector to carry.
+    """
     lanes, distance = blank[0].lanes, 1
     while distance < lanes:
         others = [lane - distance if up else lane + distance for lane in range(lanes)]
         picks = [other if 0 <= other < lanes else lanes for other in others]
         moved = tuple(shuffle([*pair], picks) for pair in zip(state, blank, strict=True))
         state, distance = rule.merge(state, moved), 2 * distance
-    return rule.merge(carried, state)
+
+    def last(state: State) -> State:
+        return tuple(shuffle([field], [lanes - 1 if up else 0] * lanes) for field in state)
+
+    scanned = rule.merge(carried, state)
+    # Where a merge is cheap, a second one keeps the shuffle out of the chain between vectors.
+    return scanned, last(scanned) if rule.counts else rule.merge(carried, last(state))
 
 
 @dataclass(frozen=True)
@@ -104,9 +122,11 @@ class RowScans(CpuKernel):
 
         def suffix(done: Value, carried: State) -> State:
             vector = vectors - 1 - done
-            state = _scanned(rule, line.read(start + vector * lanes), blank, carried, up=False)
+            state, carried = _scanned(
+                rule, line.read(start + vector * lanes), blank, carried, up=False
+            )
             line.save(saved(vector), state)
-            return tuple(shuffle([field], [0] * lanes) for field in state)
+            return carried
 
         def middle(at: Value, carried: State) -> State:
             within = at + line.ramp < last
@@ -114,9 +134,11 @@ class RowScans(CpuKernel):
             return rule.merge(carried, tuple(select(within, *pair) for pair in pairs))
 
         def prefix(vector: Value, carried: State) -> State:
-            state = _scanned(rule, line.read(last + vector * lanes), blank, carried, up=True)
+            state, carried = _scanned(
+                rule, line.read(last + vector * lanes), blank, carried, up=True
+            )
             line.write(first + vector * lanes, rule.merge(line.restore(saved(vector)), state))
-            return tuple(shuffle([field], [lanes - 1] * lanes) for field in state)
+            return carried
 
         last = start + (axis.window - 1)
         builder.fold(0, vectors, blank, suffix)
@@ -132,9 +154,12 @@ class _Line:
         self._operands, self._outer, self._lanes = operands, outer, lanes
         self._rule, self._dim = operands.stencil.rule, operands.stencil.dims[-1]
         self.builder = operands.frame.builder
-        self.blank = tuple(field.broadcast(lanes) for field in self._rule.identity(self.builder))
         self.ramp = self.builder.vector(range(lanes))
         self._spare = Pointer.on_stack(self.builder, self._rule.state_bytes * lanes)
+        # Known zeros would make LLVM shift lanes with an expansion, which is slow on Zen.
+        identity = self._rule.identity(self.builder)
+        self.save(self._spare, tuple(field.broadcast(lanes) for field in identity))
+        self.blank = self.restore(self._spare)
 
     def _site(self, position: Number, ramp: Number = 0) -> Site:
         at = [*[Index(n, n) for n in self._outer], Index(position, position + ramp)]
