@@ -114,6 +114,17 @@ class FloatComparator(Comparator):
 
 
 @dataclass(frozen=True)
+class MaskedComparator(FloatComparator):
+    """Floats whose best key is one masked max, which need not wait for the choice of an index.
+
+    Of two zeros that tie, the key may then have the other's sign.
+    """
+
+    def best_pair(self, a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
+        return Comparator.best_pair(self, a, b)
+
+
+@dataclass(frozen=True)
 class WidenedComparator(FloatComparator):
     """16-bit floats as float32: on a GPU, single halves cost more than their conversion."""
 
@@ -227,17 +238,24 @@ class SignedComparator(_FloatBits):
 
 
 def comparator_for(
-    dtype: DType, largest: bool, skip_nan: bool, target: Target, ties: bool, paired: bool
+    dtype: DType,
+    largest: bool,
+    skip_nan: bool,
+    target: Target,
+    ties: bool,
+    paired: bool,
+    indexed: bool = False,
 ) -> Comparator:
     """The quickest comparator on `target`.
 
     `ties` says that equal elements need equal keys, and `paired` that a GPU thread will have
-    several lanes.
+    several lanes. The results that are `indexed` for the caller keep the bits of their elements.
     """
     if not dtype.is_float:
         return Comparator(dtype, largest, False)
     if dtype.bits > 16:
-        return FloatComparator(dtype, largest, skip_nan)
+        masks = target.predicates and ties and not (skip_nan or indexed)
+        return (MaskedComparator if masks else FloatComparator)(dtype, largest, skip_nan)
     if target.half_extremes and (paired or not ties):
         return HalfComparator(dtype, largest, skip_nan)
     if target.is_gpu:

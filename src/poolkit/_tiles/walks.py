@@ -255,8 +255,19 @@ class Unrolled(_Periodic):
                 split = offsets.index(pivot) + 1
             else:
                 split = 1 if offsets[-1] <= pivot else len(offsets) - 1
+            parts = [part for part in (offsets[:split], offsets[split:]) if not is_void(part)]
+            if len(parts) == 1:
+                return fold(parts[0], pivot)
             join = ops.extend if 1 < split == len(offsets) - 1 else ops.combine
             return join(fold(offsets[:split], pivot), fold(offsets[split:], pivot))
+
+        def is_void(offsets: tuple[int, ...]) -> bool:
+            """Whether they are known to be padding, and leaving them out changes no bit."""
+            return ops.rule.idempotent and all(is_padding(offset) for offset in offsets)
+
+        @functools.cache
+        def is_padding(offset: int) -> bool:
+            return self.source(offset).valid is False
 
         @functools.cache
         def read(offset: int) -> States:

@@ -37,8 +37,9 @@ def extremum(
         return PackedExtremum(compared, halves, output, Winners(winners, within, I32))
     inner = innermost(problem.shape, program.order)
     paired = inner is not None and inner not in problem.dims and problem.shape[inner] % 2 == 0
+    indexed = winners is not None and winners.name == "indices"
     comparator = comparator_for(
-        compared, largest, reduction.skip_nan, target, bool(winners), paired
+        compared, largest, reduction.skip_nan, target, bool(winners), paired, indexed
     )
     kept = None
     if winners:
