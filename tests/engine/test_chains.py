@@ -97,11 +97,11 @@ def test_crowded_maxima_take_one_kernel_each_way(shape, window, schedule, order)
 
 
 @pytest.mark.parametrize("cores", [1, 3, 64])
-@pytest.mark.parametrize(("shape", "order"), [((1, 1, 190, 70), FIRST), ((1, 9, 190, 5), LAST)])
+@pytest.mark.parametrize(("shape", "order"), [((1, 1, 190, 70), FIRST), ((1, 17, 100, 5), LAST)])
 def test_rings_wrap_round_and_stretches_join(shape, order, cores, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: cores)
     device = Cpu(host().target, tuple(each for each in SCHEDULES if each.name != "slabs"))
-    problem = maximum(shape, 19)
+    problem = maximum(shape, 19 if order == FIRST else 7)
     bench = Bench(cases.Case(cores, problem, order, "dense"), device, shared=True)
     x = numpy.random.default_rng(0).standard_normal(shape, "float32")
     y, *winners = bench.run(Forward(problem, train=True), x)

@@ -27,6 +27,7 @@ from poolkit._tiles.counts import power_of_two_up_to
 from poolkit._tiles.splits import Split
 
 from .chain import Block, Chain, Use, moved, uses
+from .row_operands import MAX_CHANNELS
 from .rows import Rows
 from .scans import Scans
 from .slab_kernel import MOST_WORKSPACE, Slabs, StencilPass
@@ -270,6 +271,9 @@ def _in_bands(
     scratch, offsets = Scratch(_MARGIN), {}
     for number, stage in enumerate(stages[:-1]):
         ring = stages[number + 1].footprint + stage.height - 1
+        rounded = power_of_two_up_to(2 * ring - 1)
+        if rounded - ring <= ring // 8:  # a mask is cheaper than a division
+            ring = rounded
         stages[number] = replace(stage, ring=min(ring, stage.dim.targets))
         for use in uses(stage.work.kernel.stencil):
             if use.slot in stage.slots:
@@ -289,6 +293,8 @@ def _fitted(chain: Chain, fewest_channels: int, isa: Target) -> Bands | str:
     """The kernel with the highest bands, and then the most channels, whose rings fit."""
     if chain.overlap < _MIN_OVERLAP or len(chain.extents) - chain.leading < 2:
         return "few windows overlap"
+    if MAX_CHANNELS < (chain.channels or 0) < costs.native_lanes(chain.passes[0], isa):
+        return "the channels would leave lanes empty"
     planes, channels = dict.fromkeys(range(chain.leading), 1), chain.channels or 0
     blocks = [planes]
     while (channels := power_of_two_up_to(channels - 1)) >= fewest_channels:

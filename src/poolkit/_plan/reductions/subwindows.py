@@ -33,6 +33,8 @@ def has_stages(problem: Problem) -> bool:
         and row.separable
         and not problem.borders
         and all(axis and axis.stride == 1 for axis in axes)
+        # Sub-windows that start in the padding would be most of the work.
+        and all(axis.window <= max(axis.size // 2, _MOST_TAPS) for axis in problem.axes)
         and sum(axis.window > 1 for axis in problem.axes) > 1
         and _MOST_JOINT_TAPS < problem.volume < 1 << 31
     )
