@@ -42,7 +42,7 @@ def test_a_saved_tile_gives_the_plans_kernel_again(tool):
             kernels = [tool.kernel_of(passes, tile) for tile in json.loads(json.dumps(tiles))]
             assert repr(step.kernel) in map(repr, kernels)
             kinds.append(type(step.kernel).__name__)
-    assert set(kinds) == {"DirectKernel", "SharedKernel"}
+    assert set(kinds) == {"ChainKernel", "DirectKernel", "SharedKernel"}
 
 
 def test_the_fit_predicts_held_out_layers_of_a_chip_with_other_weights(tool, tmp_path, capsys):
