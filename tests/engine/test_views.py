@@ -158,3 +158,14 @@ def test_a_mean_of_bytes_rounds_every_total_half_to_even(dtype, window):
     assert (x.sum(1) == totals + lowest * window).all()
     y = poolkit.avg_pool(x.T.astype(dtype, "C"), window, axes=0, dtype=dtype)
     assert_same(y[0], x.mean(1).round().astype(dtype))
+
+
+@pytest.mark.parametrize("shape", [(181, 182), (182, 182), (500, 700), (300, 300, 3)])
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_global_variance_of_the_largest_bytes_does_not_overflow(shape, dtype):
+    limits = numpy.iinfo(dtype)
+    x = numpy.full(shape, limits.min or limits.max, dtype)
+    x[7, 9] = 3
+    pool = poolkit.Pool("var", output_size=1, axes=(0, 1))
+    assert "narrow" in pool.explain(x)
+    numpy.testing.assert_allclose(pool(x)[0, 0], x.var((0, 1), "float64"), rtol=1e-6)

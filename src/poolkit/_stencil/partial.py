@@ -1,11 +1,11 @@
 """An associative rule carried out in several passes, which hand on its states through memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from poolkit._ir.builder import State
 from poolkit._ir.values import Value
 
-from .rule import Operand
+from .rule import Operand, Rule
 from .sites import Site
 from .wrapper import Wrapper
 
@@ -38,6 +38,13 @@ class Partial(Wrapper):
     @property
     def costly_read(self) -> bool:
         return self.rule.costly_read and not self.reads_state
+
+    def narrowed(self, sources: int) -> Rule:
+        inner = self.rule.narrowed(sources)
+        if self.reads_state or inner is self.rule:
+            return self
+        assert isinstance(inner, Wrapper)
+        return replace(inner, rule=self)
 
     def read(self, site: Site) -> State:
         if not self.reads_state:

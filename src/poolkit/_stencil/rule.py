@@ -154,6 +154,10 @@ class Rule:
         """
         return 0
 
+    def narrowed(self, sources: int) -> "Rule":
+        """The rule, or a wrapper with a narrower state for targets of at most so many sources."""
+        return self
+
     def identity(self, builder: Builder) -> State:
         """The state of no sources."""
         return tuple(builder.constant(type, 0) for type in self.state)

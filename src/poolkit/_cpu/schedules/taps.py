@@ -4,7 +4,7 @@ Each lane reduces every `lanes`-th tap, and a horizontal reduction joins the lan
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from poolkit._cpu import costs
 from poolkit._cpu.kernel import CpuKernel, loop_nest
@@ -62,6 +62,7 @@ class AlongTaps(CpuKernel):
 
 
 def taps(stencil: Stencil, isa: Target) -> CpuKernel | str:
+    stencil = replace(stencil, rule=stencil.rule.narrowed(stencil.volume))
     pixels = PixelTaps.of(stencil, isa)
     dim = stencil.dims[-2 if pixels else -1]
     suits_rows = dim.access and unrolls(dim) and dim.access.step <= 8
