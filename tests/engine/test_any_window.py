@@ -159,3 +159,10 @@ def test_kernels_for_any_window_compile_for_a_gpu(kind):
         assert kernels
         for kernel in kernels:
             assert "st.global" in ptx(abstract(kernel, False, True)[0], "kernel", gpu.target)
+
+
+def test_a_variance_repeats_where_only_the_specialised_kernel_knows_its_taps_to_be_real():
+    job = Forward(problem_of("var", (33, 33, 3), 22, 14, 0, "float64"))
+    for x in numpy.random.default_rng(0).normal(size=(30, 33, 33, 3)):
+        specialised, generic = (run(job, host(), [x], generic)[0] for generic in (False, True))
+        assert specialised.tobytes() == generic.tobytes()

@@ -42,7 +42,8 @@ class Deviations(Rule):
         if more.name is None and more.offset == 1:  # one element, as nearly all are
             return count + 1, pivot, deviations + gap, multiply_add(gap, gap, squares)
         moved = multiply_add(more, gap, more_deviations)
-        squares += multiply_add(gap, moved + more_deviations, more_squares)
+        # One element must round as it does above, which only a specialised kernel may foresee.
+        squares = multiply_add(gap, moved + more_deviations, squares + more_squares)
         return count + more, pivot, deviations + moved, squares
 
 
