@@ -169,3 +169,17 @@ def test_a_global_variance_of_the_largest_bytes_does_not_overflow(shape, dtype):
     pool = poolkit.Pool("var", output_size=1, axes=(0, 1))
     assert "narrow" in pool.explain(x)
     numpy.testing.assert_allclose(pool(x)[0, 0], x.var((0, 1), "float64"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("step", [-1, 2, 3, 4])
+def test_long_windows_are_read_from_a_view_with_no_copy(step):
+    view = image("float32", (9, 1203 * abs(step)))[:, ::step]
+    pools = [
+        poolkit.Pool("max", (2, 40), return_indices=True, ceil_mode=True),
+        poolkit.Pool("sum", output_size=(1, 2)),
+    ]
+    for pool, at_end in itertools.product(pools, (False, True)):
+        x, _ = guarded_array(Layout(view.shape, view.strides, dtypes.FLOAT32), at_end, 1)
+        x[...] = view
+        assert "pass 1: taps" in pool.explain(x)
+        numpy.testing.assert_array_equal(pool(x), pool(view.copy()))

@@ -22,7 +22,7 @@ def lower(job: object, program: Program, buffers: Buffers) -> None:
 @lower.register
 def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
     problem = job.problem
-    buffers = with_counting(problem, compacted(program, problem, buffers))
+    buffers = with_counting(problem, compacted(program, problem, buffers, forward=True))
     y: Output | None = Output("y", problem.result, job.blend)
     if job.indices:
         indices = Output("indices", job.indices.dtype)
@@ -39,7 +39,8 @@ def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
 @lower.register
 def _backward(job: Backward, program: Program, buffers: Buffers) -> None:
     problem = job.problem
-    buffers = compacted(program, problem, buffers) | {"dy": in_order(program, buffers["dy"])}
+    buffers = compacted(program, problem, buffers, forward=False)
+    buffers = buffers | {"dy": in_order(program, buffers["dy"])}
     lowering_of(problem).gradient(job, program, with_counting(problem, buffers))
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from poolkit._problem.layout import Layout
+from poolkit._problem.layout import SHORT_STEPS, Layout, innermost
 from poolkit._problem.problem import Problem
 from poolkit._rules.elementwise import Copy
 
@@ -16,6 +16,7 @@ _LEAST_TAPS = 4096
 # takes as long as so many taps do.
 _FEW_READS, _TAPS_A_LAUNCH = 9, 1 << 22
 _FEW_CHANNELS = 4
+_LONG_WINDOW = 32
 
 
 def dense_copy(program: Program, buffer: Buffer) -> Buffer:
@@ -35,6 +36,18 @@ def _has_runs(program: Program, problem: Problem, layout: Layout) -> bool:
     return not pixels or strides[outer[-1]] == shape[inner] * dtype.size
 
 
+def _is_read_in_runs(program: Program, problem: Problem, layout: Layout) -> bool:
+    """Whether a CPU's `taps` would take the view as it is, and read each element once."""
+    inner = innermost(layout.shape, program.order)
+    if program.device.target.is_gpu or inner is None or inner not in problem.dims:
+        return False
+    axis = problem.axes[problem.dims.index(inner)]
+    plain = not (problem.reduction.row.whole_window or problem.reduction.masked or problem.borders)
+    apart = all(each.disjoint or not each.regular for each in problem.axes)
+    short = layout.strides[inner] / layout.dtype.size in SHORT_STEPS
+    return plain and apart and short and axis.dilation == 1 and axis.window >= _LONG_WINDOW
+
+
 def _is_worth_copying(program: Program, problem: Problem, layout: Layout) -> bool:
     shape, strides, dtype = layout
     elements, taps = math.prod(shape), math.prod(problem.out_shape) * problem.volume
@@ -46,9 +59,11 @@ def _is_worth_copying(program: Program, problem: Problem, layout: Layout) -> boo
     return taps >= max(elements // 2, _LEAST_TAPS) and not _has_runs(program, problem, layout)
 
 
-def compacted(program: Program, problem: Problem, buffers: Buffers) -> Buffers:
+def compacted(program: Program, problem: Problem, buffers: Buffers, forward: bool) -> Buffers:
     """The buffers, with a copy for an "x" that is flipped or stepped along its rows."""
     x = buffers.get("x")
-    if x and _is_worth_copying(program, problem, x.layout):
+    if not x or (forward and _is_read_in_runs(program, problem, x.layout)):
+        return buffers
+    if _is_worth_copying(program, problem, x.layout):
         return buffers | {"x": dense_copy(program, x)}
     return buffers

@@ -10,6 +10,9 @@ from .dtypes import DType
 
 _MAX_WORK: Any = 100_000  # NumPy's stubs admit only 0 and -1
 
+SHORT_STEPS = -1, 2, 3, 4
+"""The steps between elements, such as a flip's or one channel's, that a CPU's vectors can take."""
+
 Order = tuple[int, ...]
 """Dimensions from the outermost in memory to the innermost."""
 
