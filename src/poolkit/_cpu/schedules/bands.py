@@ -317,12 +317,12 @@ def beats_slabs(chain: Chain, isa: Target) -> Bands | None:
         return None
     if math.prod(chain.extents[: chain.leading]) < _FEWEST_PLANES:
         return None
-    for each in chain.passes:
-        rule, overlap = each.rule, max(dim.overlap for dim in each.dims)
-        is_sum = each.windowed and rule.associative and not rule.idempotent
-        # A slab's tiles span the plane, which saves most on divisors and on long windows' winners.
-        if is_sum or (rule.numbering and overlap > _BAND_CELLS[0]):
-            return None
+    # A slab's tiles span the plane, so a mean's divisors are constants there.
+    if any(
+        each.windowed and each.rule.associative and not each.rule.idempotent
+        for each in chain.passes
+    ):
+        return None
     kernel = _fitted(chain, _RUN_BYTES // size, isa)
     return None if isinstance(kernel, str) else kernel
 
