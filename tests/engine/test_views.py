@@ -15,6 +15,7 @@ import poolkit
 from poolkit._cpu import device as cpu
 from poolkit._cpu.schedules.compaction import Compaction
 from poolkit._cpu.schedules.pixel_taps import PixelTaps
+from poolkit._cpu.schedules.taps import AlongTaps
 from poolkit._cpu.targets import runnable
 from poolkit._plan import Plan, views
 from poolkit._problem import dtypes
@@ -183,3 +184,14 @@ def test_long_windows_are_read_from_a_view_with_no_copy(step):
         x[...] = view
         assert "pass 1: taps" in pool.explain(x)
         numpy.testing.assert_array_equal(pool(x), pool(view.copy()))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_window_over_a_short_row_reads_only_that_row(seed):
+    case = cases.draw(seed, "avg", dtypes.FLOAT32)
+    axes = (padded_windows(21, 700, 300, 1, 500, 500),)
+    problem = replace(case.problem, shape=(1, 5, 21), dims=(2,), axes=axes)
+    bench = Bench(replace(case, problem=problem, order=(0, 1, 2), style="dense"), cpu.host())
+    kernel = bench.steps()[0].kernel
+    assert isinstance(kernel, AlongTaps) and kernel.lanes <= 21
+    bench.check()

@@ -101,12 +101,12 @@ def taps(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return "there are enough short windows to fill the lanes"
     if pixels:
         return pixels
-    lanes = costs.native_lanes(stencil, isa)
+    lanes, real = costs.native_lanes(stencil, isa), min(dim.length, dim.sources)
     # Four accumulators hide the latency of a long chain of dependent operations.
-    if dim.length >= 32 * lanes:
+    if real >= 32 * lanes:
         lanes, planes = 4 * lanes, 1
     else:
-        lanes = min(lanes, power_of_two_up_to(min(dim.length, dim.sources)))
+        lanes = min(lanes, power_of_two_up_to(real))
         planes = min(costs.vectors_per_loop(stencil, isa, lanes, stencil.dims[0].targets), 4)
     ahead = costs.planes_ahead(stencil, stencil.operands[0], planes)
     return AlongTaps(stencil, lanes, planes, ahead, step)
