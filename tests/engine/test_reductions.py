@@ -94,7 +94,8 @@ def test_a_new_row_takes_only_its_own_options(polynomial):
         Pool("polynomial", 2, p=3)
 
 
-def test_aligning_three_fields_of_state_does_not_slice_a_pass(polynomial):
+def test_aligning_three_fields_of_state_does_not_slice_a_pass(polynomial, monkeypatch):
+    monkeypatch.setattr("poolkit._cpu.schedules.bands.MOST_WORKSPACE", 0)  # or it takes both passes
     # Each field is 16 bytes past a multiple of the alignment, and all are over a MiB.
     x = numpy.zeros((322, 322), "float32")
     text = Pool("polynomial", (31, 31), 1, 15).explain(x)

@@ -280,7 +280,7 @@ def _in_bands(
                 offsets[use.slot] = scratch.take(stages[number].ring * use.strides[stage.dim_index])
     size = scratch.size + _MARGIN
     kernel = Bands.of(chain, block, [stage.work for stage in stages], offsets, size)
-    if not spills and (size > _RING_BUDGET or kernel.thread_bytes > MOST_WORKSPACE):
+    if kernel.thread_bytes > MOST_WORKSPACE or (size > _RING_BUDGET and not spills):
         return _TOO_LARGE
     last, slabs = stages[-1], math.prod(kernel.slabs)
     halo = sum(stage.footprint - stage.height for stage in stages[1:])
