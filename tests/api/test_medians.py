@@ -215,3 +215,13 @@ class TestArrayTypes:
     def test_cupy(self, pool):
         cupy = pytest.importorskip("cupy")
         assert_array_equal(pool(cupy.asarray(self.x)).get(), pool(self.x), strict=True)
+
+
+@pytest.mark.parametrize("axes", [(2,), (1,), (1, 2)])
+def test_a_short_axis_is_sorted_rather_than_bisected(axes):
+    x = numpy.random.default_rng(0).normal(size=(50, 3, 9))
+    pool = poolkit.Pool("median", output_size=(1,) * len(axes), axes=axes)
+    assert "shared network" in pool.explain(x)
+    y, backward = pool.vjp(x)
+    numpy.testing.assert_array_equal(y, numpy.median(x, axes, keepdims=True))
+    numpy.testing.assert_array_equal(backward(numpy.ones_like(y)), x == y)

@@ -24,6 +24,8 @@ from .step import ChainStep, Step
 # A forward pass may always have this much scratch, and else one state for each input element.
 SMALL_SCRATCH = 1 << 20
 _MOSTLY_PADDING = 16
+# A global window this short is worth a network of its own, which needs it to be regular.
+_SORTED_TAPS = 32
 
 
 class Fusion(NamedTuple):
@@ -273,7 +275,9 @@ def _pooled(problem: Problem, rule: Rule) -> dict[int, Pooled]:
     pooled = {}
     for rank, (dim, axis) in enumerate(zip(problem.dims, problem.axes, strict=True)):
         axis = axis if rule.pivot_taps else axis.simplified()  # a pivot needs regular windows
-        if axis.is_global:
+        if axis.is_global and rule.whole_window and problem.volume <= _SORTED_TAPS:
+            axis = Windows(axis.size, 1, axis.size, axis.size)
+        elif axis.is_global:
             axis = replace(axis, out=Static(1))
         unchanged = axis == Windows(axis.size, axis.size, 1)
         if not unchanged or (rule.numbering == "plane" and axis.size > 1):
