@@ -33,7 +33,6 @@ from poolkit._problem.jobs import Backward, Forward
 from poolkit._problem.layout import dense
 from poolkit._problem.problem import Problem, Reduction
 from poolkit._tiles import selection
-from poolkit._tiles.device import Schedule
 from poolkit._tiles.networks import Span, network
 
 CASES = int(os.environ.get("POOLKIT_TEST_CASES", 13))
@@ -120,6 +119,13 @@ def check(case, device, bench=Bench):
     return bench.ran
 
 
+def forced(device, name):
+    """The device with that schedule, the last, and on a CPU the only one that takes a border."""
+    kept = name, "selection", "staging"
+    schedules = tuple(each for each in device.whole_window_schedules if each.name in kept)
+    return replace(device, whole_window_schedules=schedules)
+
+
 def is_quick(problem):
     outputs = math.prod(problem.out_shape)
     return outputs < 700 and outputs * problem.volume < 40_000
@@ -147,9 +153,10 @@ def quick_cases(first, kind, types, families, sliding=False):
 def test_selection(monkeypatch, name, kind, families):
     monkeypatch.setattr(selection, "_FREE_WIRES", 2000)  # so that small arrays get large tiles
     device = gpu.gpu_at(0) if name == "gpu" else cpu.host() if name == "cpu" else emulator()
-    device = replace(device, whole_window_schedules=device.whole_window_schedules[-1:])
+    device = forced(device, "selection")
     for case in quick_cases(1000 * len(name + kind) * len(families), kind, DTYPES, families):
-        assert "selection" in check(case, device, GpuBench if name == "gpu" else Bench)
+        ran = check(case, device, GpuBench if name == "gpu" else Bench)
+        assert "selection" in ran or (case.problem.borders and "staging" in ran)
 
 
 @pytest.mark.parametrize("split", [False, True], ids=["one block", "several blocks"])
@@ -176,8 +183,7 @@ def test_sliding_schedule(monkeypatch, module, types, families):
     monkeypatch.setattr(module, "_OUTPUT_COST", 0)
     name = module.__name__.rpartition(".")[2]
     drawn = quick_cases(7000, "quantile", types, families, sliding=True)
-    schedules = Schedule(getattr(module, name)), cpu.host().whole_window_schedules[-1]
-    device = replace(cpu.host(), whole_window_schedules=schedules)
+    device = forced(cpu.host(), name)
     assert sum(name in check(case, device) for case in drawn) > 0.8 * CASES
 
 
@@ -219,10 +225,9 @@ def test_staging(monkeypatch, kind):
 @pytest.mark.parametrize("kind", ["quantile", "mode"])
 def test_bisection(monkeypatch, kind):
     monkeypatch.setattr(bisection.Bisection, "cost", 1)
-    schedules = Schedule(bisection.bisection), cpu.host().whole_window_schedules[-1]
     targets = itertools.cycle(runnable())
     for case in quick_cases(9000 + len(kind), kind, DTYPES, ["bins", "long", "large", "middle"]):
-        assert "bisection" in check(case, cpu.Cpu(next(targets), whole_window_schedules=schedules))
+        assert "bisection" in check(case, forced(cpu.Cpu(next(targets)), "bisection"))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
