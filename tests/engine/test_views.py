@@ -22,6 +22,7 @@ from poolkit._problem import dtypes
 from poolkit._problem.axis import Bins, padded_windows
 from poolkit._problem.jobs import Forward
 from poolkit._problem.layout import Layout, dense
+from poolkit._problem.problem import Problem, Reduction
 
 VIEWS = {
     "a channel": lambda image: image[..., 1],
@@ -194,4 +195,17 @@ def test_a_long_window_over_a_short_row_reads_only_that_row(seed):
     bench = Bench(replace(case, problem=problem, order=(0, 1, 2), style="dense"), cpu.host())
     kernel = bench.steps()[0].kernel
     assert isinstance(kernel, AlongTaps) and kernel.lanes <= 21
+    bench.check()
+
+
+@pytest.mark.parametrize("window", [9, 21])
+def test_a_pooled_axis_of_three_keeps_its_counts_in_the_place_of_channels(window):
+    case = cases.draw(0, "avg", dtypes.FLOAT32)
+    axes = padded_windows(70, window, 1, 1, 0, 0), padded_windows(3, 13, 1, 1, 1, 11)
+    reduction = Reduction("avg")
+    problem = Problem((1, 2, 70, 3), (2, 3), axes, reduction, dtypes.FLOAT32, dtypes.FLOAT32)
+    kept = [each for each in cpu.SCHEDULES if each.name in ("doubling", "rows", "general")]
+    device = replace(cpu.host(), schedules=tuple(kept))
+    bench = Bench(replace(case, problem=problem, order=(0, 1, 2, 3), style="dense"), device)
+    assert bench.steps()[1].kernel.row.parts == 3
     bench.check()

@@ -144,7 +144,7 @@ class Doubling(CpuKernel):
                 return [
                     *[Index(n, n) for n in at[:-1]],
                     along,
-                    *row.channel_index(builder, self.stencil),
+                    *row.channel_index(builder, self.stencil, operands.part),
                 ]
 
             first = at[-1] * self.vectors * cells

@@ -89,9 +89,15 @@ class Row:
             )
         return builder.vector([cell for cell in self._order for _ in range(self.channels)])
 
-    def channel_index(self, builder: Builder, stencil: Stencil) -> list[Index]:
+    @property
+    def lane_channels(self) -> list[list[int]]:
+        """For each part, each lane's channel."""
+        starts = range(0, self.parts * self.lanes, self.lanes)
+        return [[(start + lane) % self.channels for lane in range(self.lanes)] for start in starts]
+
+    def channel_index(self, builder: Builder, stencil: Stencil, part: Number) -> list[Index]:
         """The index of the channels' dimension in a list, which is empty if there is none."""
-        ramp = builder.vector([lane % self.channels for lane in range(self.lanes)])
+        ramp = _of_part(part, [builder.vector(each) for each in self.lane_channels])
         return [Index(builder.index(0), ramp) for _ in stencil.dims[self.dim_index + 1 :]]
 
     def every(self, vector: Value, step: int, phase: int) -> Value:
@@ -207,9 +213,7 @@ class RowOperands(Operands):
         if self.row.channels == 1 or stride == 0:
             return self.load_uniform(operand, at, 1)
         channels = self.load_uniform(operand, at, self.row.channels)
-        picks = [lane % self.row.channels for lane in range(self.row.parts * self.lanes)]
-        starts = range(0, len(picks), self.lanes)
-        return _of_part(self.part, [shuffle([channels], picks[n : n + self.lanes]) for n in starts])
+        return _of_part(self.part, [shuffle([channels], each) for each in self.row.lane_channels])
 
     def _target(self, operand: Operand, at: Sequence[Index]) -> Pointer:
         cell_bytes = self.cell * self.row.channels * operand.size

@@ -215,7 +215,10 @@ class Rows(CpuKernel):
                 target._replace(position=operands.first * operands.cell + phase)
                 for phase, target in enumerate(along.targets)
             ]
-            walks += [along, *map(_Channels, row.channel_index(builder, self.stencil))]
+            walks += [
+                along,
+                *map(_Channels, row.channel_index(builder, self.stencil, operands.part)),
+            ]
             # The targets of a cell are stored together, so each waits for the others of its row.
             waiting: dict[tuple[int, ...], list[tuple[list[Index], State]]] = {}
             for at, state in Tile(operands, walks).states():
