@@ -17,7 +17,7 @@ from poolkit._cpu import device as cpu
 from poolkit._gpu import device as gpu
 from poolkit._problem.axis import Bins
 from poolkit._problem.borders import MODES
-from poolkit._problem.dtypes import BFLOAT16, BOOL, DTYPES, INT8, UINT8
+from poolkit._problem.dtypes import BFLOAT16, BOOL, DTYPES, FLOAT64, INT8, UINT8
 from poolkit._problem.problem import Reduction
 
 from .arrays import Cupy, Dask, Jax, Numpy, Torch
@@ -174,7 +174,10 @@ class Ordered(Own):
         return Reduction("quantile", drawn.skip_nan, q=1 / (1 + drawn.p), method=method)
 
     def result(self, problem):
-        return problem.dtype if problem.reduction.kind == "max" else problem.result
+        kind, dtype = problem.reduction.kind, problem.dtype
+        if kind in ("avg", "sum", "lp") and dtype.bits == 64 and not dtype.is_float:
+            return FLOAT64  # interpolation is good to 53 bits, and integers are compared exactly
+        return dtype if kind == "max" else problem.result
 
     def _options(self, trial, ceil):
         kind, options = super()._options(trial, ceil)
