@@ -13,7 +13,7 @@ from poolkit._arrays.base import Array
 
 from ..contenders import Entry, fixed_windows, require
 from ..rows import Row
-from .geometry import MOST_TAPS, centres, filter_border, is_global, is_padded, sides, taps
+from .geometry import MOST_TAPS, centres, drifts, filter_border, is_global, is_padded, sides, taps
 
 _PAD_MODES = {"nearest": "edge", "reflect": "symmetric", "mirror": "reflect"}
 
@@ -35,7 +35,7 @@ def _entry(row: Row, function: Callable[[], Array], judges: bool = True) -> Entr
         rounded = y.round() if y.dtype.kind == "f" and not dtype.is_float else y
         return rounded.astype(dtype.numpy, copy=False)
 
-    return Entry(forward, judges=judges)
+    return Entry(forward, judges=judges and not drifts(row))
 
 
 def _padder(row: Row, xp: Any) -> Callable[[Array], Array]:

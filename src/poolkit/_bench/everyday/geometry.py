@@ -10,6 +10,8 @@ from ..rows import Row
 MOST_TAPS = {"cpu": 12_000_000, "cuda": 150_000_000}
 """A peer that visits each tap of each window takes no longer row, since it would take seconds."""
 
+_LONG_SUM = 1 << 14
+
 
 def taps(row: Row) -> int:
     """The taps of all windows together."""
@@ -27,6 +29,12 @@ def is_padded(row: Row) -> bool:
 
 def is_global(row: Row) -> bool:
     return row.pool.output_size == 1
+
+
+def drifts(row: Row) -> bool:
+    """Whether a peer that adds in float32 may be further off than the checks allow."""
+    adds = row.pool.kind in ("avg", "sum", "lp", "var", "std")
+    return adds and row.problem.result.bits < 64 and row.problem.volume > _LONG_SUM
 
 
 def centres(row: Row) -> tuple[slice, ...]:

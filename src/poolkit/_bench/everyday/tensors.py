@@ -13,7 +13,7 @@ from poolkit._arrays.base import Array
 from ..contenders import Entry, fixed_windows, require, with_autograd
 from ..devices import to_tensor
 from ..rows import Row
-from .geometry import MOST_TAPS, is_global, is_padded, sides, taps
+from .geometry import MOST_TAPS, drifts, is_global, is_padded, sides, taps
 
 Function = Callable[[Tensor], Any]
 
@@ -177,7 +177,7 @@ def entry(row: Row, x: Array) -> Entry:
     kind = row.pool.kind
     other_ties = kind == "mode" or (kind in ("median", "quantile") and row.only == "training")
     rounds_early = row.dtype in ("float16", "bfloat16") and kind not in ("max", "min")
-    judges = not (other_ties or rounds_early)
+    judges = not (other_ties or rounds_early or drifts(row))
     if flipped:
         return Entry(lambda: function(to_tensor(x.copy())), judges=judges)
     forward, training, _ = with_autograd(function, tensor)
