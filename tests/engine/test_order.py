@@ -15,6 +15,7 @@ from support import cases, masks
 from support.checks import Bench, assert_same
 from support.emulator import emulator
 from support.gpu import GpuBench
+from support.memory import guarded_array
 
 import poolkit
 from poolkit import _reference
@@ -313,3 +314,12 @@ def test_tournaments_over_many_steps(distinct):
     assert "pass 1: tournaments" in pool.explain(x)
     windows = numpy.lib.stride_tricks.sliding_window_view(x, 2501)
     assert_same(pool(x), numpy.quantile(windows, 0.35, axis=1, method="lower"), exact=True)
+
+
+@pytest.mark.parametrize(("stride", "outputs"), list(itertools.product([2, 3, 4], [2, 4])))
+def test_strided_vectors_end_with_their_last_window(stride, outputs):
+    size = (outputs - 1) * stride + 3
+    x, _ = guarded_array(dense((2, size), (0, 1), dtypes.FLOAT32), True, 4)
+    x[...] = cases.values(stride, x.shape, dtypes.FLOAT32)
+    windows = numpy.lib.stride_tricks.sliding_window_view(x, 3, axis=1)[:, ::stride]
+    assert_same(poolkit.median_pool(x, 3, stride, axes=1), numpy.median(windows, axis=2))

@@ -11,10 +11,11 @@ from dataclasses import replace
 
 import pytest
 from support import cases
-from support.checks import Bench
+from support.checks import Bench, assert_same
 from support.emulator import emulator
 from support.gpu import GpuBench
 
+from poolkit import _reference
 from poolkit._cpu import device as cpu
 from poolkit._cpu.targets import runnable
 from poolkit._gpu import device as gpu
@@ -23,6 +24,7 @@ from poolkit._gpu.schedules.block_reduce import ColumnsKernel
 from poolkit._gpu.schedules.shared import ranked
 from poolkit._problem.axis import padded_windows
 from poolkit._problem.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, UINT8
+from poolkit._problem.jobs import Backward, Forward
 from poolkit._problem.problem import Problem, Reduction
 from poolkit._tiles.device import Schedule
 
@@ -181,3 +183,14 @@ def test_other_cpu_targets(target):
 def test_gpus_without_nan_or_half_instructions():
     drawn = [cases.draw(n, dtype=cases.FLOATS[n % 4]) for n in range(CASES)]
     assert sum(bool(check(Bench, case, emulator(recent=False))) for case in drawn) > CASES / 2
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_generic_runs_clear_a_gradient_of_any_strides(seed):
+    axis, device = padded_windows(30, 67, 1, 1, 33, 33), forced(cpu.host(), "argmax_runs")
+    problem = Problem((3, 1, 30), (2,), (axis,), Reduction("max"), FLOAT32, FLOAT32)
+    bench = Bench(cases.Case(seed, problem, (0, 2, 1), "wild"), device, shared=True)
+    x, dy = (cases.values(seed + n, problem.shape, FLOAT32) for n in range(2))
+    _, winners = bench.run(Forward(problem, train=True), x)
+    assert_same(bench.run(Backward(problem), dy, winners)[0], _reference.backward(problem, x, dy))
+    assert bench.ran[-1] == "argmax_runs"

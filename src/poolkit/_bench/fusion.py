@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import poolkit.torch
+from poolkit._plan.plan import forget_shapes
 
 from .devices import Call, Harness
 from .report import Result
@@ -100,6 +101,7 @@ def run(
     y = _step(model, x, None)()
     size = x.nbytes * (2 if chain.norm == "batch" else 1) + y.nbytes
     torch.compiler.reset()
+    forget_shapes()  # each row stands for a program of its own
     models = {each: CONTENDERS[each](copy.deepcopy(model)) for each in contenders}
     for name_of_pass in passes:
         dy = torch.randn_like(y) if name_of_pass == "training" else None

@@ -28,6 +28,8 @@ class ArgmaxRunsKernel(CpuKernel):
 
     runs: ArgmaxRuns
     lanes: int
+    contiguous: bool
+    """Whether each segment is one run of memory."""
 
     @property
     def grid(self) -> list[Number]:
@@ -66,7 +68,7 @@ class ArgmaxRunsKernel(CpuKernel):
     def _clear(self, operands: Operands, line: list[Index]) -> None:
         """Zero a segment, in vectors along it if it is one run of memory."""
         stencil, builder = self.stencil, operands.frame.builder
-        if not stencil.dims[-1].access or stencil.why_not_contiguous(stencil.at_target):
+        if not self.contiguous:
             self.runs.clear(operands, line)
             return
         (result,), rule = stencil.at_target, stencil.rule
@@ -102,6 +104,6 @@ def argmax_runs(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if isinstance(runs, str):
         return runs
     across = not inner.access and not stencil.why_not_contiguous(stencil.operands)
-    return ArgmaxRunsKernel(
-        stencil, runs, min(_LANES, power_of_two_up_to(inner.targets)) if across else 1
-    )
+    along = bool(inner.access) and not stencil.why_not_contiguous(stencil.at_target)
+    lanes = min(_LANES, power_of_two_up_to(inner.targets)) if across else 1
+    return ArgmaxRunsKernel(stencil, runs, lanes, along)

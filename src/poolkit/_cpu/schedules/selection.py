@@ -37,14 +37,11 @@ class _Vectors(Operands):
         step = self.stencil.strides(name)[-1]
         if lanes == 1 or (isinstance(step, int) and step == 0):
             return pointer.load(type)
-        stride = self._stride
-        # The last vector moves back, so that nothing past the last lane's element is read.
-        back = (lanes - 1) * (stride - 1)
-        starts = [*range(0, (stride - 1) * lanes, lanes), back]
+        picks = range(0, lanes * self._stride, self._stride)
+        # Vectors move back as far as they must, so nothing past the last lane's element is read.
+        starts = [min(start, picks[-1] + 1 - lanes) for start in range(0, picks[-1] + 1, lanes)]
         vectors = [(pointer + start * type.size).load(type.times(lanes)) for start in starts]
-        whole = (stride - 1) * lanes
-        picks = range(0, lanes * stride, stride)
-        return shuffle(vectors, [n if n < whole else whole + n - back for n in picks])
+        return shuffle(vectors, [n // lanes * lanes + n - starts[n // lanes] for n in picks])
 
     def store(self, at: Sequence[Index], results: dict[str, Value]) -> None:
         for name, value in results.items():
