@@ -14,7 +14,7 @@ from .kernel import Chip, GpuKernel
 from .ptx import ptx
 from .runtime import driver, launch
 from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES, chain
-from .schedules.block_reduce import column_parts, shared_rows
+from .schedules.block_reduce import block_reduce, column_parts
 from .targets import target_for
 
 
@@ -45,13 +45,15 @@ class Gpu:
         return not chains or isinstance(chain.chain(stencil, self.chip), str)
 
     def parts(self, stencil: Stencil) -> int:
-        if max(dim.overlap for dim in stencil.dims) > 3:
-            return 1
         if (parts := column_parts(stencil, self.chip)) is not None:
             return parts
+        if max(dim.overlap for dim in stencil.dims) > 3:
+            return 1
         inner = stencil.dims[-1]
         if inner.access:  # up to a block's threads share each contiguous window
-            together = max(min(inner.length // 4 * shared_rows(stencil), 256), 1)
+            kernel = block_reduce(stencil, self.chip)
+            rows = 1 if isinstance(kernel, str) else kernel.rows
+            together = max(min(inner.length // 4 * rows, 256), 1)
             threads = stencil.targets * together
         else:  # a thread takes a vector of windows
             together, threads = 1, max(stencil.targets // 4, 1)

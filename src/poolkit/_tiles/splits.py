@@ -60,7 +60,7 @@ class Split:
         """The walk of the tile at index `tile`."""
         builder, first = frame.builder, self.first_cell(tile)
         if not dim.access:
-            return Pointwise(builder, dim, first, self.count, self.lanes)
+            return Pointwise(builder, dim, first, self.count, self.lanes, self.spacing)
         if self.walk == "unrolled":
             return Unrolled(dim, first, self.count, clamps, spacing=self.spacing)
         if self.walk == "sliding":

@@ -102,13 +102,15 @@ def _targets(first: Number, offsets: range, size: Number, lane_offsets: Number) 
     return points if offsets.step > 1 else [Index(first, first + lane_offsets), *points[1:]]
 
 
-def _vectors(builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> list[Index]:
+def _vectors(
+    builder: Builder, dim: Dim, first: Number, count: int, lanes: int, spacing: int = 1
+) -> list[Index]:
     """The indices of `count` vectors. A dimension's last shifts inwards, over its neighbour."""
     points = []
     for slot in range(count):
-        at = first + slot * lanes
-        inside = at if slot == 0 and lanes == 1 else minimum(at, dim.targets - lanes)
-        valid = slot == 0 or at < dim.targets
+        at, exists = first + slot * lanes * spacing, slot == 0 and spacing == 1
+        inside = at if exists and lanes == 1 else minimum(at, dim.targets - lanes)
+        valid = exists or at < dim.targets
         points.append(Index(inside, inside + builder.vector(range(lanes)), valid))
     return points
 
@@ -116,8 +118,10 @@ def _vectors(builder: Builder, dim: Dim, first: Number, count: int, lanes: int) 
 class Pointwise(Walk):
     """The walk of an unpooled dimension: `count` vectors of `lanes` targets from `first` on."""
 
-    def __init__(self, builder: Builder, dim: Dim, first: Number, count: int, lanes: int) -> None:
-        self.targets = _vectors(builder, dim, first, count, lanes)
+    def __init__(
+        self, builder: Builder, dim: Dim, first: Number, count: int, lanes: int, spacing: int = 1
+    ) -> None:
+        self.targets = _vectors(builder, dim, first, count, lanes, spacing)
 
     def reduce(self, inner: InnerFold, ops: TileOps) -> Iterator[tuple[int, States]]:
         for slot, target in enumerate(self.targets):

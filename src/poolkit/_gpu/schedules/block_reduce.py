@@ -210,11 +210,11 @@ def _column_lanes(stencil: Stencil) -> int:
     )
     # Waiting for a mask too, a thread with a whole column would have too few loads in flight.
     masked = _has_row_mask(stencil)
-    few = narrow or masked or stencil.targets <= _MOST_COLUMNS * dim.access.parts
-    apart = dim.overlap == dim.access.axis.dilation == 1
+    few = stencil.targets <= _MOST_COLUMNS * dim.access.parts
+    gains = dim.overlap <= _MOST_FRAME_OVERLAP if few else dim.overlap == 1 and (narrow or masked)
     if stencil.rule.pivot_taps:  # which needs its whole window in one tile
         return 0
-    if not (plain and few and apart and dim.length >= _COLUMN_LENGTHS[0]):
+    if not (plain and gains and dim.access.axis.dilation == 1 and dim.length >= _COLUMN_LENGTHS[0]):
         return 0
     read = [*stencil.sources, *stencil.uniforms]
     return aligned_lanes(stencil, read, repeats=masked)
@@ -233,7 +233,7 @@ def column_parts(stencil: Stencil, chip: Chip) -> int | None:
     return min(filling, stencil.volume // (2 * _UNROLL * ranks), _COLUMN_LENGTHS[-1])
 
 
-def _columns(stencil: Stencil, chip: Chip, lanes: int) -> GpuKernel:
+def _columns(stencil: Stencil, chip: Chip, lanes: int) -> ColumnsKernel:
     fills = stencil.targets >= _WIDE * lanes * chip.sm_count
     # If such columns are many, each thread has enough taps to outweigh merging its state.
     taps = _MANY_TAPS if fills and _has_row_mask(stencil) else 2
@@ -241,7 +241,7 @@ def _columns(stencil: Stencil, chip: Chip, lanes: int) -> GpuKernel:
     return ColumnsKernel(stencil, lanes, power_of_two_up_to(threads))
 
 
-def shared_rows(stencil: Stencil) -> int:
+def _shared_rows(stencil: Stencil) -> int:
     """How many rows of a window that is long on the innermost axis its threads could share out."""
     if len(stencil.windowed) < 2 or long_run_declines(stencil, _SHORTEST_ROW, any_stride=True):
         return 1
@@ -251,7 +251,7 @@ def shared_rows(stencil: Stencil) -> int:
     return dim.length if plain and dim.access.axis.dilation == 1 else 1
 
 
-def block_reduce(stencil: Stencil, chip: Chip) -> GpuKernel | str:
+def block_reduce(stencil: Stencil, chip: Chip) -> BlockReduceKernel | str:
     if lanes := _column_lanes(stencil):
         return _columns(stencil, chip, lanes)
     axis = stencil.dims[-1].regular
@@ -260,12 +260,13 @@ def block_reduce(stencil: Stencil, chip: Chip) -> GpuKernel | str:
         return reason
     lanes, dim = aligned_lanes(stencil, stencil.sources), stencil.dims[-1]
     filling = _THREADS_AN_SM * chip.sm_count / stencil.targets
-    if lanes * stencil.operands[0].size < CHUNK and dim.length < 256 and filling < MAX_THREADS:
-        return "windows are short and not aligned"
+    short = lanes * stencil.operands[0].size < CHUNK and dim.length < 256
+    if short and filling < MAX_THREADS and not stencil.why_not_contiguous(stencil.sources):
+        return "windows are many, short and not aligned"
     vectors = math.ceil(dim.length / lanes)
     threads = min(stencil.volume / lanes / _UNROLL, vectors, MAX_THREADS)
     # A large state is dear to merge, so fewer threads share it, as long as they fill the GPU.
     fewer = stencil.volume / lanes / _UNROLL / len(stencil.rule.state)
     along = power_of_two_up_to(min(threads, max(fewer, filling, WARP)))
-    rows = power_of_two_up_to(min(min(filling, MAX_THREADS) / along, shared_rows(stencil)))
+    rows = power_of_two_up_to(min(min(filling, MAX_THREADS) / along, _shared_rows(stencil)))
     return BlockReduceKernel(stencil, lanes, along * rows, rows)

@@ -136,8 +136,9 @@ def _elementwise_tile(stencil: Stencil, chip: Chip, lanes: int) -> Splits:
     splits = [*[Split()] * (len(stencil.dims) - 1), Split(lanes=lanes)]
     if lanes == 1 and stencil.targets > chip.small_traffic // 32:
         long = [dim for dim, each in enumerate(stencil.dims) if each.targets >= 4 * _ELEMENTS]
-        if long:
-            splits[long[0]] = Split(count=_ELEMENTS)
+        if long:  # along the innermost dimension, a warp's threads keep neighbouring elements
+            spacing = WARP if long[0] == len(splits) - 1 else 1
+            splits[long[0]] = Split(count=_ELEMENTS, spacing=spacing)
     return tuple(splits)
 
 
