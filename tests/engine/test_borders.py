@@ -117,3 +117,16 @@ def test_a_filters_border_adds_no_pass(on_gpu, kind, side, mode):
         return [len(plan_of(job, range(4), H200 if on_gpu else host()).steps) for job in jobs]
 
     assert passes(mode) == passes(None)
+
+
+@pytest.mark.parametrize("kind", ["sum", "max", "median"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_border_beside_axes_that_are_pooled_whole(device, kind):
+    device, bench = device_and_bench(device)
+    axes = padded_windows(6, 3, 1, 1, 1, 1), padded_windows(3, 3, 1), padded_windows(5, 5, 1)
+    mode, cval = ("reflect", 0) if kind == "median" else ("constant", 1000)
+    reduction, borders = Reduction(kind, cval=cval), (mode, None, None)
+    problem = Problem((1, 2, 6, 3, 5), (2, 3, 4), axes, reduction, FLOAT32, FLOAT32, borders)
+    x = cases.values(0, problem.shape, FLOAT32)
+    (y,) = bench(cases.Case(1, problem, (0, 1, 2, 3, 4), "dense"), device).run(Forward(problem), x)
+    assert_same(y, _reference.forward(problem, x))

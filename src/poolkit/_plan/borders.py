@@ -65,14 +65,14 @@ def _padded(problem: Problem, dim: int) -> Pooled:
     return Pooled.of(problem.padded.axes[rank], rank)
 
 
-def _stages(problem: Problem) -> bool:
+def _suits_staging(problem: Problem) -> bool:
     """Whether small padded blocks of x would hold their windows' taps, and little else."""
     bordered = strips.bordered_axes(problem)
     return problem.volume <= strips.MOST_IN_STRIPS and all(
         axis.regular
         and axis.dilation == 1
         and axis.regular.stride <= axis.window
-        and (dim in bordered or axis.all_real)
+        and (dim in bordered or (axis.all_real and not axis.simplified().is_global))
         for dim, axis in zip(problem.dims, problem.axes, strict=True)
     )
 
@@ -82,7 +82,7 @@ def _suits_schedules(program: "Program", problem: Problem, rule: Rule) -> bool:
     if rule.numbering == "plane" or any(operand.role == "update" for operand in rule.operands):
         return False
     if rule.whole_window:
-        return not program.device.target.is_gpu and _stages(problem)
+        return not program.device.target.is_gpu and _suits_staging(problem)
     long = [axis for axis in problem.axes if axis.window > _SHORT_WINDOW]
     slides = rule.associative and not rule.counts
     return not long or (slides and all(axis.regular and axis.regular.stride == 1 for axis in long))
@@ -104,7 +104,8 @@ def forward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers"
         return
     axes = [Pooled.of(axis, rank) for rank, axis in enumerate(problem.axes)]
     if _fills(problem, rule):
-        rule = Filled(rule, bits_of(problem.reduction.cval, problem.dtype), tuple(axes))
+        filled = [axis if mode else None for axis, mode in zip(axes, problem.borders, strict=True)]
+        rule = Filled(rule, bits_of(problem.reduction.cval, problem.dtype), tuple(filled))
     elif not (all(borders.values()) and _suits_schedules(program, problem, rule)):
         strips.forward(program, rule, problem, buffers)
         return

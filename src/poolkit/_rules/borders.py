@@ -36,11 +36,12 @@ from .elementwise import Elementwise
 class Filled(Wrapper):
     """A `rule` that reads only real taps, and then takes in the bits `cval` for all the others.
 
-    It must be idempotent or have linear fields. `axes` are as they were before they were padded.
+    It must be idempotent or have linear fields. `axes` are as they were before they were padded, by
+    rank. One with no border is None, since a pass may have merged it with its neighbour.
     """
 
     cval: int
-    axes: tuple[Pooled, ...]
+    axes: tuple[Pooled | None, ...]
 
     @property
     def needs_windows(self) -> bool:
@@ -57,7 +58,7 @@ class Filled(Wrapper):
         if linear and len(state) == 1 and not self.cval:  # a sum of zeros
             return self.rule.finish(state, site)
         padded = site.windows
-        real = [Window(self.axes[window.pooled.rank], window.index) for window in padded]
+        real = [Window(self.axes[each.pooled.rank] or each.pooled, each.index) for each in padded]
         counts = [math.prod(window.count("real") for window in each) for each in (padded, real)]
         missing = builder.index(counts[0] - counts[1])
         fill = list(self.rule.read(site.holding("x", self._element(builder))))
