@@ -12,6 +12,7 @@ from support.emulator import emulator
 from support.memory import guarded_array
 
 import poolkit
+from poolkit import _reference
 from poolkit._cpu import device as cpu
 from poolkit._cpu.schedules.compaction import Compaction
 from poolkit._cpu.schedules.pixel_taps import PixelTaps
@@ -104,6 +105,13 @@ def test_a_whole_image_of_pixels_is_reduced_in_parts(kind):
     steps = Bench(case, cpu.host()).steps()
     assert isinstance(steps[0].kernel, PixelTaps) and steps[0].rule_name.startswith("partial")
     Bench(case, cpu.host()).check()
+
+
+def test_the_gradient_of_a_mean_of_few_pixels_has_each_windows_own_divisor():
+    x, pool = image("float32", (3, 3)), poolkit.Pool("avg", 9, 1, 8, axes=0)
+    y, backward = pool.vjp(x)
+    problem = pool._problem(x.shape, dtypes.FLOAT32)
+    assert_same(backward(y), _reference.backward(problem, x, y))
 
 
 def test_masks_scales_and_variances_of_few_channels():

@@ -106,6 +106,10 @@ class PixelTaps(CpuKernel):
             return None
         if access.scattered or access.border:
             return None
+        # At stride 1 it may be a gradient, which asks for each source's window. A run's vectors
+        # all have the position of its first pixel.
+        if access.regular and access.regular.stride == 1 and stencil.rule.needs_windows:
+            return None
         if taps < _LEAST_TAPS or access.axis.dilation > 1 or stencil.rule.pivot_taps:
             return None
         if stencil.why_not_contiguous([*stencil.sources, *stencil.uniforms], depth=2):
