@@ -29,7 +29,7 @@ from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.elements import Looped
 
 from .selection import SMALL_COST, selection
-from .tournaments import tournaments
+from .tournaments import tournaments, why_not_sliding
 
 # Measured on Zen 5, in `selection`'s instructions: a step, each vector of its sweep, and a search.
 _STEP_COST = 30
@@ -37,7 +37,6 @@ _VECTOR_COST = 5
 _SEARCH_COST = 80
 # The vectors that are quicker to sweep than to search.
 _SHORT_SWEEP = 22
-_MIN_OVERLAP = 8
 _SHORT_WINDOW = 16
 
 
@@ -181,15 +180,12 @@ class Insertion(CpuKernel):
 
 
 def insertion(stencil: Stencil, isa: Target) -> CpuKernel | str:
-    rule = stencil.rule
-    if not isinstance(rule, Ranking) or len(stencil.windowed) != 1:
-        return "it is not a quantile along one axis"
+    if reason := why_not_sliding(stencil):
+        return reason
     (dim,) = stencil.windowed
-    axis = stencil.dims[dim].regular
-    if not axis or axis.dilation > 1 or min(axis.overlap, axis.out) < _MIN_OVERLAP:
-        return f"fewer than {_MIN_OVERLAP} undilated windows overlap"
-    if stencil.has_border:
-        return "it does not resolve a border"
+    axis = stencil.dims[dim].windows
+    rule = stencil.rule
+    assert isinstance(rule, Ranking)
     key = Type("uint", rule.dtype.bits, isa.vector_bytes // rule.dtype.size)
     vectors = ceil_div(axis.window, key.lanes)
     halvings = vectors.bit_length() if vectors > _SHORT_SWEEP else 0

@@ -208,7 +208,8 @@ class Tournaments(CpuKernel):
         builder.fold(first, end, (start, start, zero, zero, zero), step)
 
 
-def tournaments(stencil: Stencil, isa: Target) -> CpuKernel | str:
+def why_not_sliding(stencil: Stencil) -> str | None:
+    """Why a quantile cannot be kept up to date as its window moves along, if it cannot."""
     if not isinstance(stencil.rule, Ranking) or len(stencil.windowed) != 1:
         return "it is not a quantile along one axis"
     (dim,) = stencil.windowed
@@ -217,6 +218,14 @@ def tournaments(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return f"fewer than {_MIN_OVERLAP} undilated windows overlap"
     if stencil.has_border:
         return "it does not resolve a border"
+    return None
+
+
+def tournaments(stencil: Stencil, isa: Target) -> CpuKernel | str:
+    if reason := why_not_sliding(stencil):
+        return reason
+    (dim,) = stencil.windowed
+    axis = stencil.dims[dim].windows
     if axis.window > _LONGEST_WINDOW:
         return f"the window has more than {_LONGEST_WINDOW} taps"
     leaves = 1 << (axis.window - 1).bit_length()
