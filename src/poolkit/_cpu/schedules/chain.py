@@ -180,7 +180,7 @@ class Chain:
 
         return self._with_dims(cut)
 
-    def by_axis(self, outermost_first: bool = False) -> "Chain":
+    def by_axis(self) -> "Chain":
         """The same work, with one pass for each axis of every associative rule."""
         passes, fresh = list[Stencil](), iter(range(self.end_slot, 1 << 30))
         for whole in self.passes:
@@ -188,7 +188,7 @@ class Chain:
                 passes.append(whole)
                 continue
             states: dict[BufferRef, BufferRef] = {}
-            for each in by_axis(whole, Scratch(), outermost_first=outermost_first):
+            for each in by_axis(whole, Scratch()):
                 for operand, ref in zip(each.operands, each.refs, strict=True):
                     if ref.slot == SCRATCH and operand.is_written:
                         states[ref] = BufferRef(next(fresh))

@@ -27,7 +27,7 @@ _PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
-class Zeros:
+class Clearing:
     """The loops that clear some memory: runs of `run` bytes, in stores of `width` bytes."""
 
     counts: Sizes
@@ -36,13 +36,13 @@ class Zeros:
     width: int
 
     @staticmethod
-    def of(dims: Sequence[tuple[int, int]], itemsize: int) -> "Zeros":
+    def of(dims: Sequence[tuple[int, int]], itemsize: int) -> "Clearing":
         """The loops over elements along dimensions, each given as its size and stride."""
         left, run = sorted(dims, key=lambda dim: -abs(dim[1])), itemsize
         while left and (left[-1][0] == 1 or left[-1][1] == run):
             run *= left.pop()[0]
         counts, strides = tuple(n for n, _ in left), tuple(stride for _, stride in left)
-        return Zeros(counts, strides, run, power_of_two_up_to(min(run, LINE)))
+        return Clearing(counts, strides, run, power_of_two_up_to(min(run, LINE)))
 
     def emit(self, start: Pointer) -> None:
         builder = start.base.builder
@@ -71,7 +71,7 @@ class Planes(CpuKernel):
 
     outer: int
     has_channels: bool
-    zeros: Zeros
+    zeros: Clearing
 
     @property
     def grid(self) -> list[Number]:
@@ -182,8 +182,8 @@ def planes(stencil: Stencil, isa: Target) -> CpuKernel | str:
         outer, dims = [*outer, slabs], [*dims, inner]
         channels = [(inner.targets, inner.strides[stencil.operand_index(plane.name)])]
     if isinstance(rule, Place):
-        zeros = Zeros.of([*zip(plane.sizes, plane.strides, strict=True), *channels], itemsize)
+        zeros = Clearing.of([*zip(plane.sizes, plane.strides, strict=True), *channels], itemsize)
     else:  # one more place takes the marks of indices that are out of range
         marks = (plane.places + 1) * math.prod(count for count, _ in channels)
-        zeros = Zeros((), (), ceil_div(marks, LINE) * LINE, LINE)
+        zeros = Clearing((), (), ceil_div(marks, LINE) * LINE, LINE)
     return Planes(replace(stencil, dims=(*outer, *dims)), len(outer), bool(channels), zeros)

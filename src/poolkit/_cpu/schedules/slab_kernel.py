@@ -46,7 +46,7 @@ class SlabPass(Protocol):
 
 
 @dataclass(frozen=True)
-class Ahead:
+class NextSlab:
     """An array to prefetch: the next slab of it, which starts `distance` bytes into a `slot`.
 
     It has the size of the operand `beside`, and each access to that fetches the same part of it.
@@ -58,7 +58,7 @@ class Ahead:
 
 
 class _PrefetchingFrame(InnerFrame):
-    ahead: Sequence[Ahead]
+    ahead: Sequence[NextSlab]
 
     def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
         for each in self.ahead:
@@ -76,7 +76,7 @@ class StencilPass:
 
     schedule: str
     kernel: CpuKernel
-    ahead: tuple[Ahead, ...] = ()
+    ahead: tuple[NextSlab, ...] = ()
 
     @staticmethod
     def of(stencil: Stencil, isa: Target) -> "StencilPass":
@@ -186,7 +186,8 @@ class Slabs(CpuKernel):
             pointer = scratch + place.ref.offset if local else frame.pointer(place.ref, 1)
             for position, stride in zip(corner, place.strides, strict=False):
                 pointer = pointer.step(position, stride)
-            cached += [len(slots)] * local
+            if local:
+                cached.append(len(slots))
             slots.append(pointer)
         return frame.over(slots, cached)
 

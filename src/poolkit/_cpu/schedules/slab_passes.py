@@ -11,7 +11,7 @@ from poolkit._stencil.parameters import Static
 from poolkit._stencil.stencil import BufferRef, Stencil
 
 from .chain import Block, Chain, Use, moved, uses
-from .slab_kernel import Ahead, SlabPass, StencilPass
+from .slab_kernel import NextSlab, SlabPass, StencilPass
 from .tiled_kernel import Tiled
 from .transpose import Transpose, side_of
 
@@ -22,10 +22,8 @@ class SlabPasses:
     A transposed pass has the slab's planes innermost, where they fill the lanes of its vectors.
     """
 
-    def __init__(
-        self, chain: Chain, block: Block, isa: Target, outermost_first: bool = False
-    ) -> None:
-        self.chain, self._isa = chain.cut(block).by_axis(outermost_first), isa
+    def __init__(self, chain: Chain, block: Block, isa: Target) -> None:
+        self.chain, self._isa = chain.cut(block).by_axis(), isa
         self.passes: list[SlabPass] = []
         self._planes = chain.leading - 1
         self._channels = block.get(len(chain.extents) - 1) if chain.channels else None
@@ -120,7 +118,7 @@ class SlabPasses:
             ]
             if carriers and each.pitch == each.length * each.bits // 8:
                 _, index, work, name = min(reversed(carriers), key=lambda entry: entry[:2])
-                ahead = Ahead(name, each.planes.slot, each.lanes * each.pitch)
+                ahead = NextSlab(name, each.planes.slot, each.lanes * each.pitch)
                 self.passes[index] = replace(work, ahead=(*work.ahead, ahead))
                 self.passes[number] = replace(each, prefetches=False)
 
