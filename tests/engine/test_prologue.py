@@ -221,9 +221,8 @@ def test_small_planes_are_transposed_with_their_operands():
 def reads_of_x(plan, job):
     names = [spec.name for spec in job.inputs]
     slot = 2 + names.index("x") if "x" in names else None
-    sweeps = [
-        step for step in plan.steps if step.rule_name != "recount"
-    ]  # which only follows a NaN
+    # A recount reads x only after a NaN.
+    sweeps = [step for step in plan.steps if step.rule_name != "recount"]
     return sum(any(ref.slot == slot for ref in step.kernel.stencil.refs) for step in sweeps)
 
 

@@ -50,9 +50,9 @@ class Plane:
         return math.prod(self.sizes)
 
     def holds(self, index: Value) -> Number:
-        return index.to(I64).wrapping().to(U64) < (index.builder.constant(I64, 0) + self.places).to(
-            U64
-        )
+        # As unsigned numbers the negative indices are too large, so one comparison does.
+        unsigned = index.to(I64).wrapping().to(U64)
+        return unsigned < (index.builder.constant(I64, 0) + self.places).to(U64)
 
     def locate(self, site: Site, index: Value) -> Pointer:
         """The element at a flat index that the plane `holds`."""

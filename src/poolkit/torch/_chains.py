@@ -160,14 +160,12 @@ def _norm_recipe(
     *arguments: Any,
 ) -> Recipe | None:
     tensors, pooling = Tensors(*arguments), Pooling(name, values)
-    updated = [
-        each for each in (tensors.running_mean, tensors.running_variance) if each is not None
-    ]
-    if _is_fusible_norm(tensors, training, eps, pooling) and all(
-        map(Tensor.is_contiguous, updated)
-    ):
-        return recipe(train, tensors, pooling.layer(tensors.x), activation, eps)
-    return None
+    if not _is_fusible_norm(tensors, training, eps, pooling):
+        return None
+    updated = tensors.running_mean, tensors.running_variance
+    if not all(each is None or each.is_contiguous() for each in updated):
+        return None
+    return recipe(train, tensors, pooling.layer(tensors.x), activation, eps)
 
 
 def norm_pool(
@@ -237,12 +235,8 @@ def _without_offset(tensors: Tensors, pooling: Pooling) -> Tensors:
 def norm_module_pool(x: Tensor, norm: Any, *rest: Any) -> Tensor:
     """`norm_pool` with a module's parameters, mode and running statistics as they are now."""
     check_norm_rank(norm, x)
-    training, momentum, mean, variance = (
-        norm.training,
-        norm.momentum,
-        norm.running_mean,
-        norm.running_var,
-    )
+    training, momentum = norm.training, norm.momentum
+    mean, variance = norm.running_mean, norm.running_var
     if not training:
         training = mean is None and variance is None
     elif not norm.track_running_stats:

@@ -8,7 +8,7 @@ from ..contenders import fixed_windows, require
 from ..rows import Row
 
 MOST_TAPS = {"cpu": 12_000_000, "cuda": 150_000_000}
-"""A peer that visits each tap of each window takes no longer row, since it would take seconds."""
+"""Beyond these, a peer that visits each tap of each window would take seconds, and declines."""
 
 _LONG_SUM = 1 << 14
 
@@ -20,7 +20,7 @@ def taps(row: Row) -> int:
 
 def sides(axis: Windows) -> tuple[int, int]:
     """The padding and overhang that the windows reach, before and after."""
-    return axis.before, max(axis.start(axis.out - 1) + axis.span - axis.size, 0)
+    return axis.before, axis.beyond
 
 
 def is_padded(row: Row) -> bool:

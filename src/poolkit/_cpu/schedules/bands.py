@@ -79,9 +79,8 @@ class Stage:
         if isinstance(access, TransposedTaps):
             return access.outputs(first, last)
         axis = access.windows
-        return clamp(axis.start(first), 0, axis.size), clamp(
-            axis.start(last) + axis.span, 0, axis.size
-        )
+        start = clamp(axis.start(first), 0, axis.size)
+        return start, clamp(axis.start(last) + axis.span, 0, axis.size)
 
     @property
     def footprint(self) -> int:
@@ -132,7 +131,7 @@ class Bands(Slabs):
     def summary(self) -> str:
         lines = [f"slab {format_shape(self.shape)}, grid {format_shape(self.slabs)}"]
         for stage in self.stages:
-            ring = f", into a ring of {stage.ring}" * bool(stage.slots)
+            ring = f", into a ring of {stage.ring}" if stage.slots else ""
             lines.append(f"  {stage.work.summary}, bands of {stage.height}{ring}")
         return "\n".join(lines)
 

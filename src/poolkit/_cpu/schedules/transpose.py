@@ -62,8 +62,9 @@ class Transpose:
             ]
             together = [vectors.step(at + n, self.lanes * size) for n in range(side)]
             ahead = planes.step(self.lanes, self.pitch).step(at, self.lanes * size)
-            for line in range(0, side * self.lanes * size * self.prefetches, LINE):
-                (ahead + line).prefetch()
+            if self.prefetches:
+                for line in range(0, side * self.lanes * size, LINE):
+                    (ahead + line).prefetch()
             if self.inwards:
                 rows = [
                     shuffle([p.load(piece) for p in row], [*range(self.lanes)]) for row in apart

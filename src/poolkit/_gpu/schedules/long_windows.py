@@ -174,7 +174,12 @@ class SharedWindow(Looped):
         self, thread: Value, load: Callable[[Value], Loaded], visit: Callable[[Loaded], object]
     ) -> None:
         """`visit(load(number))` for a thread's taps, with several loads in flight."""
-        self.sweep_carrying(thread, (), load, lambda state, item: (visit(item), state)[1])
+
+        def step(nothing: State, item: Loaded) -> State:
+            visit(item)
+            return nothing
+
+        self.sweep_carrying(thread, (), load, step)
 
     def sweep_carrying(
         self,
@@ -205,9 +210,12 @@ class SharedWindow(Looped):
             with self.builder.when(count > 0):
                 add_to(self.record + offset, count)
 
+    @property
+    def _keeps_nan(self) -> bool:
+        return self.rule.dtype.is_float and not self.rule.skip_nan
+
     def is_nan(self, element: Element) -> Number:
-        may_be = self.rule.dtype.is_float and not self.rule.skip_nan
-        return may_be and element.present & is_nan(element.value)
+        return self._keeps_nan and element.present & is_nan(element.value)
 
     @property
     def count(self) -> Value:
@@ -215,8 +223,7 @@ class SharedWindow(Looped):
 
     @property
     def has_nan(self) -> Number:
-        may_be = self.rule.dtype.is_float and not self.rule.skip_nan
-        return may_be and (self.record + NANS).load(U32) > 0
+        return self._keeps_nan and (self.record + NANS).load(U32) > 0
 
 
 def add_to(counter: Pointer, amount: Number) -> None:
