@@ -238,3 +238,13 @@ def test_jax_shards_the_operands_gradients(tmp_path):
             print(all(numpy.allclose(*pair, atol=1e-5) for pair in zip(found, expected)))
     """
     assert scripts.finish(scripts.start(tmp_path, code)).split() == ["True"] * 3
+
+
+@pytest.mark.parametrize(
+    "options", [{"window": 2, "stride": 3, "dilation": 3}, {"output_size": 2}], ids=str
+)
+def test_an_infinite_element_wins_windows_that_barely_meet(options):
+    x, scale = numpy.zeros((1, 7), "float32"), numpy.ones((1, 1), "float32")
+    x[0, 3] = numpy.inf
+    _, backward = poolkit.Pool("max", axes=1, **options).vjp(x, scale=scale)
+    assert backward(numpy.array([[2, -1]], "float32"))[1] == numpy.inf

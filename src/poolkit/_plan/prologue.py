@@ -259,7 +259,8 @@ def _add_sums(
     rule = OperandGradients(transform, total, (), job.needs_products, winners)
     sources, moments = read["gradient"].layout.shape, job.prologue.needs_moments
     # With x's own statistics, an infinite element makes every gradient NaN anyway.
-    recounts = bool(winners) and rule.reads_x and _overlap(job.problem) > 1 and not moments
+    disjoint = all(axis.disjoint for axis in job.problem.axes)
+    recounts = bool(winners) and rule.reads_x and not (disjoint or moments)
 
     def add(sums: Buffers, shape: tuple[int, ...]) -> None:
         outputs = tuple(Output(name, buffer.layout.dtype) for name, buffer in sums.items())
