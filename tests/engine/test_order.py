@@ -194,8 +194,10 @@ def test_insertion(monkeypatch, short_sweep):
     monkeypatch.setattr(insertion.Insertion, "cost", 1)
     monkeypatch.setattr(tournaments, "_OUTPUT_COST", 1)
     targets = itertools.cycle(runnable())
-    drawn = quick_cases(7500 + short_sweep, "quantile", DTYPES, ["long"], sliding=True)
-    assert sum("insertion" in check(case, cpu.Cpu(next(targets))) for case in drawn) > 0.7 * CASES
+    starts = range(7500 + short_sweep, 7900 + short_sweep, 100)
+    drawn = (case for n in starts for case in quick_cases(n, "quantile", DTYPES, ["long"], True))
+    taken = (case for case in drawn if "insertion" in check(case, cpu.Cpu(next(targets))))
+    assert len(list(itertools.islice(taken, CASES))) == CASES
 
 
 def test_a_long_moving_median_is_the_same_in_every_segment():

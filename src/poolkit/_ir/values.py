@@ -252,6 +252,10 @@ class Value:
         if self.name is None:
             return self.builder.constant(new, self.offset)
         if "float" in (old.kind, new.kind):
+            if old.kind == new.kind and old.lanes > 1 and self.builder.target.is_gpu:
+                # LLVM 20 would fold a widened vector into its load, as PTX that does not assemble.
+                lanes = range(old.lanes)
+                return shuffle([self.lane(n).to(scalar) for n in lanes], list(lanes))
             if old.kind == new.kind:
                 return self._cast("fpext" if new.bits > old.bits else "fptrunc", new)
             if self.is_float:

@@ -273,9 +273,15 @@ class RowOperands(Operands):
 
         def store(full: bool) -> None:
             for name, pointer, pieces in written:
-                vector = _joined(pieces)
-                self.prefetch(name, pointer, vector.type.size)
-                pointer.store_first(vector, vector.lanes if full else self._last_lanes)
+                lanes, size = pieces[0].lanes, pieces[0].type.size
+                self.prefetch(name, pointer, len(pieces) * size)
+                count = len(pieces) * lanes if full else self._last_lanes
+                if isinstance(count, Value):
+                    pointer.store_first(_joined(pieces), count)
+                    continue
+                # LLVM 20 can abort on the first lanes of a vector that was joined from three.
+                for number, piece in enumerate(pieces[: ceil_div(count, lanes)]):
+                    (pointer + number * size).store_first(piece, min(count - number * lanes, lanes))
 
         with builder.when(all_of([point.valid for point in at[: self.row.dim_index]])):
             builder.choose(
