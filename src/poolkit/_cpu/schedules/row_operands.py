@@ -108,17 +108,19 @@ class Row:
         picks = [cell * self.channels + n for cell in cells for n in range(self.channels)]
         return shuffle([vector], picks)
 
-    def interleaved(self, phases: list[Value]) -> Value:
-        """Join one vector for each target of a cell into one vector in memory order."""
+    def interleaved(self, phases: list[Value]) -> State:
+        """Put one vector for each target of a cell in memory order, as `_pieces`."""
         if self.parts > 1:
-            return phases[0].broadcast(self.lanes)
+            return _pieces(phases[0].broadcast(self.lanes))
         picks = [
             phase * self.lanes + cell * self.channels + channel
             for cell in self._order
             for phase in range(len(phases))
             for channel in range(self.channels)
         ]
-        return shuffle([phase.broadcast(self.lanes) for phase in phases], picks)
+        # LLVM 20 can abort on one shuffle of all, if its lanes are no power of two.
+        vectors, lanes = [phase.broadcast(self.lanes) for phase in phases], len(picks) & -len(picks)
+        return tuple(shuffle(vectors, picks[n : n + lanes]) for n in range(0, len(picks), lanes))
 
 
 def _pieces(vector: Value) -> State:
@@ -265,7 +267,7 @@ class RowOperands(Operands):
             (
                 operand.name,
                 self._target(operand, at),
-                _pieces(self.row.interleaved([each[operand.name] for each in results])),
+                self.row.interleaved([each[operand.name] for each in results]),
             )
             for operand in self.stencil.at_target
             if operand.is_written
@@ -279,7 +281,6 @@ class RowOperands(Operands):
                 if isinstance(count, Value):
                     pointer.store_first(_joined(pieces), count)
                     continue
-                # LLVM 20 can abort on the first lanes of a vector that was joined from three.
                 for number, piece in enumerate(pieces[: ceil_div(count, lanes)]):
                     (pointer + number * size).store_first(piece, min(count - number * lanes, lanes))
 
