@@ -16,11 +16,15 @@ from .stencil import Stencil
 
 
 class Index(NamedTuple):
-    """An index on one dimension: where to load, its lanes' coordinates, and whether it exists."""
+    """An index on one dimension: where to load, its lanes' coordinates, and whether it exists.
+
+    A source is in the `halo` if the tile before this one has read it too.
+    """
 
     position: Number
     coordinate: Number
     valid: Number = True
+    halo: bool = False
 
 
 def with_index(line: list[Index], dim: int, position: Number) -> list[Index]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from poolkit._ir.builder import Builder, State
-from poolkit._ir.values import Number, clamp, maximum, minimum
+from poolkit._ir.values import Number, Value, clamp, maximum, minimum
 from poolkit._stencil.access import Access
 from poolkit._stencil.rule import Rule
 from poolkit._stencil.sites import Index
@@ -204,6 +204,15 @@ class _Periodic(Walk):
         self.targets = _targets(first * cell, offsets, dim.targets, lane_cells * cell)
 
     def source(self, offset: int) -> Index:
+        return self._source(offset)._replace(halo=self._is_halo(offset))
+
+    def _is_halo(self, offset: Number) -> bool:
+        access, size, cells = self._access, self._dim.targets, self._cells
+        if isinstance(offset, Value) or (isinstance(size, int) and size <= len(self.targets)):
+            return False
+        return any(offset + (cells.stop - cell) * access.step in access.offsets for cell in cells)
+
+    def _source(self, offset: int) -> Index:
         position, size = self._origin + offset, self._dim.sources
         if self._access.border:
             late = not self._is_early(offset)

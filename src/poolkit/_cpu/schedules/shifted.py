@@ -14,29 +14,24 @@ class ShiftedOperands(Operands):
     """An accessor for vectors of which the last overlaps its neighbour.
 
     If writing an element twice would change it, that vector stores only its new lanes. Each vector
-    access prefetches `prefetch_distance` elements ahead into that `level` of the cache, unless the
-    distance is 0 or the operand is in the cache already.
+    access prefetches `prefetch_distance` elements ahead, unless the distance is 0 or those are in
+    the cache already.
     """
 
     def __init__(
-        self,
-        frame: Frame,
-        stencil: Stencil,
-        lanes: int,
-        prefetch_distance: Number = 0,
-        level: int = 1,
+        self, frame: Frame, stencil: Stencil, lanes: int, prefetch_distance: Number = 0
     ) -> None:
         super().__init__(frame, stencil, lanes)
-        self._prefetch_distance, self._level = prefetch_distance, level
+        self._prefetch_distance = prefetch_distance
 
     def locate(self, name: str, at: Sequence[Index], lanes: int) -> Pointer:
         pointer, stencil = super().locate(name, at, lanes), self.stencil
         index, distance = stencil.operand_index(name), self._prefetch_distance
-        is_cached = stencil.refs[index].slot in self.frame.cached
+        is_cached = stencil.refs[index].slot in self.frame.cached or any(n.halo for n in at)
         if lanes > 1 and not is_cached and equal(distance, 0) is not True:
             size = stencil.operands[index].size
             for line in range(0, lanes * size, LINE):
-                (pointer.step(distance, size) + line).prefetch(self._level)
+                (pointer.step(distance, size) + line).prefetch()
         return pointer
 
     def store(self, at: Sequence[Index], results: dict[str, Value]) -> None:

@@ -96,12 +96,8 @@ class SlabPasses:
             return kernel
         *outer, split = kernel.splits
         count = costs.vectors_per_line(stencil, split.lanes)
-        return replace(
-            kernel,
-            splits=(*outer, replace(split, count=max(count, split.count))),
-            prefetch_distance=Static(channels),
-            prefetch_level=2,
-        )
+        splits = *outer, replace(split, count=max(count, split.count))
+        return replace(kernel, splits=splits, prefetch_distance=Static(channels))
 
     def spread_prefetches(self) -> None:
         """Move the transposes' prefetches into the passes that compute, where they cost nothing."""

@@ -22,12 +22,11 @@ _NO_PREFETCH = Static(0)
 class Tiled(CpuKernel):
     """A kernel with one split for each dimension, and lanes along the last.
 
-    `ShiftedOperands` says how it prefetches, by `prefetch_distance` and `prefetch_level`.
+    `ShiftedOperands` says how it prefetches, by `prefetch_distance`.
     """
 
     splits: tuple[Split, ...]
     prefetch_distance: Size = _NO_PREFETCH
-    prefetch_level: int = 1
 
     @property
     def grid(self) -> list[Number]:
@@ -49,10 +48,7 @@ class Tiled(CpuKernel):
         return max(self.stencil.traffic, 8 * operations)
 
     def prepare(self, frame: Frame) -> Operands:
-        lanes = self.splits[-1].lanes
-        return ShiftedOperands(
-            frame, self.stencil, lanes, self.prefetch_distance, self.prefetch_level
-        )
+        return ShiftedOperands(frame, self.stencil, self.splits[-1].lanes, self.prefetch_distance)
 
     def emit(self, operands: Operands, ranges: list[tuple[Value, Value]], thread: Value) -> None:
         def tile(at: list[Value]) -> None:
