@@ -212,6 +212,8 @@ def _stage(stencil: Stencil, chain: Chain, cells: int, isa: Target) -> Stage | N
         elif splits[index].walk == "unrolled" and splits[index].count > cells:
             line = Split("unrolled").tiles(dim)
             splits[index] = Split("unrolled", ceil_div(line, ceil_div(line, cells)))
+        if isinstance(kernel, Rows):  # a ring's rows wrap round
+            kernel = replace(kernel, stack=0)
         work = replace(work, kernel=replace(kernel, splits=tuple(splits)))
         height, tiles = splits[index].width(dim), 1
     elif isinstance(kernel, Scans) and kernel.scan.dim_index == index:

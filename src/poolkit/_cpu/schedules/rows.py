@@ -19,7 +19,7 @@ from poolkit._ir.values import I64, Number, Value, ceil_div, clamp, equal, maxim
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.parameters import Strides
 from poolkit._stencil.rule import Operand
-from poolkit._stencil.sites import Index, Operands
+from poolkit._stencil.sites import Index, Operands, with_index
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import count_ops, operand_footprint, tiles, unrolls
 from poolkit._tiles.splits import Split
@@ -33,18 +33,27 @@ _SEGMENT_BYTES = 2048
 
 _MAX_STEP = 8
 
+# Rows this close are few vectors each, and finding each alone took up to a quarter of the time.
+_STACK_BYTES = 4096
+
 # In a row of so few vectors, a short border costs less as blends than as single targets.
 _NARROW_VECTORS, _MOST_BLENDED = 6, 2
 _LONG_STREAM_BYTES = 4 * PREFETCH_BYTES
 
 
 class _PaddedEnds:
-    """Padded copies of an operand's first and last `size` bytes, which are safe to read past."""
+    """Padded copies of an operand's first and last `size` bytes, which are safe to read past.
 
-    def __init__(self, frame: Frame, stencil: Stencil, operand: Operand, size: int) -> None:
+    That size is at `most` a number that is known as the kernel is compiled.
+    """
+
+    def __init__(
+        self, frame: Frame, stencil: Stencil, operand: Operand, size: Number, most: int
+    ) -> None:
         builder, (self._first, self._end) = frame.builder, frame.bounds(stencil, operand)
         count = minimum(self._end - self._first, size)
-        head, tail = (Pointer.on_stack(builder, 5 * size) + 2 * size for _ in range(2))
+        head = Pointer.on_stack(builder, 8 * most) + 2 * most
+        tail = head + 3 * most
         head.copy_from(Pointer.at(self._first), count)
         tail.copy_from(Pointer.at(self._end - count), count)
         self._to_head, self._to_tail = head.address - self._first, tail.address + count - self._end
@@ -59,42 +68,65 @@ class _PaddedEnds:
 class _OverreadOperands(RowOperands):
     """An accessor that loads past a row's ends.
 
-    The kernel sets `segment` to the cell at which the current segment starts.
+    The kernel sets `segment` to the cell at which the current segment starts, and `top` to the
+    first row of a tile that is stacked.
     """
 
     segment: Value
+    top: Value
 
     def __init__(self, frame: Frame, kernel: "Rows") -> None:
         super().__init__(frame, kernel.stencil, kernel.row)
         self.ahead = {o.name: n for o, n in zip(self.stencil.operands, kernel.ahead, strict=True)}
         first, last, step = Split("unrolled").footprint(self.dim)
-        self._blends = kernel.blends
-        self._footprint = (
-            first // step * step,
-            (last // step + kernel.vectors * kernel.row.cells) * step,
+        self._blends, self._height = kernel.blends, kernel.stack
+        start = first // step * step
+        end, furthest = (
+            (last // step + vectors * kernel.row.cells) * step
+            for vectors in (minimum(kernel.vectors, kernel.row_vectors), kernel.vectors)
         )
-        size = (self._footprint[1] - self._footprint[0]) * kernel.row.channels
-        self._ends = {
-            operand.name: _PaddedEnds(frame, self.stencil, operand, size * operand.size)
-            for operand in self.stencil.sources
-        }
+        self._footprint, self._ends = (start, end), {}
+        for operand in self.stencil.sources:
+            pixel = kernel.row.channels * operand.size
+            size = frame.builder.index(end - start).to(I64) * pixel + self._below_top(operand)
+            most = (furthest - start) * pixel + (_STACK_BYTES if self._height else 0)
+            self._ends[operand.name] = _PaddedEnds(frame, self.stencil, operand, size, most)
+
+    def _pitch(self, operand: Operand) -> Number:
+        return self.stencil.strides(operand.name)[self.row.dim_index - 1]
+
+    def _below_top(self, operand: Operand) -> Number:
+        """The bytes from a stack's first row to its last."""
+        if not self._height:
+            return 0
+        return self.frame.builder.index(self._pitch(operand)).to(I64) * (self._height - 1)
+
+    def _safe_row(self, operand: Operand, at: Sequence[Index]) -> Pointer:
+        """Where a source's row starts, in the array or in a copy of one of its ends."""
+        pixel, ends = self.row.channels * operand.size, self._ends[operand.name]
+        first, end = ((self.segment * self.step + n).to(I64) * pixel for n in self._footprint)
+        if not self._height:
+            return ends.safe(self.row_start(operand.name, at), first, end)
+        rows = self.row.dim_index - 1
+        # Only a stack that is all padding is moved.
+        top = clamp(self.top, -self._height, self.stencil.dims[rows].sources)
+        corner = self.row_start(operand.name, with_index(list(at), rows, top))
+        corner = ends.safe(corner, first, end + self._below_top(operand))
+        return corner.step((at[rows].position - self.top).offset, self._pitch(operand))
 
     def load_source(self, operand: Operand, at: Sequence[Index]) -> Value:
-        pixel = self.row.channels * operand.size
-        first, end = ((self.segment * self.step + n).to(I64) * pixel for n in self._footprint)
-        start = self.row_start(operand.name, at)
+        pixel, start = self.row.channels * operand.size, self._safe_row(operand, at)
         offset = (at[self.row.dim_index].position - self.first * self.step).offset
         cell, phase = divmod(offset, self.step)
         if offset == 0:
             size = self.step * operand.size
             ahead = self.in_part(start.step(self.first, self.step * pixel), size)
             self.prefetch(operand.name, ahead, self.lanes * size)
-        pointer = self._ends[operand.name].safe(start, first, end)
-        pointer = pointer.step(self.first + cell, self.step * pixel)
+        pointer = start.step(self.first + cell, self.step * pixel)
         vector = self.load_every(pointer, operand.type, self.step, phase)
         along = at[self.row.dim_index]
         for position, source in self._repeats(offset) if self._blends else ():
-            element = start.step(source, pixel).load(operand.type)
+            element = self.row_start(operand.name, at).step(source, pixel).load(operand.type)
             vector = select(equal(along.coordinate, position), element, vector)
         return vector
 
@@ -126,7 +158,8 @@ class Rows(CpuKernel):
     """A kernel whose grid divides each row into segments of `vectors` vectors.
 
     It prefetches so many bytes `ahead` in each operand. If it `blends`, each vector of sources
-    takes in the elements that a border repeats.
+    takes in the elements that a border repeats. If a tile's rows lie close together they are a
+    `stack` of so many, found as one: those outside the plane are read too, and masked.
     """
 
     row: Row
@@ -134,10 +167,15 @@ class Rows(CpuKernel):
     vectors: int
     ahead: Strides
     blends: bool
+    stack: int
 
     @property
     def _cells(self) -> Number:
         return Split("unrolled").tiles(self.stencil.dims[self.row.dim_index])
+
+    @property
+    def row_vectors(self) -> Number:
+        return ceil_div(self._cells, self.row.cells)
 
     @property
     def grid(self) -> list[Number]:
@@ -154,7 +192,7 @@ class Rows(CpuKernel):
     @property
     def cost(self) -> int:
         counts = count_ops(self.stencil, self.splits)
-        vectors = math.prod(self.grid[:-1]) * ceil_div(self._cells, self.row.cells) * self.row.parts
+        vectors = math.prod(self.grid[:-1]) * self.row_vectors * self.row.parts
         return int(max(self.stencil.traffic, 8 * (counts.reads + counts.combines) * vectors))
 
     def prepare(self, frame: Frame) -> RowOperands:
@@ -210,6 +248,11 @@ class Rows(CpuKernel):
         def part(outer: list[Value], walk: type[Unrolled]) -> None:
             entries = zip(self.splits, self.stencil.dims, outer, strict=False)
             walks: list[Walk] = [split.start(operands.frame, dim, at) for split, dim, at in entries]
+            if self.stack:
+                split, dim = self.splits[len(outer) - 1], self.stencil.dims[len(outer) - 1]
+                walks[-1] = split.start(operands.frame, dim, outer[-1], clamps=False)
+                first, _, step = split.footprint(dim)
+                operands.top = outer[-1] * step + first
             along = walk(inner, operands.first, 1, False, row.lane_cells(builder, operands.part))
             along.targets = [
                 target._replace(position=operands.first * operands.cell + phase)
@@ -230,7 +273,7 @@ class Rows(CpuKernel):
         def segment(at: list[Value]) -> None:
             first = at[-1] * self.vectors
             operands.segment = first * row.cells
-            end = minimum(first + self.vectors, ceil_div(self._cells, row.cells))
+            end = minimum(first + self.vectors, self.row_vectors)
             builder.loop(first, end, lambda index: vector(at[:-1], index))
             if access.border and not self.blends:
                 stop = minimum(end * row.cells, self._cells)
@@ -247,6 +290,16 @@ def _bytes_ahead(stencil: Stencil, splits: Sequence[Split], operand: Operand) ->
             step = operand_footprint(dim, splits[index], operand)[2]
             return max(int(step * pitch), PREFETCH_BYTES)
     return PREFETCH_BYTES
+
+
+def _stack(stencil: Stencil, splits: Sequence[Split], index: int) -> int:
+    """The rows that a tile spans along a dimension if they make a stack, or else 0."""
+    if index < 0 or splits[index].walk != "unrolled" or splits[index].spacing > 1:
+        return 0
+    first, last, _ = splits[index].footprint(stencil.dims[index])
+    pitches = [stencil.strides(operand.name)[index] for operand in stencil.sources]
+    close = all(0 <= pitch * (last - first) <= _STACK_BYTES for pitch in pitches)
+    return last - first + 1 if close and last > first and not stencil.has_border else 0
 
 
 def rows(stencil: Stencil, isa: Target) -> CpuKernel | str:
@@ -274,4 +327,5 @@ def rows(stencil: Stencil, isa: Target) -> CpuKernel | str:
     ahead = tuple(_bytes_ahead(stencil, splits, operand) for operand in stencil.operands)
     narrow = row.channels == 1 and dim.targets <= _NARROW_VECTORS * row.cells
     blends = bool(dim.access.border) and narrow and max(-first, dim.access.reach) <= _MOST_BLENDED
-    return Rows(stencil, row, splits, vectors, ahead, blends)
+    stack = _stack(stencil, splits, row.dim_index - 1)
+    return Rows(stencil, row, splits, vectors, ahead, blends, stack)
