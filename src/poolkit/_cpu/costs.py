@@ -26,6 +26,9 @@ _NARROW_BYTES = 160
 # A gradient that gathers from more windows has no registers to spare.
 _FEW_GATHERED = 9
 
+# From these on, a pass that only repeats rows pays for its scratch.
+_FEWEST_REPEATS, _FEWEST_IN_A_ROW = 3, 16
+
 # On Zen 5, prefetching this far ahead halved the time of global and adaptive pooling from memory.
 _AHEAD_BYTES, _MOST_AHEAD_BYTES = 16 << 10, 128 << 10
 
@@ -82,6 +85,15 @@ def vectors_per_line(stencil: Stencil, lanes: int) -> int:
 def is_crowded(stencil: Stencil) -> bool:
     """Whether one pass an axis beats a single pass, even through main memory."""
     return stencil.overlap > 49 or max(dim.overlap for dim in stencil.dims) > 12
+
+
+def repeats_rows(stencil: Stencil) -> bool:
+    """Whether this is a gradient of bins in which one row, once worked out, serves several."""
+    rows, inner = stencil.dims[stencil.windowed[-2]], stencil.dims[-1]
+    if not inner.access or inner.access.forward or inner.access.periodic:
+        return False
+    is_wide = inner.targets >= _FEWEST_IN_A_ROW
+    return bool(is_wide and rows.targets >= _FEWEST_REPEATS * rows.sources)
 
 
 def is_short_line(stencil: Stencil) -> bool:

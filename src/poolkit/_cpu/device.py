@@ -39,7 +39,7 @@ class Cpu:
     def goes_by_axis(self, stencil: Stencil) -> bool:
         cached = [each.fit for each in self.schedules if each.fit_chain]
         declined = (isinstance(fit(stencil, self.target), str) for fit in cached)
-        return costs.is_crowded(stencil) and all(declined)
+        return (costs.is_crowded(stencil) or costs.repeats_rows(stencil)) and all(declined)
 
     def parts(self, stencil: Stencil) -> int:
         """The count is the same for any number of threads, since it sets the order of a sum."""

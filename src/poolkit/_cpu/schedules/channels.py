@@ -3,6 +3,7 @@
 from poolkit._cpu import costs
 from poolkit._cpu.kernel import WAY_BYTES, CpuKernel
 from poolkit._ir.target import Target
+from poolkit._ir.values import ceil_div
 from poolkit._stencil.parameters import Static
 from poolkit._stencil.stencil import Dim, Stencil
 from poolkit._tiles.counts import power_of_two_up_to, unrolls
@@ -44,7 +45,7 @@ def channels(stencil: Stencil, isa: Target) -> CpuKernel | str:
     given = {n: Split() for n in stencil.windowed if _prefers_loop(stencil, stencil.dims[n])}
     count = 1
     if given or any(dim.access and not unrolls(dim) for dim in stencil.dims):
-        count = costs.vectors_per_loop(stencil, isa, lanes, inner.targets // lanes)
+        count = costs.vectors_per_loop(stencil, isa, lanes, ceil_div(inner.targets, lanes))
     elif stencil.windowed and costs.aliases(stencil.dims[stencil.windowed[-1]]):
         count = min(costs.vectors_per_line(stencil, lanes), inner.targets // lanes)
     given[len(stencil.dims) - 1] = Split(count=count, lanes=lanes)

@@ -1,4 +1,4 @@
-"""The schedule for small planes with much overlap: one pass an axis, within cached slabs.
+"""The schedule for small planes with much overlap or short bins: one pass an axis, within cached slabs.
 
 With channels first, narrow rows would leave lanes empty and be mostly border. So as many planes as
 a vector has lanes are first transposed to lie channels last.
@@ -12,6 +12,7 @@ from dataclasses import replace
 from poolkit._cpu import costs
 from poolkit._cpu.kernel import LINE, CpuKernel
 from poolkit._ir.target import Target
+from poolkit._problem.axis import Bins
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import power_of_two_up_to
 
@@ -29,6 +30,7 @@ _TRANSPOSING_OVERLAP = 12
 _STRIDED_OVERLAP = 9
 _MANY_TAPS = 48
 _NARROW_VECTORS = 4
+_SHORT_BIN = 7
 
 
 def _overlaps_by(chain: Chain, overlap: int) -> bool:
@@ -56,15 +58,23 @@ def _can_transpose(chain: Chain, isa: Target) -> bool:
     return True
 
 
+def _has_short_bins(stencil: Stencil) -> bool:
+    """Whether a row's adaptive bins, which go one at a time, would leave most lanes empty."""
+    access = stencil.dims[-1].access
+    if not (access and isinstance(access.axis, Bins) and access.axis.window <= _SHORT_BIN):
+        return False
+    return access.forward or len(stencil.windowed) > 1
+
+
 def _is_worth_transposing(chain: Chain, isa: Target) -> bool:
     rows = [access for each in chain.passes if (access := each.dims[-1].access)]
-    return (
+    crowded = (
         bool(rows)
         and all(row.periodic for row in rows)
         and _overlaps_by(chain, _TRANSPOSING_OVERLAP)
         and chain.extents[-1] <= _NARROW_VECTORS * _lanes(chain, isa)
-        and _can_transpose(chain, isa)
     )
+    return (crowded or any(map(_has_short_bins, chain.passes))) and _can_transpose(chain, isa)
 
 
 def _fitting(chain: Chain) -> int:
@@ -113,7 +123,7 @@ def _in_slabs(chain: Chain, isa: Target) -> Slabs | str:
 def slabs(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if not stencil.windowed or not (stencil.rule.associative or len(stencil.windowed) == 1):
         return "it takes windows that can go one axis at a time"
-    if stencil.overlap < _STRIDED_OVERLAP:
+    if stencil.overlap < _STRIDED_OVERLAP and not _has_short_bins(stencil):
         return "few windows overlap"
     chain = Chain.of([stencil])
     kernel = chain if isinstance(chain, str) else _in_slabs(chain, isa)
