@@ -175,23 +175,23 @@ class Training:
         self._gradient, self._order = Backward(self.job.problem), forward.order
         self._backwards: BoundedCache[Hashable, Call] = BoundedCache(16)
         # Where the residuals are, among x and the outputs.
-        self._kept = self.job.residuals(0, range(1, len(forward.layouts)))
+        self.kept = self.job.residuals(0, range(1, len(forward.layouts)))
 
     def vjp(self, x: Array) -> tuple[Any, Callable[..., Array]]:
         """The results for an adopted `x`, and `backward(dy, *, out=None)`."""
         outputs, adapter = self.forward((x,)), self.forward.adapter
         arrays = x, *outputs
-        residuals = [arrays[number] for number in self._kept]
+        residuals = [arrays[number] for number in self.kept]
 
         def backward(dy: Array, *, out: Array | None = None) -> Array:
             check_kind(adapter, dy, "dy", "x")
             inputs = [adapter.adopt(dy, "dy"), *residuals]
-            return self.backward(inputs, out)
+            return self.gradient_call(inputs, out)(inputs, out)[0]
 
         return self.job.results(outputs), backward
 
-    def backward(self, inputs: Sequence[Array], out: Array | None = None) -> Array:
-        """dx, from an adopted dy and the residuals."""
+    def gradient_call(self, inputs: Sequence[Array], out: Array | None = None) -> Call:
+        """The call that gives dx, from an adopted dy and the residuals."""
         adapter = self.forward.adapter
         key: Any = (*map(adapter.signature, inputs),)
         if out is not None:
@@ -200,13 +200,13 @@ class Training:
         if call is None:
             check_device(adapter.gpu(inputs[0]), "dy", self.forward.gpu, "x")
             call = self._backwards.keep(key, Call(self._gradient, inputs, out, self._order))
-        return call(inputs, out)[0]
+        return call
 
     def gradient_plan(self, align: int) -> "Plan":
         """The plan of the gradient for a dy that lies as y does."""
         x, y, *_ = layouts = self.forward.layouts
         dx = dense(x.shape, self._order, x.dtype)
-        used = y, *[layouts[number] for number in self._kept], dx
+        used = y, *[layouts[number] for number in self.kept], dx
         return plan_for(self._gradient, [each.strides for each in used], self.forward.gpu, align)
 
 

@@ -71,6 +71,26 @@ def test_warm_eager_inference_leaves_python_at_once(device):
         ours()
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("function", ["max_pool2d", "avg_pool2d"])
+def test_warm_eager_training_runs_both_plans_natively(device, function):
+    x = torch.randn(2, 3, 12, 10, device=device, requires_grad=True)
+    dense = torch.randn(2, 3, 5, 4, device=device)
+
+    def step(module, dy):
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(getattr(module, function)(x, 3, 2), x, dy)
+
+    for dy in dense, dense.mT.contiguous().mT, dense[:1, :1].expand(2, 3, 5, 4):
+        step(P, dy)
+        assert "__call__" not in our_python_calls(functools.partial(step, P, dy))
+        assert_close(step(P, dy), step(F, dy))
+    assert_close(step(P, dense._neg_view()), step(F, -dense))
+    dense.untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="dy has a storage of 8 bytes"):
+        step(P, dense)
+
+
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_warm_compiled_step_runs_none_of_our_python(device):

@@ -65,7 +65,7 @@ class DifferentiableAdapter(TorchAdapter):
     """This adapter lets autograd, the tracers and the transforms see a call."""
 
     def takes_over(self, array: Tensor) -> bool:
-        return not is_plain(array) or (array.requires_grad and torch.is_grad_enabled())
+        return _needs_gradient(array) or not is_plain(array)
 
     def stand_in(self, array: Tensor) -> Any:
         return super().stand_in(array.detach())

@@ -1,5 +1,6 @@
 """Calls that nothing traces go round the dispatcher, which costs more than a small layer does."""
 
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,6 +13,7 @@ from poolkit._engine import Call, Training
 from poolkit._problem.bounded_cache import BoundedCache
 
 from ._autograd import derivative_arguments
+from ._direct import run_on_all
 from ._internals import (
     SingleLevelFunction,
     dispatch_mode_count,
@@ -22,10 +24,14 @@ from ._internals import (
     may_be_in_transform,
     may_have_tangent,
 )
+from ._kernels import Bound, publish
 from ._layer import Layer, order_of
 from ._operators import VJP
 
 _ORDINARY = Tensor, torch.nn.Parameter
+
+unused_numbers = itertools.count(1)
+"""The numbers by which `run_on_all` tells jobs apart."""
 
 
 def is_eager(x: Any) -> bool:
@@ -64,6 +70,7 @@ class BoundLayer:
         self.training = Training(Call(layer.forward(x, train=True), [x], order=self._order))
         self.inference = Call(layer.forward(x), [x], order=self._order)
         self._differentiable = layer.is_differentiable(x)
+        self.forward_number, self.backward_number = next(unused_numbers), next(unused_numbers)
 
     def run(self, x: Tensor) -> Any:
         if x.requires_grad and is_grad_enabled() and self._differentiable:
@@ -72,14 +79,29 @@ class BoundLayer:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
+def _run(number: int, bind: Callable[..., Call], *tensors: Tensor) -> list[Tensor] | None:
+    """The outputs of `bind(tensors)`, natively once it is warm, or None if one is not plain."""
+    found = run_on_all(number, 1.0, *tensors) if run_on_all else b""
+    if type(found) is list:
+        return found[:-1]
+    if not all(map(is_plain, tensors)):
+        return None
+    call = bind(tensors)
+    outputs = call(tensors)
+    if found:
+        publish(found, Bound(call, range(len(tensors))), outputs)
+    return outputs
+
+
 class Pool(SingleLevelFunction):
     """The node in autograd's graph of a call that went round the dispatcher."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bound: BoundLayer) -> Any:
-        outputs = bound.training.forward((x,))
-        ctx.bound = bound
-        ctx.save_for_backward(*bound.training.job.residuals(x, outputs))
+        outputs = _run(bound.forward_number, lambda _: bound.training.forward, x)
+        assert outputs
+        arrays, ctx.bound = (x, *outputs), bound
+        ctx.save_for_backward(*map(arrays.__getitem__, bound.training.kept))
         ctx.set_materialize_grads(False)
         return (outputs[0], outputs[1]) if bound.layer.return_indices else outputs[0]
 
@@ -87,9 +109,12 @@ class Pool(SingleLevelFunction):
     def backward(ctx: Any, dy: Tensor | None, _: None = None) -> Any:
         if dy is None:
             return None, None
-        if is_plain(dy) and not is_grad_enabled():
-            return ctx.bound.training.backward((dy, *ctx.saved_tensors)), None
-        return VJP(dy, *ctx.bound.values, *ctx.saved_tensors), None
+        bound, saved = ctx.bound, ctx.saved_tensors
+        if is_eager(dy) and not (is_grad_enabled() or may_be_in_transform()):
+            found = _run(bound.backward_number, bound.training.gradient_call, dy, *saved)
+            if found:
+                return found[0], None
+        return VJP(dy, *bound.values, *saved), None
 
 
 _record: Callable[..., Any] = Pool.apply

@@ -4,7 +4,6 @@ A warm call is one native function, which finds the plan by the tensors' layouts
 arguments and makes the job only for layouts that are new.
 """
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +15,7 @@ from poolkit._problem.jobs import Job
 from poolkit._problem.layout import Order
 
 from ._direct import run_on_all
-from ._eager import is_eager, is_plain
+from ._eager import is_eager, is_plain, unused_numbers
 from ._internals import SingleLevelFunction, may_be_in_transform
 from ._kernels import Bound, publish
 from ._memory import signature
@@ -57,7 +56,6 @@ Spelling = tuple[Any, ...]
 tensors, it gives a `Recipe`, or None if it declines them."""
 
 _numbers: BoundedCache[Spelling, int] = BoundedCache(1024)
-_unused_numbers = itertools.count(1)
 
 
 def _with_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -116,7 +114,7 @@ def run_eagerly(spelling: Spelling, alpha: float, *tensors: Any) -> Sequence[Ten
     """
     if not is_eager(tensors[0]) or may_be_in_transform():
         return None
-    number = _numbers.get(spelling) or _numbers.keep(spelling, next(_unused_numbers))
+    number = _numbers.get(spelling) or _numbers.keep(spelling, next(unused_numbers))
     outputs = run_on_all(number, float(alpha), *tensors) if run_on_all else b""
     if type(outputs) is list:
         bound = outputs.pop()
