@@ -161,13 +161,16 @@ class Bins:
 
     regular = None
     dilation = 1
-    disjoint = False
     all_real = True
     none_empty = True
 
     @property
     def is_global(self) -> bool:
         return isinstance(self.out, int) and self.out == 1
+
+    @property
+    def disjoint(self) -> bool:
+        return self.size % self.out == 0
 
     @property
     def window(self) -> Size:

@@ -45,7 +45,9 @@ def channels(stencil: Stencil, isa: Target) -> CpuKernel | str:
     given = {n: Split() for n in stencil.windowed if _prefers_loop(stencil, stencil.dims[n])}
     count = 1
     if given or any(dim.access and not unrolls(dim) for dim in stencil.dims):
-        count = costs.vectors_per_loop(stencil, isa, lanes, ceil_div(inner.targets, lanes))
+        vectors = ceil_div(inner.targets, lanes)
+        most = costs.vectors_per_loop(stencil, isa, lanes, 2 * vectors)
+        count = ceil_div(vectors, ceil_div(vectors, most))  # a last tile costs as much as any
     elif stencil.windowed and costs.aliases(stencil.dims[stencil.windowed[-1]]):
         count = min(costs.vectors_per_line(stencil, lanes), inner.targets // lanes)
     given[len(stencil.dims) - 1] = Split(count=count, lanes=lanes)

@@ -1,4 +1,4 @@
-"""The schedule for small planes with much overlap or short bins: one pass an axis, within cached slabs.
+"""The schedule for small planes with much overlap or short bins: one pass an axis, in cached slabs.
 
 With channels first, narrow rows would leave lanes empty and be mostly border. So as many planes as
 a vector has lanes are first transposed to lie channels last.
