@@ -85,7 +85,8 @@ def test_a_gradient_in_stages_finds_the_first_winner(schedule):
         ((8, 512, 20, 20), 5, FIRST, "slabs"),
         ((8, 512, 20, 20), 13, FIRST, "slabs"),
         ((8, 528, 20, 20), 13, LAST, "slabs"),
-        ((8, 512, 20, 20), 5, LAST, "bands"),
+        ((8, 512, 20, 20), 5, LAST, "slabs"),
+        ((8, 256, 40, 40), 5, LAST, "bands"),
         ((1, 1, 900, 2048), 31, FIRST, "bands"),
     ],
 )
@@ -126,7 +127,7 @@ def test_a_small_input_has_a_slab_for_each_core(cores, units, monkeypatch):
         ((2, 150, 7, 9), 5, LAST, "slabs"),
         ((1, 3, 9, 8), 7, FIRST, "slabs"),
         ((2, 17, 6, 6), 3, FIRST, "slabs"),
-        ((4, 256, 26, 4), 5, LAST, "bands"),
+        ((4, 256, 26, 20), 5, LAST, "bands"),
     ],
 )
 def test_a_pyramid_is_one_kernel(shape, window, order, schedule):

@@ -170,7 +170,7 @@ class Bins:
 
     @property
     def disjoint(self) -> bool:
-        return self.size % self.out == 0
+        return bool(self.size % self.out == 0)
 
     @property
     def window(self) -> Size:

@@ -41,6 +41,8 @@ _FEWEST_CHANNELS = 16
 _RUN_BYTES = 1024
 # With fewer, bands would leave cores idle that slabs can use.
 _FEWEST_PLANES = 4
+# A level 1 cache holds a line of each of so many pixels, and slabs are then quicker.
+_CACHED_PIXELS = 512
 # `rows` reads near an array's ends from copies, which a ring would outdate. This keeps it clear.
 _MARGIN = 16 << 10
 # Each stretch is at least so many times as long as its halo.
@@ -214,8 +216,12 @@ def _stage(stencil: Stencil, chain: Chain, cells: int, isa: Target) -> Stage | N
             splits[index] = Split("unrolled", ceil_div(line, ceil_div(line, cells)))
         if isinstance(kernel, Rows):  # a ring's rows wrap round
             kernel = replace(kernel, stack=0)
-        work = replace(work, kernel=replace(kernel, splits=tuple(splits)))
         height, tiles = splits[index].width(dim), 1
+        far = [use for use in uses(stencil) if use.slot in chain.outside]
+        if isinstance(kernel, Tiled) and far:  # a band takes a few lines of a pixel at a time
+            next_band = height * far[0].strides[rows] // far[0].operand.size
+            kernel = replace(kernel, prefetch_distance=next_band)
+        work = replace(work, kernel=replace(kernel, splits=tuple(splits)))
     elif isinstance(kernel, Scans) and kernel.scan.dim_index == index:
         height, tiles = kernel.scan.length * kernel.scan.spacing, kernel.scan.spacing
     elif kernel.grid[index] == dim.targets:
@@ -317,6 +323,8 @@ def beats_slabs(chain: Chain, isa: Target) -> Bands | None:
     if pixel < _RUN_BYTES or pixel.bit_count() > 1:
         return None
     if math.prod(chain.extents[: chain.leading]) < _FEWEST_PLANES:
+        return None
+    if chain.plane_elements <= _CACHED_PIXELS:
         return None
     # A slab's tiles span the plane, so a mean's divisors are constants there.
     if any(

@@ -23,6 +23,8 @@ from .slab_passes import SlabPasses
 
 # Measured on Zen 3, whose level 2 cache is twice this size.
 _CACHE_BUDGET = 256 << 10
+# A slab of some of the channels is quickest if it nearly fits the level 1 cache. Measured on Zen 4.
+_NARROW_BUDGET = 32 << 10
 _CHANNELS = 64
 _CORES = 32
 _MIN_OVERLAP = 16
@@ -77,17 +79,19 @@ def _is_worth_transposing(chain: Chain, isa: Target) -> bool:
     return (crowded or any(map(_has_short_bins, chain.passes))) and _can_transpose(chain, isa)
 
 
-def _fitting(chain: Chain) -> int:
+def _fitting(chain: Chain, budget: int = _CACHE_BUDGET) -> int:
     """How many planes or channels of states the cache holds."""
     state = max(each.rule.state_bytes for each in chain.passes)
-    return _CACHE_BUDGET // (chain.plane_elements * state)
+    return budget // (chain.plane_elements * state)
 
 
 def _slab_channels(chain: Chain, channels: int) -> int:
     """How many of the `channels` a slab takes: as many as fit, if every core still gets a slab."""
     taken, fitting = channels, _fitting(chain)
     if channels > min(fitting, 2 * _CHANNELS):
-        taken = min(power_of_two_up_to(fitting), _CHANNELS)
+        line = LINE // chain.passes[0].operands[0].size
+        narrow = max(_fitting(chain, _NARROW_BUDGET), line)
+        taken = power_of_two_up_to(min(narrow, fitting, _CHANNELS))
     # Two threads that wrote to one cache line would take it from each other.
     results = [use for use in chain.uses if use.operand.is_written and use.slot in chain.outside]
     fewest = LINE // min(use.operand.size for use in results)
