@@ -80,6 +80,16 @@ def process_group():
         torch.distributed.destroy_process_group()
 
 
+def replicated_step(model, x):
+    """The parameters' gradients under DistributedDataParallel."""
+    with process_group():
+        replica = torch.nn.parallel.DistributedDataParallel(model)
+        replica(x).square().sum().backward()
+        # As the group's last owner it would hold the GIL while it joins threads that need it.
+        del replica
+    return [parameter.grad for parameter in model.parameters()]
+
+
 def sharded_step(layer, x):
     """The result and the gradient for a DTensor that is split along the batch."""
     with process_group():

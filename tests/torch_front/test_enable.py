@@ -381,13 +381,7 @@ def test_quantisation(quantised):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_dtensor_and_ddp():
-    def gradients():
-        with models.process_group():
-            model = torch.nn.parallel.DistributedDataParallel(net())
-            model(images()).square().sum().backward()
-        return [parameter.grad for parameter in model.parameters()]
-
-    assert_unchanged(gradients, 2 * POOLS)
+    assert_unchanged(lambda: models.replicated_step(net(), images()), 2 * POOLS)
     assert_unchanged(lambda: models.sharded_step(torch.nn.MaxPool2d(2), images()), 2)
 
 
