@@ -115,7 +115,7 @@ def test_rings_wrap_round_and_stretches_join(shape, order, cores, monkeypatch):
 @pytest.mark.parametrize(("cores", "units"), [(1, 4), (8, 8), (16, 16), (64, 16)])
 def test_a_small_input_has_a_slab_for_each_core(cores, units, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: cores)
-    job = Forward(maximum((1, 256, 20, 20), 5), Indices("plane"))
+    job = Forward(maximum((1, 256, 8, 8), 5), Indices("plane"))
     (step,) = plan(job, LAST).steps
     assert (step.kernel.units, step.kernel.most_threads) == (units, min(units, cores))
 
@@ -127,7 +127,7 @@ def test_a_small_input_has_a_slab_for_each_core(cores, units, monkeypatch):
         ((2, 150, 7, 9), 5, LAST, "slabs"),
         ((1, 3, 9, 8), 7, FIRST, "slabs"),
         ((2, 17, 6, 6), 3, FIRST, "slabs"),
-        ((4, 256, 26, 20), 5, LAST, "bands"),
+        ((4, 256, 130, 4), 5, LAST, "bands"),
     ],
 )
 def test_a_pyramid_is_one_kernel(shape, window, order, schedule):

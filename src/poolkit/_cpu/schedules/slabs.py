@@ -79,15 +79,15 @@ def _is_worth_transposing(chain: Chain, isa: Target) -> bool:
     return (crowded or any(map(_has_short_bins, chain.passes))) and _can_transpose(chain, isa)
 
 
-def _fitting(chain: Chain, budget: int = _CACHE_BUDGET) -> int:
-    """How many planes or channels of states the cache holds."""
+def _fitting(chain: Chain, budget: int) -> int:
+    """How many planes or channels of states fit in `budget` bytes."""
     state = max(each.rule.state_bytes for each in chain.passes)
     return budget // (chain.plane_elements * state)
 
 
 def _slab_channels(chain: Chain, channels: int) -> int:
     """How many of the `channels` a slab takes: as many as fit, if every core still gets a slab."""
-    taken, fitting = channels, _fitting(chain)
+    taken, fitting = channels, _fitting(chain, _CACHE_BUDGET)
     if channels > min(fitting, 2 * _CHANNELS):
         line = LINE // chain.passes[0].operands[0].size
         narrow = max(_fitting(chain, _NARROW_BUDGET), line)
@@ -110,7 +110,7 @@ def _in_slabs(chain: Chain, isa: Target) -> Slabs | str:
         return "few windows overlap"
     elif beats_slabs(chain, isa):
         return "pixels lie far apart, and `bands` is quicker"
-    elif _fitting(chain) < min(_CHANNELS // 2, chain.channels or 1):
+    elif _fitting(chain, _CACHE_BUDGET) < min(_CHANNELS // 2, chain.channels or 1):
         return "a plane does not fit in the cache"
     elif chain.channels and (channels := _slab_channels(chain, chain.channels)) < chain.channels:
         block[len(chain.extents) - 1] = channels
