@@ -115,7 +115,8 @@ def test_rings_wrap_round_and_stretches_join(shape, order, cores, monkeypatch):
 @pytest.mark.parametrize(("cores", "units"), [(1, 4), (8, 8), (16, 16), (64, 16)])
 def test_a_small_input_has_a_slab_for_each_core(cores, units, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: cores)
-    job = Forward(maximum((1, 256, 8, 8), 5), Indices("plane"))
+    monkeypatch.setattr("poolkit._cpu.schedules.slabs._NARROW_BUDGET", 1 << 20)
+    job = Forward(maximum((1, 256, 20, 20), 5), Indices("plane"))
     (step,) = plan(job, LAST).steps
     assert (step.kernel.units, step.kernel.most_threads) == (units, min(units, cores))
 
