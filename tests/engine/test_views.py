@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from dataclasses import replace
 
 import numpy
@@ -77,6 +78,38 @@ def test_random_views_agree_with_the_reference(monkeypatch, name):
         case = replace(cases.draw(seed), style=["gapped", "wild"][seed % 2])
         Bench(case, cpu.host() if name == "cpu" else emulator(), shared=seed % 3 == 0).check()
     assert len(copies) >= 6
+
+
+def test_a_large_view_is_copied_a_piece_at_a_time():
+    x = image("float32", (1080, 1920, 2))[..., 1]
+    explanation = POOL.explain(x)
+    assert explanation.count("rule copy") == 3
+    assert int(re.search(r"scratch: (\d+)", explanation)[1]) < x.nbytes / 2
+    assert_same(POOL(x), POOL(x.copy()), exact=True)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_pieces_of_a_view_give_the_whole_result(monkeypatch, seed):
+    monkeypatch.setattr(views, "_PIECE_BYTES", 1 << 12)
+    monkeypatch.setattr(views, "_LEAST_TAPS", 0)
+    rng = random.Random(seed)
+    kind = ["max", "avg", "sum", "lp", "var", "median"][seed % 6]
+    options = {
+        "window": (rng.randint(2, 6), rng.randint(2, 4)),
+        "stride": rng.randint(1, 2),
+        "padding": [(rng.randint(0, 7), rng.randint(0, 7)), 1],
+        "dilation": (rng.randint(1, 2), 1),
+        "ceil_mode": rng.random() < 0.5,
+        "border": (None, rng.choice([None, "constant", "wrap", "mirror"])),
+        "min_count": rng.choice([0, 3]),
+        "nan": rng.choice(["skip", "propagate"]),
+        "count_include_pad": kind == "avg" and rng.random() < 0.5,
+    }
+    pool = poolkit.Pool(kind, axes=rng.choice([(0, 1), (1, 2)]), **options)
+    x = image("float32", (rng.randint(200, 230), 12, 22))[::-1, :, ::2]
+    x[::7, 3, 4] = numpy.nan
+    assert pool.explain(x).count("rule copy") > 1
+    assert_same(pool(x), _reference.forward(pool._problem(x.shape, dtypes.FLOAT32), x))
 
 
 def pixel_cases():

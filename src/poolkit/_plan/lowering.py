@@ -1,6 +1,7 @@
 """The passes that carry out each kind of job."""
 
 import functools
+from dataclasses import replace
 
 from poolkit._problem.jobs import Backward, Forward, Select, winner_specs
 from poolkit._problem.layout import innermost
@@ -10,7 +11,7 @@ from .counting import with_counting
 from .program import Buffer, Buffers, Program
 from .reductions import lowering_of
 from .reductions.winners import find_winners, winner_rule, winner_tangent
-from .views import compacted, dense_copy
+from .views import compacted, dense_copy, in_pieces
 
 
 @functools.singledispatch
@@ -21,6 +22,12 @@ def lower(job: object, program: Program, buffers: Buffers) -> None:
 
 @lower.register
 def _forward(job: Forward, program: Program, buffers: Buffers) -> None:
+    for problem, cropped in in_pieces(program, job.problem, buffers):
+        with program.scope():
+            _forward_piece(replace(job, problem=problem), program, cropped)
+
+
+def _forward_piece(job: Forward, program: Program, buffers: Buffers) -> None:
     problem = job.problem
     buffers = with_counting(problem, compacted(program, problem, buffers, forward=True))
     y: Output | None = Output("y", problem.result, job.blend)

@@ -1,7 +1,8 @@
 """The passes of one job, and the scratch memory between them."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -98,6 +99,13 @@ class Program:
         offset = self._temporaries.take(math.prod(shape) * dtype.size)
         self.scratch = max(self.scratch, self._temporaries.size)
         return Buffer(BufferRef(SCRATCH, offset), dense(shape, self.order, dtype))
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Later temporaries reuse the scratch of those that are made within it."""
+        size = self._temporaries.size
+        yield
+        self._temporaries.size = size
 
     def map(
         self,

@@ -1,7 +1,10 @@
 """Dense copies of the inputs whose strides would defeat vectors."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
+from poolkit._ir.values import ceil_div
 from poolkit._problem.layout import SHORT_STEPS, Layout, innermost
 from poolkit._problem.problem import Problem
 from poolkit._rules.elementwise import Copy
@@ -17,6 +20,8 @@ _LEAST_TAPS = 4096
 _FEW_READS, _TAPS_A_LAUNCH = 9, 1 << 22
 _FEW_CHANNELS = 4
 _LONG_WINDOW = 32
+# A CPU's caches hold the copy of such a piece. Each piece takes time to plan, and repeats a halo.
+_PIECE_BYTES, _MOST_PIECES, _PIECE_SPANS = 2 << 20, 16, 8
 
 
 def dense_copy(program: Program, buffer: Buffer) -> Buffer:
@@ -48,11 +53,11 @@ def _is_read_in_runs(program: Program, problem: Problem, layout: Layout) -> bool
     return plain and apart and short and axis.dilation == 1 and axis.window >= _LONG_WINDOW
 
 
-def _is_worth_copying(program: Program, problem: Problem, layout: Layout) -> bool:
-    shape, strides, dtype = layout
+def _is_worth_copying(program: Program, problem: Problem, layout: Layout, forward: bool) -> bool:
+    shape, strides, _ = layout
     elements, taps = math.prod(shape), math.prod(problem.out_shape) * problem.volume
     repeats = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
-    if repeats or elements < 2 or elements * dtype.size > _MOST_BYTES:
+    if repeats or elements < 2 or (forward and _is_read_in_runs(program, problem, layout)):
         return False
     if program.device.target.is_gpu and taps <= max(_FEW_READS * elements, _TAPS_A_LAUNCH):
         return False
@@ -62,8 +67,53 @@ def _is_worth_copying(program: Program, problem: Problem, layout: Layout) -> boo
 def compacted(program: Program, problem: Problem, buffers: Buffers, forward: bool) -> Buffers:
     """The buffers, with a copy for an "x" that is flipped or stepped along its rows."""
     x = buffers.get("x")
-    if not x or (forward and _is_read_in_runs(program, problem, x.layout)):
-        return buffers
-    if _is_worth_copying(program, problem, x.layout):
+    if (
+        x
+        and _bytes(problem) <= _MOST_BYTES
+        and _is_worth_copying(program, problem, x.layout, forward)
+    ):
         return buffers | {"x": dense_copy(program, x)}
     return buffers
+
+
+def _bytes(problem: Problem) -> int:
+    return math.prod(problem.shape) * problem.dtype.size
+
+
+def _most_pieces(problem: Problem, dim: int) -> int:
+    """How many pieces of the outputs along a dimension are problems of their own."""
+    if dim not in problem.dims:
+        return problem.shape[dim]
+    number = problem.dims.index(dim)
+    axis = problem.axes[number].regular
+    if not axis or (problem.borders and problem.borders[number]):
+        return 1
+    return int(min(axis.out, axis.size // (_PIECE_SPANS * axis.span)))
+
+
+def _piece(problem: Problem, buffers: Buffers, dim: int, outputs: range) -> tuple[Problem, Buffers]:
+    axes, inputs = list(problem.axes), outputs
+    if dim in problem.dims:
+        number = problem.dims.index(dim)
+        start, axes[number] = axes[number].cropped(outputs.start, len(outputs))
+        inputs = range(start, start + axes[number].size)
+    x, y = buffers["x"].cropped({dim: inputs}), buffers["y"].cropped({dim: outputs})
+    return replace(problem, shape=x.layout.shape, axes=tuple(axes)), {"x": x, "y": y}
+
+
+def in_pieces(
+    program: Program, problem: Problem, buffers: Buffers
+) -> Iterator[tuple[Problem, Buffers]]:
+    """A forward pass whole, or in pieces if a CPU would copy a large view for it."""
+    count = min(_bytes(problem) // _PIECE_BYTES, _MOST_PIECES)
+    plain = set(buffers) == {"x", "y"} and not any(each.fusion for each in buffers.values())
+    if count > 1 and plain and not program.device.target.is_gpu:
+        dim = next(dim for dim in program.order if problem.shape[dim] > 1)
+        count = min(count, _most_pieces(problem, dim))
+        if count > 1 and _is_worth_copying(program, problem, buffers["x"].layout, forward=True):
+            outputs = range(problem.out_shape[dim])
+            length = ceil_div(len(outputs), count)
+            for first in outputs[::length]:
+                yield _piece(problem, buffers, dim, outputs[first : first + length])
+            return
+    yield problem, buffers
