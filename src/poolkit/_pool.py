@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from . import _engine, _options
-from ._arrays import adapter_for
+from ._arrays import Adapter, adapter_for
 from ._arrays.base import Array
 from ._arrays.numpy import ADAPTER as NUMPY
 from ._arrays.registry import named_pooler
@@ -136,15 +136,25 @@ class Pool:
         if not (scale is shift is where is self.activation is None):
             return self._call_fused(x, _operands(x, scale, shift, where), out)
         adapter = adapter_for(x)
+        if out is None and (y := adapter.shortcut(self, x)) is not None:
+            return y
         if adapter.takes_over(x):
             return adapter.pool(self, x, out)
         x = adapter.view(x, "x")
+        outputs = self._call_for(adapter, x, out)([x], out)
+        return tuple(outputs) if self.return_indices else outputs[0]
+
+    def _call_for(self, adapter: Adapter, x: Array, out: Array | None = None) -> _engine.Call:
         key = adapter.signature(x)
         if out is not None:
             key = key, _engine.signature_of_out(adapter, out, "x")
-        call = self._calls.get(key) or self._calls.keep(key, self._bind(x, out))
-        outputs = call([x], out)
-        return tuple(outputs) if self.return_indices else outputs[0]
+        call: _engine.Call = self._calls.get(key) or self._calls.keep(key, self._bind(x, out))
+        return call
+
+    @cached_property
+    def _spelling(self) -> bytes:
+        """This layer's part of a key in the look-up table."""
+        return repr(self).encode()
 
     @cached_property
     def _calls(self) -> BoundedCache[Hashable, Any]:

@@ -72,6 +72,20 @@ def test_warm_eager_inference_leaves_python_at_once(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_poolkits_own_warm_calls_on_a_tensor_are_native(device):
+    x = torch.randn(2, 3, 12, 10, device=device)
+    for ours, theirs in (poolkit.max_pool, F.max_pool2d), (poolkit.avg_pool, F.avg_pool2d):
+        ours(x, (3, 2))
+        assert "is_plain" not in our_python_calls(functools.partial(ours, x, (3, 2)))
+        for each in x, x._neg_view(), x.mT, x.double():
+            assert_close(ours(each, (3, 2)), theirs(each, (3, 2)))
+        assert ours(x.clone().requires_grad_(), (3, 2)).requires_grad
+    x.untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="x has a storage of 8 bytes"):
+        poolkit.max_pool(x, (3, 2))
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("function", ["max_pool2d", "avg_pool2d"])
 def test_warm_eager_training_runs_both_plans_natively(device, function):
     x = torch.randn(2, 3, 12, 10, device=device, requires_grad=True)

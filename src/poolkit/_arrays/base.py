@@ -25,6 +25,10 @@ class Adapter:
         """Whether the framework must see the call, to trace, defer or differentiate it."""
         return False
 
+    def shortcut(self, pool: Any, x: Array) -> Array | None:
+        """`pool(x)`, if the framework has a quicker way to it than a bound call."""
+        return None
+
     def pool(self, pool: Any, x: Array, out: Array | None) -> Any:
         """`pool(x, out=out)` as an operation of the framework, for an `x` that it takes over."""
         raise NotImplementedError

@@ -14,8 +14,11 @@ from poolkit._problem.unpool import Unpool
 
 from . import _jit
 from ._autograd import derivative_arguments, saved_by
-from ._eager import BoundLayer, bound_layers, is_plain
+from ._direct import run as run_directly
+from ._eager import BoundLayer, bound_layers, is_eager, is_plain
 from ._fused import Tensors, fused_pool, fused_vjp
+from ._internals import implementation_of
+from ._kernels import Bound, publish
 from ._layer import Layer, layer_of
 from ._memory import TorchAdapter, refuse_unusable, signature
 from ._operators import POOL, TRAIN, UNPOOL, VJP
@@ -69,6 +72,19 @@ class DifferentiableAdapter(TorchAdapter):
 
     def stand_in(self, array: Tensor) -> Any:
         return super().stand_in(array.detach())
+
+    def shortcut(self, pool: Pool, x: Tensor) -> Tensor | None:
+        if not (is_eager(x) and run_directly) or _needs_gradient(x) or pool.return_indices:
+            return None
+        found = run_directly(implementation_of(x), pool._spelling)
+        if type(found) is Tensor:
+            return found
+        if not (found and is_plain(x)):
+            return None
+        call = pool._call_for(self, x)
+        outputs: list[Tensor] = call([x])
+        publish(found, Bound(call, [0]), outputs)
+        return outputs[0]
 
     def pool(self, pool: Pool, x: Tensor, out: Tensor | None) -> Any:
         if out is None and is_plain(x):
