@@ -214,6 +214,17 @@ def test_a_global_variance_of_the_largest_bytes_does_not_overflow(shape, dtype):
     numpy.testing.assert_allclose(pool(x)[0, 0], x.var((0, 1), "float64"), rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["int16", "uint16"])
+def test_sums_of_the_largest_integers_are_narrow_only_while_they_fit(dtype):
+    limits, narrow = numpy.iinfo(dtype), []
+    for shape in (256, 32768), (256, 32769), (256, 65535), (256, 65537), (1, 1 << 20):
+        x = numpy.full(shape, limits.min or limits.max, dtype)
+        pool = poolkit.Pool("sum", output_size=1, axes=1)
+        narrow.append("narrow" in pool.explain(x))
+        assert_same(pool(x), x.sum(1, keepdims=True), exact=True)
+    assert any(narrow)
+
+
 @pytest.mark.parametrize("step", [-1, 2, 3, 4])
 def test_long_windows_are_read_from_a_view_with_no_copy(step):
     view = image("float32", (9, 1203 * abs(step)))[:, ::step]

@@ -28,6 +28,7 @@ from poolkit._stencil.rule import Operand, Output, Rule, pointwise, source
 from poolkit._stencil.sites import Site
 
 from .elementwise import Elementwise
+from .narrow import narrow
 
 _LOW_LIMB = 0xFFFF_FFFF
 
@@ -99,6 +100,9 @@ class Sum(Rule):
             return (number,)
         missing, one = is_nan(number), site.builder.constant(self.total, 1)
         return (select(missing, 0, number), select(missing, 0, one))[: len(self.state)]
+
+    def narrowed(self, sources: int) -> Rule:
+        return narrow(self, self.dtype, sources) if len(self.state) == 1 else self
 
     def _whole_mean(self, total: Value, divisor: Value) -> Value | None:
         """An integer mean in integer arithmetic, if that keeps its lanes narrow."""

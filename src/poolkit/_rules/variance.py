@@ -29,6 +29,7 @@ from poolkit._stencil.sites import Site
 from poolkit._stencil.wrapper import Wrapper
 
 from .moments import Deviations
+from .narrow import narrow
 from .sums import share
 
 
@@ -207,33 +208,7 @@ class Exact(Wrapper):
 
     def narrowed(self, sources: int) -> Rule:
         assert isinstance(self.rule, Variance)
-        dtype = self.rule.dtype
-        fits = max(dtype.largest, -dtype.lowest) ** 2 * sources <= I32.range[1]
-        return Narrow(self, dtype) if fits and self.state[0] == F64 else self
-
-
-@dataclass(frozen=True)
-class Narrow(Wrapper):
-    """A `rule` with the state of `Exact`, on so few elements that 32-bit integers hold that."""
-
-    dtype: DType
-
-    @property
-    def state(self) -> tuple[Type, ...]:
-        return I32, I32
-
-    def identity(self, builder: Builder) -> State:
-        return Rule.identity(self, builder)
-
-    def read(self, site: Site) -> State:
-        element = widen(site.load("x"), self.dtype).to(I32)
-        return element, element * element
-
-    def mask(self, state: State, valid: Value) -> State:
-        return Rule.mask(self, state, valid)
-
-    def finish(self, state: State, site: Site) -> dict[str, Value]:
-        return self.rule.finish(tuple(field.to(F64) for field in state), site)
+        return narrow(self, self.rule.dtype, sources)
 
 
 @dataclass(frozen=True)
