@@ -19,11 +19,13 @@ from poolkit._tiles.device import Device
 
 from . import borders
 from .pipeline import Pipeline
-from .slices import slicings
+from .slices import slicings, wide_slicings
 from .step import ChainStep, Step
 
 # A forward pass may always have this much scratch, and else one state for each input element.
 SMALL_SCRATCH = 1 << 20
+# More than this outgrows a CPU's last cache, and the allocator maps it anew for each call.
+_CACHED_SCRATCH = 32 << 20
 _MOSTLY_PADDING = 16
 # A global window this short is worth a network of its own, which needs it to be regular.
 _SORTED_TAPS = 32
@@ -222,6 +224,10 @@ class Program:
             pipeline = (
                 Pipeline([stencil], device) if sparse else Pipeline.of([stencil], device, start)
             )
+        if allowed < math.inf and pipeline.scratch > _CACHED_SCRATCH and not device.target.is_gpu:
+            # Narrower rows may fit a chain's rings, and then no state goes to main memory.
+            wide = (Pipeline.of(slices, device, start) for slices in wide_slicings(stencil))
+            pipeline = next((each for each in wide if not each.scratch), pipeline)
         self.steps += pipeline.steps
         self.scratch = max(self.scratch, start + pipeline.scratch)
 

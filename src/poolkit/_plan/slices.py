@@ -12,6 +12,7 @@ from poolkit._tiles.tile import fold_order
 # Slices that are a multiple of this long start where vectors are aligned.
 _GRAIN = 16
 _COUNTS = (2, 3, 4, 8, 16, 64)
+_WIDE_SPANS = 2
 
 
 def slicings(stencil: Stencil) -> Iterator[list[Stencil]]:
@@ -20,20 +21,35 @@ def slicings(stencil: Stencil) -> Iterator[list[Stencil]]:
     Along an unpooled dimension or the axis that goes first, no work is done twice.
     """
     yield [stencil]
-    first, *later = reversed(fold_order(stencil)[: len(stencil.windowed)])
     unpooled = [dim for dim, each in enumerate(stencil.dims) if not (each.access or each.pooled)]
-    for dim in [*unpooled[:1], first, *later]:
-        access, targets = stencil.dims[dim].access, stencil.dims[dim].targets
-        # Under a border, the rule's axis is not the one that the access reads.
-        if access and (access.pooled != stencil.dims[dim].pooled or not access.periodic):
-            continue
-        for count in _COUNTS:
-            length = ceil_div(targets, count)
-            if length > 4 * _GRAIN:
-                length = ceil_div(length, _GRAIN) * _GRAIN
-            if count <= targets:
-                starts = range(0, targets, length)
-                yield [_slice(stencil, dim, at, min(length, targets - at)) for at in starts]
+    for dim in [*unpooled[:1], *_in_turn(stencil)]:
+        yield from _along(stencil, dim, 1)
+
+
+def wide_slicings(stencil: Stencil) -> Iterator[list[Stencil]]:
+    """Ever more slices of 2-d windows along the axis that goes first, while halos stay small."""
+    first, *later = _in_turn(stencil)
+    if len(later) == 1 and (axis := stencil.dims[first].regular):
+        yield from _along(stencil, first, ceil_div(_WIDE_SPANS * axis.span, axis.stride))
+
+
+def _in_turn(stencil: Stencil) -> list[int]:
+    """The windowed dimensions, in the order in which they are reduced."""
+    return [*reversed(fold_order(stencil)[: len(stencil.windowed)])]
+
+
+def _along(stencil: Stencil, dim: int, shortest: int) -> Iterator[list[Stencil]]:
+    access, targets = stencil.dims[dim].access, stencil.dims[dim].targets
+    # Under a border, the rule's axis is not the one that the access reads.
+    if access and (access.pooled != stencil.dims[dim].pooled or not access.periodic):
+        return
+    for count in _COUNTS:
+        length = ceil_div(targets, count)
+        if length > 4 * _GRAIN:
+            length = ceil_div(length, _GRAIN) * _GRAIN
+        if count * shortest <= targets:
+            starts = range(0, targets, length)
+            yield [_slice(stencil, dim, at, min(length, targets - at)) for at in starts]
 
 
 def _cropped(dim: Dim, first: int, count: int) -> tuple[Dim, int]:
