@@ -33,6 +33,7 @@ VIEWS = {
     "stepped pixels": lambda image: image[::2, ::2],
     "turned channels": lambda image: image[..., ::-1],
     "two channels": lambda image: image[..., :2],
+    "three of twelve channels": lambda image: image[:, :76].reshape(len(image), 19, 12)[..., 4:7],
     "a flipped row": lambda image: image.reshape(len(image), -1)[:, ::-1],
     "a stepped row": lambda image: image.reshape(len(image), -1)[::2, ::2],
 }
@@ -78,6 +79,13 @@ def test_random_views_agree_with_the_reference(monkeypatch, name):
         case = replace(cases.draw(seed), style=["gapped", "wild"][seed % 2])
         Bench(case, cpu.host() if name == "cpu" else emulator(), shared=seed % 3 == 0).check()
     assert len(copies) >= 6
+
+
+def test_cropped_planes_of_short_bins_are_copied_for_slabs():
+    x = image("float32", (32, 29, 29))[:, 2:-2, 2:-2]
+    pool = poolkit.Pool("max", output_size=(16, 16))
+    assert "pass 2: slabs" in pool.explain(x)
+    assert_same(pool(x), _reference.forward(pool._problem(x.shape, dtypes.FLOAT32), x), exact=True)
 
 
 def test_a_large_view_is_copied_a_piece_at_a_time():

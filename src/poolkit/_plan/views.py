@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from poolkit._ir.values import ceil_div
-from poolkit._problem.layout import SHORT_STEPS, Layout, innermost
+from poolkit._problem.axis import SHORT_BIN
+from poolkit._problem.layout import SHORT_STEPS, Layout, dense, innermost
 from poolkit._problem.problem import Problem
 from poolkit._rules.elementwise import Copy
 
@@ -31,12 +32,23 @@ def dense_copy(program: Program, buffer: Buffer) -> Buffer:
     return copy._replace(fusion=buffer.fusion)
 
 
+def _has_short_bins(program: Program, problem: Problem, dim: int) -> bool:
+    """Whether a CPU would want to transpose whole planes, for the bins along a dimension."""
+    if program.device.target.is_gpu or dim not in problem.dims:
+        return False
+    axis = problem.axes[problem.dims.index(dim)].simplified()
+    return not axis.regular and axis.window < SHORT_BIN
+
+
 def _has_runs(program: Program, problem: Problem, layout: Layout) -> bool:
-    """Whether the innermost axis is contiguous, and so is each row if that holds pixels."""
+    """Whether the innermost axis is contiguous, and each row of pixels or plane of short bins."""
     shape, strides, dtype = layout
     *outer, inner = [dim for dim in program.order if shape[dim] > 1]
     if strides[inner] != dtype.size:
         return False
+    if _has_short_bins(program, problem, inner):
+        whole = dense(shape, program.order, dtype).strides
+        return all(strides[dim] == whole[dim] for dim in problem.dims if shape[dim] > 1)
     pixels = outer and shape[inner] <= _FEW_CHANNELS and inner not in problem.dims
     return not pixels or strides[outer[-1]] == shape[inner] * dtype.size
 

@@ -30,7 +30,7 @@ MAX_VOLUME = 1 << 60
 
 # Even bins up to this length become regular windows, which unroll. Longer ones stay bins, so
 # that a stream of input sizes shares one kernel.
-_SHORT_BIN = 8
+SHORT_BIN = 8
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ class Bins:
 
     def simplified(self) -> "Axis":
         length, uneven = divmod(self.size, self.out)
-        longest = _SHORT_BIN if self.out > 1 else 1
+        longest = SHORT_BIN if self.out > 1 else 1
         return self if uneven or length > longest else Windows(self.size, self.out, length, length)
 
     def check(self, dim: int, shape: tuple[int, ...]) -> None:

@@ -13,7 +13,7 @@ from poolkit._tiles.counts import power_of_two_up_to
 from .row_operands import MAX_CHANNELS
 from .shuffles import load_picks
 
-# The elements that are loaded for each one that is kept.
+# The elements that are loaded for each one that is kept. Any pixel counts as one of four channels.
 _MOST_SPARSE = 4
 _LEAST_LANES = 4
 
@@ -43,7 +43,8 @@ class Compaction(CpuKernel):
         step, inner = strides[0] // x.size, strides[-1] // x.size
         offsets = tuple(n * inner for n in range(channels if depth == 2 else 1))
         cells = stencil.dims[-depth].targets
-        if cells < _LEAST_LANES or not abs(offsets[-1]) < abs(step) <= _MOST_SPARSE * len(offsets):
+        furthest = _MOST_SPARSE * (MAX_CHANNELS if len(offsets) > 1 else 1)
+        if cells < _LEAST_LANES or not abs(offsets[-1]) < abs(step) <= furthest:
             return None
         lanes = min(isa.vector_bytes // x.size, power_of_two_up_to(cells))
         return Compaction(stencil, len(stencil.dims) - depth, lanes, step, offsets)

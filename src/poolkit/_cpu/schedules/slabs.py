@@ -12,7 +12,7 @@ from dataclasses import replace
 from poolkit._cpu import costs
 from poolkit._cpu.kernel import LINE, CpuKernel
 from poolkit._ir.target import Target
-from poolkit._problem.axis import Bins
+from poolkit._problem.axis import SHORT_BIN, Bins
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import power_of_two_up_to
 
@@ -32,7 +32,6 @@ _TRANSPOSING_OVERLAP = 12
 _STRIDED_OVERLAP = 9
 _MANY_TAPS = 48
 _NARROW_VECTORS = 4
-_SHORT_BIN = 7
 
 
 def _overlaps_by(chain: Chain, overlap: int) -> bool:
@@ -63,7 +62,7 @@ def _can_transpose(chain: Chain, isa: Target) -> bool:
 def _has_short_bins(stencil: Stencil) -> bool:
     """Whether a row's adaptive bins, which go one at a time, would leave most lanes empty."""
     access = stencil.dims[-1].access
-    if not (access and isinstance(access.axis, Bins) and access.axis.window <= _SHORT_BIN):
+    if not (access and isinstance(access.axis, Bins) and access.axis.window < SHORT_BIN):
         return False
     return access.forward or len(stencil.windowed) > 1
 
