@@ -16,6 +16,8 @@ from .tiled_kernel import Tiled
 # On Zen 3, anything from 1 to 4 KiB saved a quarter of the time on layers of 192 channels.
 # This is no multiple of a likely pitch, so what it fetches lies in other sets of the cache.
 _PREFETCH_BYTES = 2304
+# A long window would evict those bytes before a later tile used them, so it fetches its own taps.
+_PREFETCH_TAPS = 32
 _SHORT_WINDOW = 8
 _WAYS = 12  # of a level 1 cache
 
@@ -31,6 +33,15 @@ def _prefers_loop(stencil: Stencil, dim: Dim) -> bool:
     pitch = stencil.dims[stencil.windowed[-1]].strides[0]
     crowds_a_set = pitch % WAY_BYTES == 0 and stencil.volume > _WAYS
     return dim.length > _SHORT_WINDOW or crowds_a_set
+
+
+def _prefetch_distance(stencil: Stencil) -> int:
+    size = stencil.operands[0].size
+    for index in stencil.windowed[-1:]:
+        dim = stencil.dims[index]
+        if _prefers_loop(stencil, dim) and dim.length >= 4 * _PREFETCH_TAPS:
+            return int(max(_PREFETCH_TAPS * dim.strides[0], _PREFETCH_BYTES) // size)
+    return Static(_PREFETCH_BYTES // size)
 
 
 def channels(stencil: Stencil, isa: Target) -> CpuKernel | str:
@@ -51,5 +62,5 @@ def channels(stencil: Stencil, isa: Target) -> CpuKernel | str:
     elif stencil.windowed and costs.aliases(stencil.dims[stencil.windowed[-1]]):
         count = min(costs.vectors_per_line(stencil, lanes), inner.targets // lanes)
     given[len(stencil.dims) - 1] = Split(count=count, lanes=lanes)
-    ahead = Static(_PREFETCH_BYTES // stencil.operands[0].size)
-    return Tiled(stencil, costs.cheapest_splits(stencil, isa, lanes, given), ahead)
+    splits = costs.cheapest_splits(stencil, isa, lanes, given)
+    return Tiled(stencil, splits, _prefetch_distance(stencil))
