@@ -154,7 +154,7 @@ class Pool:
     @cached_property
     def _spelling(self) -> bytes:
         """This layer's part of a key in the look-up table."""
-        return repr(self).encode()
+        return repr(self._given()).encode()
 
     @cached_property
     def _calls(self) -> BoundedCache[Hashable, Any]:

@@ -21,10 +21,11 @@ from poolkit._cpu.schedules.taps import AlongTaps
 from poolkit._cpu.targets import runnable
 from poolkit._plan import Plan, views
 from poolkit._problem import dtypes
-from poolkit._problem.axis import Bins, padded_windows
+from poolkit._problem.axis import Bins, Windows, padded_windows
 from poolkit._problem.jobs import Forward
 from poolkit._problem.layout import Layout, dense
 from poolkit._problem.problem import Problem, Reduction
+from poolkit._problem.pyramid import PyramidForward
 
 VIEWS = {
     "a channel": lambda image: image[..., 1],
@@ -37,6 +38,7 @@ VIEWS = {
     "a flipped row": lambda image: image.reshape(len(image), -1)[:, ::-1],
     "a stepped row": lambda image: image.reshape(len(image), -1)[::2, ::2],
 }
+FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 POOL = poolkit.Pool("max", 3, 1, 1, axes=(0, 1))
 
 
@@ -269,3 +271,22 @@ def test_a_pooled_axis_of_three_keeps_its_counts_in_the_place_of_channels(window
     bench = Bench(replace(case, problem=problem, order=(0, 1, 2, 3), style="dense"), device)
     assert bench.steps()[1].kernel.row.parts == 3
     bench.check()
+
+
+@pytest.mark.parametrize(("shape", "order"), [((9, 3, 16, 16), LAST), ((4, 32, 9, 9), FIRST)])
+def test_a_chain_takes_its_views_whole(monkeypatch, shape, order):
+    monkeypatch.setattr(views, "_PIECE_BYTES", 1 << 12)
+    axes = [padded_windows(size, 5, 1, 1, 2, 2) for size in shape[2:]]
+    problem = Problem(shape, (2, 3), tuple(axes), Reduction("max"), dtypes.FLOAT32, dtypes.FLOAT32)
+    levels = [image("float32", shape)]
+    for _ in range(3):
+        levels.append(_reference.forward(problem, levels[-1]))
+    for style in "dense", "gapped":
+        bench = Bench(cases.Case(0, problem, order, style), cpu.host())
+        (y,) = bench.run(PyramidForward(problem, 3, 1), levels[0])
+        assert_same(y, numpy.concatenate(levels, 1), exact=True)
+
+
+def test_a_cropped_axis_keeps_a_negative_end_padding():
+    axis = Windows(20, 9, 4, 2, after=-3)
+    assert [axis.cropped(first, 3)[1].after for first in (0, 6)] == [0, -3]

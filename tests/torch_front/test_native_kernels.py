@@ -85,6 +85,15 @@ def test_poolkits_own_warm_calls_on_a_tensor_are_native(device):
         poolkit.max_pool(x, (3, 2))
 
 
+def test_pools_that_print_alike_keep_their_own_plans():
+    class Named(poolkit.Pool):
+        def __repr__(self):
+            return "named"
+
+    x = torch.randn(2, 3, 8, 8)
+    assert [Named("max", (n, n))(x).shape[-1] for n in (2, 4)] == [4, 2]
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("function", ["max_pool2d", "avg_pool2d"])
 def test_warm_eager_training_runs_both_plans_natively(device, function):

@@ -90,6 +90,9 @@ class Program:
     Loops nest in `order`, and temporary arrays lie in that order too.
     """
 
+    is_chain = False
+    """Whether the passes become one kernel, in which each must span the whole arrays."""
+
     def __init__(self, device: Device, align: int, order: Order) -> None:
         self.device, self.order, self._align = device, order, align
         self.steps: list[Step] = []
@@ -260,6 +263,8 @@ class _Recorder(Program):
 
     Its temporaries lie in the slot `WORKSPACE`, and a schedule will find them a place.
     """
+
+    is_chain = True
 
     def __init__(self, device: Device, align: int, order: Order) -> None:
         super().__init__(device, align, order)

@@ -32,8 +32,8 @@ def dense_copy(program: Program, buffer: Buffer) -> Buffer:
     return copy._replace(fusion=buffer.fusion)
 
 
-def _has_short_bins(program: Program, problem: Problem, dim: int) -> bool:
-    """Whether a CPU would want to transpose whole planes, for the bins along a dimension."""
+def _wants_whole_planes(program: Program, problem: Problem, dim: int) -> bool:
+    """Whether a CPU would transpose whole planes, for the short bins along a dimension."""
     if program.device.target.is_gpu or dim not in problem.dims:
         return False
     axis = problem.axes[problem.dims.index(dim)].simplified()
@@ -46,7 +46,7 @@ def _has_runs(program: Program, problem: Problem, layout: Layout) -> bool:
     *outer, inner = [dim for dim in program.order if shape[dim] > 1]
     if strides[inner] != dtype.size:
         return False
-    if _has_short_bins(program, problem, inner):
+    if _wants_whole_planes(program, problem, inner):
         whole = dense(shape, program.order, dtype).strides
         return all(strides[dim] == whole[dim] for dim in problem.dims if shape[dim] > 1)
     pixels = outer and shape[inner] <= _FEW_CHANNELS and inner not in problem.dims
@@ -79,17 +79,13 @@ def _is_worth_copying(program: Program, problem: Problem, layout: Layout, forwar
 def compacted(program: Program, problem: Problem, buffers: Buffers, forward: bool) -> Buffers:
     """The buffers, with a copy for an "x" that is flipped or stepped along its rows."""
     x = buffers.get("x")
-    if (
-        x
-        and _bytes(problem) <= _MOST_BYTES
-        and _is_worth_copying(program, problem, x.layout, forward)
-    ):
+    if x and _bytes(x) <= _MOST_BYTES and _is_worth_copying(program, problem, x.layout, forward):
         return buffers | {"x": dense_copy(program, x)}
     return buffers
 
 
-def _bytes(problem: Problem) -> int:
-    return math.prod(problem.shape) * problem.dtype.size
+def _bytes(x: Buffer) -> int:
+    return math.prod(x.layout.shape) * x.layout.dtype.size
 
 
 def _most_pieces(problem: Problem, dim: int) -> int:
@@ -117,9 +113,9 @@ def in_pieces(
     program: Program, problem: Problem, buffers: Buffers
 ) -> Iterator[tuple[Problem, Buffers]]:
     """A forward pass whole, or in pieces if a CPU would copy a large view for it."""
-    count = min(_bytes(problem) // _PIECE_BYTES, _MOST_PIECES)
+    count = min(_bytes(buffers["x"]) // _PIECE_BYTES, _MOST_PIECES)
     plain = set(buffers) == {"x", "y"} and not any(each.fusion for each in buffers.values())
-    if count > 1 and plain and not program.device.target.is_gpu:
+    if count > 1 and plain and not (program.device.target.is_gpu or program.is_chain):
         dim = next(dim for dim in program.order if problem.shape[dim] > 1)
         count = min(count, _most_pieces(problem, dim))
         if count > 1 and _is_worth_copying(program, problem, buffers["x"].layout, forward=True):

@@ -107,7 +107,7 @@ class Windows:
         # Windows that are all padding still get one element, since no axis may be empty.
         start = min(max(low, 0), self.size - 1)
         stop = max(min(high, self.size), start + 1)
-        after = max(min(high, self.size + self.after) - stop, 0)
+        after = min(max(high, stop), self.size + self.after) - stop
         return start, replace(self, size=stop - start, out=count, before=start - low, after=after)
 
     def simplified(self) -> "Axis":

@@ -52,6 +52,7 @@ class _PaddedEnds:
     ) -> None:
         builder, (self._first, self._end) = frame.builder, frame.bounds(stencil, operand)
         count = minimum(self._end - self._first, size)
+        # Each copy has twice its size to spare on each side, for a stack that is all padding.
         head = Pointer.on_stack(builder, 8 * most) + 2 * most
         tail = head + 3 * most
         head.copy_from(Pointer.at(self._first), count)
