@@ -7,6 +7,7 @@ from dataclasses import replace
 from poolkit._ir.convert import arithmetic, float_dtype, storage
 from poolkit._ir.values import F32, F64, Type
 from poolkit._problem.activations import Activation
+from poolkit._problem.axis import Axis
 from poolkit._problem.dtypes import FLOAT32, DType
 from poolkit._problem.jobs import Backward, Blend, Forward, Select
 from poolkit._problem.layout import innermost
@@ -34,6 +35,7 @@ from poolkit._rules.prologue import (
 from poolkit._rules.recount import ARRAYS, Recount
 from poolkit._rules.sums import Sum
 from poolkit._stencil.access import Pooled, TransposedTaps
+from poolkit._stencil.parameters import Static
 from poolkit._stencil.rule import Output
 from poolkit._stencil.stencil import Dim
 
@@ -297,6 +299,14 @@ def _add_sums(
     return {}
 
 
+def _for_recount(axis: Axis) -> Axis:
+    """How a dilated window's outputs are found depends on its stride, so that is compiled in."""
+    windows = axis.simplified().regular
+    if windows and windows.dilation > 1:
+        return replace(windows, stride=Static(windows.stride))
+    return axis.simplified()
+
+
 def _recount(
     problem: Problem,
     program: Program,
@@ -306,7 +316,7 @@ def _recount(
 ) -> None:
     """Add the pass that repairs sums of that shape, which were taken over the outputs."""
     axes = enumerate(zip(problem.dims, problem.axes, strict=True))
-    pooled = {dim: Pooled.of(axis.simplified(), rank) for rank, (dim, axis) in axes}
+    pooled = {dim: Pooled.of(_for_recount(axis), rank) for rank, (dim, axis) in axes}
     dims = tuple(
         Dim(
             problem.out_shape[dim],
