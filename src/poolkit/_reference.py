@@ -411,14 +411,14 @@ def prologue_backward(
 ) -> tuple[Array, Array, Array]:
     """dx, dscale and dshift in float64, from the `gradient` of the elements that were pooled.
 
-    An element whose gradient is 0 adds nothing, whatever it holds.
+    An element whose gradient is 0 adds nothing, whatever it holds. Nor does one that is clipped.
     """
     gradient, wide, scale, shift = _doubles(gradient, x, scale, shift)
     u = wide * scale + shift
-    if activation in ("relu", "relu6"):
+    if clips := activation in ("relu", "relu6"):
         (u,) = _doubles(u.astype(x.dtype))
     slope = _ACTIVATIONS[activation][1](u)
-    du = numpy.where((gradient == 0) | (slope == 0), 0, gradient * slope)
+    du = numpy.where((gradient == 0) | (clips & (slope == 0)), 0, gradient * slope)
 
     def summed_to(like: Array, terms: Array) -> Array:
         sizes = (1,) * (x.ndim - like.ndim) + like.shape

@@ -13,6 +13,7 @@ from engine.test_schedules import CASES, DEVICES, FAMILIES, device_and_bench, fo
 from support import cases, prologues
 from support.checks import Bench, assert_same
 
+import poolkit
 from poolkit import _reference
 from poolkit._cpu.device import Cpu, host
 from poolkit._cpu.targets import TARGETS
@@ -281,3 +282,28 @@ def test_gpu_code_has_no_undefined_symbol_and_assembles(generation, tmp_path):
                 subprocess.run(command, cwd=tmp_path, check=True)
             count += 1
     assert count > 30
+
+
+def test_a_saturated_activation_passes_on_a_nan_gradient_and_a_clipped_one_does_not():
+    x, dy = numpy.array([[-numpy.inf, numpy.nan]], "float32"), numpy.ones((1, 1), "float32")
+    for activation, expected in ("tanh", numpy.nan), ("relu", 0):
+        dx = poolkit.Pool("lp", 2, axes=1, p=3, activation=activation).vjp(x)[1](dy)
+        spoilt = numpy.full_like(x, numpy.nan)
+        specified = _reference.prologue_backward(spoilt, x, activation=activation)[0]
+        numpy.testing.assert_equal([dx[0, 0], specified[0, 0]], [expected] * 2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("stride", "dilation"), [(2, 3), (3, 2)])
+def test_a_scales_gradient_has_a_kernel_for_any_dilated_window(device, stride, dilation):
+    axes = (padded_windows(30, 3, stride, dilation, 2, 0),)
+    problem = Problem((2, 3, 30), (2,), axes, Reduction("max"), FLOAT32, FLOAT32)
+    target, make = device_and_bench(device)
+    bench = make(cases.Case(0, problem, (0, 1, 2), "dense"), target, shared=True)
+    x = cases.values(0, problem.shape, FLOAT32)
+    operands = {"scale": numpy.array([[[1], [-2], [4]]], "float32")}
+    job = prologues.job_of(problem, None, operands)
+    inputs, gradient = [x, *operands.values()], job.gradient()
+    y, *kept = bench.run(job, *inputs)
+    dx, dscale = bench.run(gradient, y, *job.kept(gradient, [*inputs, y, *kept]))
+    prologues.check_gradients(problem, None, x, operands, y, dx, {"scale": dscale})
