@@ -92,6 +92,8 @@ def replicated_step(model, x):
 
 def sharded_step(layer, x):
     """The result and the gradient for a DTensor that is split along the batch."""
+    if torch.__version__ < "2.12":
+        pytest.skip("this PyTorch cannot pool a DTensor itself")
     with process_group():
         x = distribute_tensor(x, init_device_mesh("cpu", (1,)), [Shard(0)]).requires_grad_()
         y = layer(x)
