@@ -202,9 +202,11 @@ def test_insertion(monkeypatch, short_sweep):
 
 def test_a_long_moving_median_is_the_same_in_every_segment():
     x = numpy.random.default_rng(0).integers(-500, 500, 12000).astype("float32")
-    pool = poolkit.Pool("median", 501, 1)
+    # With narrow vectors, `tournaments` takes over from a shorter window on.
+    window = 501 if cpu.host().target.vector_bytes > 16 else 245
+    pool = poolkit.Pool("median", window, 1)
     assert "pass 1: insertion" in pool.explain(x)
-    windows = numpy.lib.stride_tricks.sliding_window_view(x, 501)
+    windows = numpy.lib.stride_tricks.sliding_window_view(x, window)
     assert_same(pool(x), numpy.median(windows, axis=1), exact=True)
 
 
