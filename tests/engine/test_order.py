@@ -132,10 +132,10 @@ def is_quick(problem):
     return outputs < 700 and outputs * problem.volume < 40_000
 
 
-def quick_cases(first, kind, types, families, sliding=False):
-    """`CASES` cases that the reference does not take long over, with each dtype in turn."""
+def quick_cases(first, kind, types, families, sliding=False, count=CASES):
+    """`count` cases that the reference does not take long over, with each dtype in turn."""
     seeds = itertools.count(first)
-    for number in range(CASES):
+    for number in range(count):
         dtype, family = types[number % len(types)], families[number % len(families)]
         drawn = (draw(seed, kind, dtype, family, sliding) for seed in seeds)
         yield next(case for case in drawn if is_quick(case.problem))
@@ -183,9 +183,10 @@ def test_threads_that_share_a_window(monkeypatch, name, kind, schedule, split):
 def test_sliding_schedule(monkeypatch, module, types, families):
     monkeypatch.setattr(module, "_OUTPUT_COST", 0)
     name = module.__name__.rpartition(".")[2]
-    drawn = quick_cases(7000, "quantile", types, families, sliding=True)
+    count = max(CASES, 6)  # among fewer, one that is declined would be over a fifth
+    drawn = quick_cases(7000, "quantile", types, families, sliding=True, count=count)
     device = forced(cpu.host(), name)
-    assert sum(name in check(case, device) for case in drawn) > 0.8 * CASES
+    assert sum(name in check(case, device) for case in drawn) > 0.8 * count
 
 
 @pytest.mark.parametrize("short_sweep", [0, 100], ids=["searched", "swept"])
