@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import sys
 
 import pytest
 import torch
@@ -70,6 +71,8 @@ def quantised_by_fx(model, x):
 @contextlib.contextmanager
 def process_group():
     """This process alone, on the loopback interface."""
+    if sys.platform != "linux":
+        pytest.skip("names Linux's loopback interface")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         store = torch.distributed.HashStore()

@@ -379,12 +379,10 @@ def test_quantisation(quantised):
     assert_unchanged(lambda: quantised(net(), images()), POOLS)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_ddp():
     assert_unchanged(lambda: models.replicated_step(net(), images()), 2 * POOLS)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_dtensor():
     assert_unchanged(lambda: models.sharded_step(torch.nn.MaxPool2d(2), images()), 2)
 

@@ -2,7 +2,6 @@
 
 import io
 import re
-import sys
 
 import pytest
 import torch
@@ -79,7 +78,6 @@ def test_quantisation(quantised):
     assert_close(quantised(convert(net()), images()), quantised(net(), images()))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_dtensor():
     ours, theirs = poolkit.torch.nn.MaxPool2d(2), nn.MaxPool2d(2)
     assert_close(models.sharded_step(ours, images()), models.sharded_step(theirs, images()))
