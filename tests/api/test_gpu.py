@@ -96,8 +96,9 @@ def test_views_and_out(framework):
     assert tuple(max_pool(on_gpu[:0], (2, 1)).shape) == (0, 25, 3)
 
 
-def test_unpooling_with_repeated_and_wild_indices(framework):
-    y, dx = sample((3, 300, 200)), sample((3, 20, 30), seed=1)
+@pytest.mark.parametrize("rows", [30, 300], ids=["one pass", "three passes"])
+def test_unpooling_with_repeated_and_wild_indices(framework, rows):
+    y, dx = sample((3, rows, 200)), sample((3, 20, 30), seed=1)
     indices = numpy.random.default_rng(0).integers(-3, 610, y.shape)
     indices[0, -1, -2:] = 2**62, 2**32
     x, backward = max_unpool_vjp(y, indices, (20, 30), check_indices=False)

@@ -12,6 +12,7 @@ from support.emulator import emulator
 import poolkit
 from poolkit import max_pool, max_unpool, max_unpool_vjp
 from poolkit._cpu.device import host
+from poolkit._gpu.schedules import planes
 from poolkit._problem.dtypes import DTYPES, INT32, INT64
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 
@@ -37,9 +38,21 @@ def shuffled(rng, array):
     return numpy.flip(stored.transpose(numpy.argsort(order)), flipped)
 
 
-@pytest.mark.parametrize("device", [host, emulator])
+# The limits under which a GPU's block takes whole planes, a few places of each, or none.
+BLOCKS = {
+    "planes": {},
+    "ranges": {"_USUAL_OWNERS": 9, "_MOST_OWNERS": 9, "_INDICES_A_PLACE": 10**6},
+    "none": {"_INDICES_A_PLACE": 0},
+}
+
+
+@pytest.mark.parametrize(
+    ("device", "blocks"), [(host, "planes"), *[(emulator, blocks) for blocks in BLOCKS]]
+)
 @pytest.mark.parametrize("seed", range(len(DTYPES)))
-def test_random_problems_with_repeated_and_wild_indices(device, seed):
+def test_random_problems_with_repeated_and_wild_indices(monkeypatch, device, blocks, seed):
+    for name, limit in BLOCKS[blocks].items():
+        monkeypatch.setattr(planes, name, limit)
     rng, dtype = random.Random(seed), list(DTYPES.values())[seed]
     shape = tuple(rng.choice([1, 2, 3, 5, 9]) for _ in range(1 + seed % 4))
     dims = tuple(sorted(rng.sample(range(len(shape)), rng.randint(1, len(shape)))))
@@ -73,6 +86,24 @@ def test_a_cpu_unpools_in_one_pass(dims):
     for each in job, UnpoolBackward(job):
         assert [step.schedule for step in plan_of(each, host()).steps] == ["planes"]
     assert plan_of(job, host()).scratch == 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims", "sizes", "passes"),
+    [
+        ((301, 3, 3), (1, 2), (7, 7), 1),
+        ((2, 90, 90), (1, 2), (181, 181), 1),
+        ((2, 30, 30, 19), (1, 2), (61, 61), 1),
+        ((1, 200, 200), (1, 2), (400, 400), 3),
+    ],
+    ids=["small planes", "ranges of places", "channels last", "a large plane"],
+)
+def test_a_gpu_unpools_all_but_large_planes_in_one_pass(shape, dims, sizes, passes):
+    job = Unpool(shape, dims, sizes, DTYPES["float32"], INT64)
+    assert len(plan_of(job, emulator()).steps) == passes
+    y, dx = sample(shape), sample(job.out_shape)
+    indices = numpy.random.default_rng(0).integers(-1, math.prod(sizes) + 1, shape)
+    equal(run_on(emulator(), job, y, indices)[0], by_loops(job, y, indices, dx)[0])
 
 
 def test_a_stream_of_sizes():

@@ -248,6 +248,29 @@ def test_bisection_finds_the_least_and_the_greatest_floats(dtype):
         assert_same(pool(x)[:, 0], expected, exact=True)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "uint64"])
+@pytest.mark.parametrize("name", DEVICES[1:])
+def test_a_gpus_looped_quantile_of_extreme_and_neighbouring_values(name, dtype):
+    if dtype.startswith("float"):
+        limits = numpy.finfo(dtype)
+        sizes = [0.0, limits.smallest_subnormal, limits.tiny, 1, limits.max, math.inf]
+        choices = numpy.array([sign * size for size in sizes for sign in (1, -1)], dtype)
+    else:
+        limits = numpy.iinfo(dtype)
+        choices = numpy.array([limits.min, limits.min + 1, 0, 1, limits.max - 1, limits.max], dtype)
+    # Each window holds a few of those values, so that each pair is alone in some.
+    rng = numpy.random.default_rng(0)
+    x = numpy.array([[rng.choice(rng.choice(choices, 1 + n % 4), 70) for n in range(600)]])
+    device = forced(gpu.gpu_at(0) if name == "gpu" else emulator(), "selection")
+    for q in 0.0, 0.3, 1.0:
+        pool = poolkit.Pool("quantile", output_size=1, axes=2, q=q, method="lower")
+        job = pool._forward(x.shape, dtypes.DTYPES[dtype])
+        case = cases.Case(0, job.problem, (0, 1, 2), "dense")
+        (y,) = (GpuBench if name == "gpu" else Bench)(case, device).run(job, x)
+        assert_same(y, numpy.quantile(x, q, 2, method="lower", keepdims=True), exact=True)
+        assert ((x == y) & (numpy.signbit(x) == numpy.signbit(y))).any(2).all()
+
+
 @pytest.mark.parametrize(
     "device",
     [*map(cpu.Cpu, runnable()[1:]), emulator(recent=False)],

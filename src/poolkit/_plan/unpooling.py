@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from poolkit._gpu.schedules import planes
 from poolkit._problem.dtypes import DTYPES, INT32, INT64
+from poolkit._problem.layout import innermost
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 from poolkit._rules.unpool import Claim, Fill, Gather, GatherLast, Place, Plane
 
@@ -13,7 +15,7 @@ from .program import Buffer, Buffers, Program
 
 @lower.register
 def _unpool(job: Unpool, program: Program, buffers: Buffers) -> None:
-    if not program.device.target.is_gpu:
+    if not program.device.target.is_gpu or _fits_blocks(job, program):
         places, x = indexed(job.dims, "x", buffers["x"])
         program.map(Place(job.index_dtype, places), job.shape, job.dims, **buffers | {"x": x})
         return
@@ -40,14 +42,24 @@ def _unpool_backward(job: UnpoolBackward, program: Program, buffers: Buffers) ->
     program.map(rule, unpool.shape, unpool.dims if owners else (), **operands)
 
 
+def _sources(job: Unpool) -> int:
+    return math.prod(job.shape[dim] for dim in job.dims)
+
+
+def _fits_blocks(job: Unpool, program: Program) -> bool:
+    inner = innermost(job.shape, program.order)
+    return planes.gains(
+        _sources(job), 1 if inner is None or inner in job.dims else job.shape[inner]
+    )
+
+
 def _owners(job: Unpool, program: Program, indices: Buffer) -> Buffer:
     """For each place of x, the flat position of the last source that names it, or -1."""
-    sources = math.prod(job.shape[dim] for dim in job.dims)
-    owners = program.temporary(job.out_shape, INT32 if sources < 1 << 31 else INT64)
+    owners = program.temporary(job.out_shape, INT32 if _sources(job) < 1 << 31 else INT64)
     program.map(Fill(owners.layout.dtype), job.out_shape, owners=owners)
-    plane, planes = indexed(job.dims, "owners", owners)
+    plane, across = indexed(job.dims, "owners", owners)
     rule = Claim(job.index_dtype, plane)
-    program.map(rule, job.shape, job.dims, indices=indices, owners=planes)
+    program.map(rule, job.shape, job.dims, indices=indices, owners=across)
     return owners
 
 

@@ -108,6 +108,10 @@ class WholeWindow(Rule):
         return Type(stored.kind, max(stored.bits, 32)) if lanes == 1 else stored.times(lanes)
 
     @property
+    def lowest(self) -> float:
+        return -float("inf") if self.dtype.is_float else self.dtype.lowest
+
+    @property
     def highest(self) -> float:
         return float("inf") if self.dtype.is_float else self.dtype.largest
 

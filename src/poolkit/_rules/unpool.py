@@ -2,7 +2,8 @@
 
 A CPU thread goes through a whole plane in order, with `Place` and `GatherLast`. On a GPU only
 integers are scattered: each source claims its place with an atomic max of its position, so the last
-wins whatever the order of threads. Values then move by gathering.
+wins whatever the order of threads. Values then move by gathering. The schedule of `Place` does all
+that in shared memory, and `Fill`, `Claim` and `Gather` in global memory.
 """
 
 import math
@@ -17,6 +18,7 @@ from poolkit._problem.dtypes import DType
 from poolkit._stencil.parameters import Sizes, Strides
 from poolkit._stencil.rule import Operand, Output, pointwise
 from poolkit._stencil.sites import Site
+from poolkit._stencil.stencil import Dim, Stencil
 
 from .elementwise import Elementwise
 
@@ -63,6 +65,18 @@ class Plane:
 
     def load(self, site: Site, index: Value) -> Value:
         return self.locate(site, index).load(storage(self.dtype))
+
+
+def plane_dims(stencil: Stencil) -> list[Dim]:
+    """The pooled dimensions in logical order, as few as the strides allow."""
+    ranked = {dim.pooled.rank: dim for dim in stencil.dims if dim.pooled}
+    dims: list[Dim] = []
+    for _, dim in sorted(ranked.items()):
+        size = dim.targets
+        if dims and dims[-1].strides == tuple(stride * size for stride in dim.strides):
+            size *= dims.pop().targets
+        dims.append(Dim(size, size, dim.strides))
+    return dims
 
 
 def _position(site: Site, dtype: DType) -> Value:
@@ -161,7 +175,7 @@ class GatherLast(Gather):
 
 @dataclass(frozen=True)
 class Place(Elementwise):
-    """Each element of "y" goes to the place that it names. Its schedule first clears the plane."""
+    """Each element of "y" goes to the place that it names. Its schedule clears the other places."""
 
     index_dtype: DType
     places: Plane

@@ -152,7 +152,9 @@ class Looped:
         return self._count(lambda element: element.present & is_nan(element.value)) > 0
 
     def ranked(self, lower: Value, upper: Value) -> tuple[Value, Value]:
-        low = self._bisect(lower)
+        # A GPU's sweeps wait for their loads, so fewer of them may each do more.
+        narrows = self.builder.target.is_gpu and self.rule.dtype.bits >= 32
+        low = self._narrow(lower) if narrows else self._bisect(lower)
         if upper is lower:
             return low, low
         repeats = self._count(lambda each: each.present & (each.value <= low)) > upper
@@ -178,6 +180,46 @@ class Looped:
             return value
         # It equals an element, but may be another zero, or a subnormal where those count as 0.
         return self._least(lambda each: each.present & (each.value >= value))
+
+    def _around(self, value: Number) -> State:
+        """How many elements lie below a value, the largest of those, and the smallest other."""
+
+        def step(state: State, each: Element) -> State:
+            count, under, over = state
+            below, rest = each.present & (each.value < value), each.present & (each.value >= value)
+            return (
+                tally(count, below),
+                select(below & (each.value > under), each.value, under),
+                select(rest & (each.value < over), each.value, over),
+            )
+
+        ends = [self._constant(self.type, end) for end in (self.rule.lowest, self.rule.highest)]
+        return self.fold((self._constant(self.counter, 0), *ends), step)
+
+    def _narrow(self, rank: Value) -> Value:
+        """Halve a range of keys that holds the rank, and move its ends to the nearest elements.
+
+        That takes about as many sweeps as the window's length has bits, and at most a key's bits.
+        """
+        rule, builder = self.rule, self.builder
+
+        def halve(first: Value, last: Value) -> State:
+            tried = last - (last - first >> 1)
+            count, *nearest = self._around(rule.value(tried))
+            under, over = (rule.key(each).wrapping() for each in nearest)
+            onward = maximum(over, tried)  # -0 is not below +0, though its key is
+            return (
+                select(count <= rank, onward, select(equal(count, rank + 1), under, first)),
+                select(count > rank, under, select(equal(count, rank), over, last)),
+            )
+
+        def step(_: Value, ends: State) -> State:
+            return builder.choose(ends[0] < ends[1], lambda: halve(*ends), lambda: ends)
+
+        ends = [self._constant(self.type, end) for end in (rule.lowest, rule.highest)]
+        # A window keeps its start, which must therefore be worked out before any branch.
+        start = halve(*[rule.key(end).wrapping() for end in ends])
+        return rule.value(builder.fold(1, rule.dtype.bits, start, step)[1])
 
     def tap(self, value: Value, rank: Value, type: Type) -> Value:
         has_nan = self.has_nan

@@ -97,8 +97,10 @@ def windows(device: str, row: Row, x: Array) -> Entry:
             strides[dim] *= axis.stride
         return reduce(xp.lib.stride_tricks.as_strided(padded, shape, tuple(strides)))
 
-    # It adds float16 in float16 along outer axes, and gives 0 for a sum of nothing.
-    return _entry(row, pooled, judges=row.dtype != "float16" and row.content != "gaps")
+    # It adds float16 in float16 along outer axes, and gives 0 for a sum of nothing. CuPy's quantile
+    # overlooks the NaN that stands for padding.
+    overlooks = device != "cpu" and row.pool.kind == "quantile" and row.pool.nan == "skip"
+    return _entry(row, pooled, not (row.dtype == "float16" or row.content == "gaps" or overlooks))
 
 
 def _from_means(row: Row, x: Array, mean: Callable[[Array], Array]) -> Callable[[], Array]:

@@ -13,7 +13,7 @@ from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
 from poolkit._ir.values import I64, U8, Number, Value, ceil_div, minimum, select
-from poolkit._rules.unpool import GatherLast, Place
+from poolkit._rules.unpool import GatherLast, Place, plane_dims
 from poolkit._stencil.parameters import Bytes, Sizes, Strides
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Dim, Stencil
@@ -148,18 +148,6 @@ class Planes(CpuKernel):
         loop_nest(builder, ranges, slab)
 
 
-def _in_logical_order(stencil: Stencil) -> list[Dim]:
-    """The plane's dimensions, as few as the strides allow."""
-    ranked = {dim.pooled.rank: dim for dim in stencil.dims if dim.pooled}
-    dims: list[Dim] = []
-    for _, dim in sorted(ranked.items()):
-        size = dim.targets
-        if dims and dims[-1].strides == tuple(stride * size for stride in dim.strides):
-            size *= dims.pop().targets
-        dims.append(Dim(size, size, dim.strides))
-    return dims
-
-
 def _divided(channels: Dim, slabs: int, pitch: int) -> tuple[Dim, Dim]:
     """The channels as equal slabs, and those of one slab. Each has `pitch` bytes of the result."""
     parts, size = 1, channels.targets
@@ -175,7 +163,7 @@ def planes(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return "it takes unpooling and its gradient"
     plane = rule.places if isinstance(rule, Place) else rule.values
     outer, itemsize = [dim for dim in stencil.dims if not dim.pooled], plane.dtype.size
-    dims, channels = _in_logical_order(stencil), []
+    dims, channels = plane_dims(stencil), []
     if not stencil.dims[-1].pooled:
         *outer, last = outer
         slabs, inner = _divided(last, math.prod(dim.targets for dim in outer), itemsize)

@@ -9,6 +9,7 @@ from . import (
     channels,
     general,
     hashing,
+    planes,
     radix,
     scans,
     selection,
@@ -27,8 +28,9 @@ SCHEDULES = (
 """A pass gets the first of these that accepts it. The last accepts every pass."""
 
 WHOLE_WINDOW_SCHEDULES = (
+    Schedule(planes.planes),
     Schedule(radix.radix),
     Schedule(hashing.hashing),
     Schedule(selection.selection),
 )
-"""The same for the rules that take each window at once: quantiles and the mode."""
+"""The same for the rules that take each window at once: unpooling, quantiles and the mode."""
