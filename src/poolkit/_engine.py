@@ -23,16 +23,21 @@ _calls: BoundedCache[Hashable, "Call"] = BoundedCache(1024)
 
 
 class Plans(dict[int, tuple["Plan", Callable[[], Array]]]):
-    """For each alignment of a call's addresses, its plan and the allocator of its scratch."""
+    """For each alignment of a call's addresses, its plan and the allocator of its scratch.
+
+    The last `fresh` arrays are newly allocated, so they are aligned whatever the others are.
+    """
 
     def __init__(
-        self, job: Job, layouts: Sequence[Layout], adapter: Adapter, gpu: int | None
+        self, job: Job, layouts: Sequence[Layout], adapter: Adapter, gpu: int | None, fresh: int = 0
     ) -> None:
         self._job, self._strides = job, [layout.strides for layout in layouts]
-        self._adapter, self._gpu = adapter, gpu
+        self._adapter, self._gpu, self._fresh = adapter, gpu, fresh
 
     def __missing__(self, align: int) -> tuple["Plan", Callable[[], Array]]:
-        plan = plan_for(self._job, self._strides, self._gpu, align)
+        aligns = [align] * (len(self._strides) - self._fresh)
+        aligns += [device_at(self._gpu).align] * self._fresh
+        plan = plan_for(self._job, self._strides, self._gpu, aligns)
         scratch = dense((plan.scratch,), (0,), UINT8)
         return self.setdefault(align, (plan, self._adapter.allocator(scratch, self._gpu)))
 
@@ -111,7 +116,7 @@ class Call:
         ]
         self.layouts += fresh
         self._allocators = [adapter.allocator(layout, self.gpu) for layout in fresh]
-        self.plans = Plans(job, self.layouts, adapter, self.gpu)
+        self.plans = Plans(job, self.layouts, adapter, self.gpu, len(fresh))
 
     def _checked(self, spec: Spec, array: Array, name: str) -> Layout:
         layout = self.adapter.layout(array, name)

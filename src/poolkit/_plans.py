@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ._problem.bounded_cache import BoundedCache
 from ._problem.jobs import Job
+from ._problem.layout import Align, each_alignment
 from ._problem.lock import GENERATING
 
 if TYPE_CHECKING:
@@ -28,10 +29,10 @@ def device_at(gpu: int | None) -> "Device":
         return gpu_at(gpu)
 
 
-def plan_for(job: Job, strides: Sequence[tuple[int, ...]], gpu: int | None, align: int) -> "Plan":
+def plan_for(job: Job, strides: Sequence[tuple[int, ...]], gpu: int | None, align: Align) -> "Plan":
     """The plan of a job whose inputs and outputs have those byte strides. See `Plan`."""
     device = device_at(gpu)
-    key = job, tuple(strides), gpu, min(align, device.align)
+    key = job, tuple(strides), gpu, each_alignment(align, len(strides), device.align)
     plan = _plans.get(key)
     if plan is None:
         with GENERATING:

@@ -46,8 +46,8 @@ class Bench:
         for array, data in zip(arrays, [*inputs, *[old] * (old is not None)], strict=False):
             array[...] = data
         addresses = [array.ctypes.data for array in arrays]
-        align = numpy.gcd.reduce([16, *addresses]).item()
-        plan = Plan(job, [layout.strides for layout in layouts], self.device, align)
+        aligns = [math.gcd(16, address) for address in addresses]
+        plan = Plan(job, [layout.strides for layout in layouts], self.device, aligns)
         self.ran += [step.schedule for step in plan.steps]
         forget_shapes()
         # Half of the generic kernels are for any window.

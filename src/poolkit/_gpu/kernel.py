@@ -124,7 +124,8 @@ def _vectors_align(stencil: Stencil, operand: Operand, lanes: int) -> bool:
         return True
     row = stencil.shape(operand)[-1] * operand.size
     vector = min(lanes * operand.size, CHUNK)
-    return all(step % vector == 0 for step in (stencil.align, row, *outer_strides))
+    steps = stencil.ref(operand.name).align, row, *outer_strides
+    return all(step % vector == 0 for step in steps)
 
 
 def aligned_lanes(stencil: Stencil, operands: Sequence[Operand], repeats: bool = False) -> int:

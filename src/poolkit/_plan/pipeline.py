@@ -44,7 +44,7 @@ class Pipeline:
         """The pipeline whose scratch begins at offset `start`."""
         passes, end = [], start
         for stencil in slices:
-            scratch = Scratch(start)
+            scratch = Scratch(start, device.align)
             passes += _in_passes(stencil, device, scratch)
             end = max(end, scratch.size)
         return Pipeline(passes, device, end - start)

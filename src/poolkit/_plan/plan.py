@@ -10,7 +10,7 @@ from poolkit._native import launches
 from poolkit._native.launches import NEVER, Launch, Table
 from poolkit._problem.bounded_cache import BoundedCache
 from poolkit._problem.jobs import Job
-from poolkit._problem.layout import Layout
+from poolkit._problem.layout import Align, Layout, each_alignment
 from poolkit._problem.lock import GENERATING
 from poolkit._stencil.parameters import abstract
 from poolkit._stencil.stencil import FIRST_ARRAY, BufferRef
@@ -60,20 +60,21 @@ def _launch(step: Step, device: Device, shapes: float, windows: float) -> tuple[
 class Plan:
     """A job's passes, and once they are compiled the `table` through which native code runs them.
 
-    `strides` has an entry for each input and then each output of `job`. Every address of a call,
-    and that of the `scratch` bytes that it brings, must be a multiple of `align`.
+    `strides` has an entry for each input and then each output of `job`. The arrays' addresses
+    must be multiples of `align`, which is one number or has an entry for each too. That of the
+    `scratch` bytes that a call brings must be a multiple of the device's.
     """
 
     def __init__(
-        self, job: Job, strides: Sequence[tuple[int, ...]], device: Device, align: int = 1
+        self, job: Job, strides: Sequence[tuple[int, ...]], device: Device, align: Align = 1
     ) -> None:
         specs = [*job.inputs, *job.outputs]
-        buffers = {
-            spec.name: Buffer(BufferRef(FIRST_ARRAY + slot), Layout(spec.shape, steps, spec.dtype))
-            for slot, (spec, steps) in enumerate(zip(specs, strides, strict=True))
-        }
+        aligns, buffers = each_alignment(align, len(specs), device.align), {}
+        for slot, (spec, steps) in enumerate(zip(specs, strides, strict=True)):
+            ref = BufferRef(FIRST_ARRAY + slot, align=aligns[slot])
+            buffers[spec.name] = Buffer(ref, Layout(spec.shape, steps, spec.dtype))
         lead = buffers.get("dx") or buffers[specs[0].name]
-        program = Program(device, min(align, device.align), lead.layout.order)
+        program = Program(device, lead.layout.order)
         if all(0 not in spec.shape for spec in job.outputs):
             lower(job, program, buffers)
         self.steps = [launch for step in program.steps for launch in step.launches]

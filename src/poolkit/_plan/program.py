@@ -14,7 +14,7 @@ from poolkit._stencil.access import Access, Pooled, Taps
 from poolkit._stencil.parameters import Static
 from poolkit._stencil.passes import Scratch, by_axis
 from poolkit._stencil.rule import Rule
-from poolkit._stencil.stencil import SCRATCH, WORKSPACE, BufferRef, Dim, Stencil
+from poolkit._stencil.stencil import WORKSPACE, BufferRef, Dim, Stencil
 from poolkit._tiles.device import Device
 
 from . import borders
@@ -57,10 +57,10 @@ class Buffer(NamedTuple):
         """The elements in those ranges along some dimensions."""
         shape, strides, _ = self.layout
         sizes = [len(ranges[dim]) if dim in ranges else size for dim, size in enumerate(shape)]
-        offset = self.ref.offset + sum(each.start * strides[dim] for dim, each in ranges.items())
+        distance = sum(each.start * strides[dim] for dim, each in ranges.items())
         steps = [n * ranges[dim].step if dim in ranges else n for dim, n in enumerate(strides)]
         return Buffer(
-            replace(self.ref, offset=offset), Layout(tuple(sizes), tuple(steps), self.layout.dtype)
+            self.ref.moved(distance), Layout(tuple(sizes), tuple(steps), self.layout.dtype)
         )
 
     def broadcast(self, shape: tuple[int, ...]) -> "Buffer":
@@ -93,17 +93,17 @@ class Program:
     is_chain = False
     """Whether the passes become one kernel, in which each must span the whole arrays."""
 
-    def __init__(self, device: Device, align: int, order: Order) -> None:
-        self.device, self.order, self._align = device, order, align
+    def __init__(self, device: Device, order: Order) -> None:
+        self.device, self.order = device, order
         self.steps: list[Step] = []
         self.scratch = 0
-        self._temporaries = Scratch()
+        self._temporaries = Scratch(align=device.align)
 
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
         """A new dense array in the scratch."""
-        offset = self._temporaries.take(math.prod(shape) * dtype.size)
+        ref = self._temporaries.ref(math.prod(shape) * dtype.size)
         self.scratch = max(self.scratch, self._temporaries.size)
-        return Buffer(BufferRef(SCRATCH, offset), dense(shape, self.order, dtype))
+        return Buffer(ref, dense(shape, self.order, dtype))
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -202,7 +202,7 @@ class Program:
         Their temporaries then never leave the chip, so no other pass may use those. If no schedule
         takes them, nothing is added.
         """
-        recorder = _Recorder(self.device, self._align, self.order)
+        recorder = _Recorder(self.device, self.order)
         add(recorder)
         if recorder.steps:
             return False
@@ -254,8 +254,7 @@ class Program:
             )
             for dim in self.order
         )
-        refs = tuple(buffer.ref for buffer, _ in used)
-        return Stencil(rule, dims, refs, math.gcd(self._align, *[ref.offset for ref in refs]))
+        return Stencil(rule, dims, tuple(buffer.ref for buffer, _ in used))
 
 
 class _Recorder(Program):
@@ -266,8 +265,8 @@ class _Recorder(Program):
 
     is_chain = True
 
-    def __init__(self, device: Device, align: int, order: Order) -> None:
-        super().__init__(device, align, order)
+    def __init__(self, device: Device, order: Order) -> None:
+        super().__init__(device, order)
         self.passes: list[Stencil] = []
 
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Buffer:

@@ -1,6 +1,5 @@
 """Splits a forward pass into slices of its outputs, which share one smaller scratch."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -75,9 +74,5 @@ def _slice(stencil: Stencil, dim: int, first: int, count: int) -> Stencil:
         stride * (start if operand.is_source else first)
         for operand, stride in zip(stencil.operands, strides, strict=True)
     ]
-    refs = [
-        BufferRef(ref.slot, ref.offset + move)
-        for ref, move in zip(stencil.refs, moves, strict=True)
-    ]
-    align = math.gcd(stencil.align, *moves)
-    return Stencil(stencil.rule, tuple(dims), tuple(refs), align).canonicalised()
+    refs = tuple(map(BufferRef.moved, stencil.refs, moves))
+    return Stencil(stencil.rule, tuple(dims), refs).canonicalised()

@@ -69,6 +69,17 @@ def dense(shape: tuple[int, ...], order: Sequence[int], dtype: DType) -> Layout:
     return Layout(shape, dense_strides(shape, order, dtype.size), dtype)
 
 
+Align = int | Sequence[int]
+"""The alignment of all of a job's arrays, or of each."""
+
+
+def each_alignment(align: Align, arrays: int, most: int) -> tuple[int, ...]:
+    """The alignment of each of so many arrays, up to `most`."""
+    return tuple(
+        [min(each, most) for each in ([align] * arrays if isinstance(align, int) else align)]
+    )
+
+
 def alignment(addresses: Iterable[int], most: int) -> int:
     """The largest power of two, up to `most`, that divides them all."""
     for address in addresses:

@@ -55,11 +55,10 @@ class Frame:
 
     def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
         """The pointer to an element. Schedules use `lanes` only where such vectors are aligned."""
-        index = stencil.operand_index(name)
-        operand = stencil.operands[index]
-        align = min(stencil.align, operand.size) if lanes == 1 else stencil.align
+        operand, ref = stencil.operand(name), stencil.ref(name)
+        align = min(ref.align, operand.size) if lanes == 1 else ref.align
         constant = not operand.is_written and not stencil.rule.in_place
-        pointer = self.pointer(stencil.refs[index], align, constant)
+        pointer = self.pointer(ref, align, constant)
         for position, stride in itertools.zip_longest(at, stencil.strides(name), fillvalue=0):
             pointer = pointer.step(position, stride)
         return pointer

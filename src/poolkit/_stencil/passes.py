@@ -23,16 +23,23 @@ class _Strided(NamedTuple):
 
 
 class Scratch:
-    """An allocator of aligned offsets into scratch memory, from `size` on."""
+    """An allocator of aligned offsets into scratch memory, from `size` on.
 
-    def __init__(self, size: int = 0) -> None:
-        self.size = size
+    The memory's own address is a multiple of `align`.
+    """
+
+    def __init__(self, size: int = 0, align: int = 1) -> None:
+        self.size, self._align = size, align
 
     def take(self, size: int) -> int:
         """The offset of `size` fresh bytes."""
         offset = self.size
         self.size += -(-size // _ALIGN) * _ALIGN
         return offset
+
+    def ref(self, size: int) -> BufferRef:
+        """The start of `size` fresh bytes."""
+        return BufferRef(SCRATCH, self.take(size), self._align)
 
     @staticmethod
     def slack(rule: Rule) -> int:
@@ -68,7 +75,7 @@ def _ping_pong(
     """For each of `shapes`, where each field of its states lies. Two buffers a field alternate."""
     most = max(map(math.prod, shapes))
     results = [operand for operand in stencil.at_target if operand.role == "result"]
-    offsets: dict[tuple[int, int], int] = {}
+    buffers: dict[tuple[int, int], BufferRef] = {}
     states = []
     for from_end, shape in enumerate(reversed(shapes)):
         side, fields = from_end % 2, []
@@ -78,9 +85,9 @@ def _ping_pong(
             if lent and lent.size == type.size and stencil.shape(lent) == shape:
                 fields.append(_in_place(stencil, lent))
                 continue
-            if (side, field) not in offsets:
-                offsets[side, field] = scratch.take(most * type.size)
-            fields.append(_in_scratch(offsets[side, field], shape, type.size))
+            if (side, field) not in buffers:
+                buffers[side, field] = scratch.ref(most * type.size)
+            fields.append(_in_scratch(buffers[side, field], shape, type.size))
         states.append(fields)
     return states[::-1]
 
@@ -98,7 +105,7 @@ def split_reduction(stencil: Stencil, dim: int, parts: int, scratch: Scratch) ->
     second[dim] = replace(whole, sources=count, access=joining)
     shape = [each.targets for each in first]
     states = [
-        _in_scratch(scratch.take(math.prod(shape) * type.size), shape, type.size)
+        _in_scratch(scratch.ref(math.prod(shape) * type.size), shape, type.size)
         for type in stencil.rule.state
     ]
     return [
@@ -155,13 +162,12 @@ def _pointwise_dims(stencil: Stencil, shape: list[int]) -> list[Dim]:
     return [Dim(n, n, (), None, dim.pooled) for n, dim in zip(shape, stencil.dims, strict=True)]
 
 
-def _in_scratch(offset: int, shape: list[int], itemsize: int) -> _Strided:
-    return _Strided(BufferRef(SCRATCH, offset), dense_strides(shape, range(len(shape)), itemsize))
+def _in_scratch(ref: BufferRef, shape: list[int], itemsize: int) -> _Strided:
+    return _Strided(ref, dense_strides(shape, range(len(shape)), itemsize))
 
 
 def _in_place(stencil: Stencil, operand: Operand) -> _Strided:
-    ref = stencil.refs[stencil.operand_index(operand.name)]
-    return _Strided(ref, tuple(stencil.strides(operand.name)))
+    return _Strided(stencil.ref(operand.name), tuple(stencil.strides(operand.name)))
 
 
 def _partial_pass(
@@ -192,4 +198,4 @@ def _partial_pass(
         for dim, each in enumerate(dims)
     ]
     refs = tuple(operand.ref for operand in operands)
-    return Stencil(partial, tuple(strided), refs, stencil.align)
+    return Stencil(partial, tuple(strided), refs)

@@ -29,10 +29,17 @@ _WIDE = 1 << 30
 
 @dataclass(frozen=True)
 class BufferRef:
-    """An operand's start: `offset` bytes from the address in one of a launch's slots."""
+    """An operand's start: `offset` bytes from the address in one of a launch's slots.
+
+    That start is a multiple of `align`.
+    """
 
     slot: int
     offset: Bytes = _AT_START
+    align: int = 1
+
+    def moved(self, distance: int) -> "BufferRef":
+        return BufferRef(self.slot, self.offset + distance, math.gcd(self.align, distance))
 
 
 @dataclass(frozen=True)
@@ -94,14 +101,12 @@ class Stencil:
 
     dims: in memory order, outermost first.
     refs: one for each of the rule's operands.
-    align: every address is a multiple of this.
     wide: positions need 64 bits.
     """
 
     rule: Rule
     dims: tuple[Dim, ...]
     refs: tuple[BufferRef, ...]
-    align: int
     wide: bool = False
 
     @cached_property
@@ -112,6 +117,9 @@ class Stencil:
         """An operand's stride along each dimension, in bytes."""
         index = self.operand_index(name)
         return [dim.strides[index] for dim in self.dims]
+
+    def ref(self, name: str) -> BufferRef:
+        return self.refs[self.operand_index(name)]
 
     def operand(self, name: str) -> Operand:
         return self.operands[self.operand_index(name)]

@@ -102,7 +102,7 @@ class _RingFrame(InnerFrame):
     rings: dict[int, Number]
 
     def _ring(self, stencil: Stencil, name: str) -> Number | None:
-        return self.rings.get(stencil.refs[stencil.operand_index(name)].slot)
+        return self.rings.get(stencil.ref(name).slot)
 
     def locate(self, stencil: Stencil, name: str, at: Sequence[Number], lanes: int = 1) -> Pointer:
         at, ring = list(at), self._ring(stencil, name)

@@ -150,13 +150,13 @@ def _in_slabs(chain: Chain, isa: Target, planes: int, channels: int | None) -> S
     assert isinstance(rule, MaxBackward)
     shape = [dim.targets for dim in slab.dims]
     pitches = dense_strides(shape, range(len(shape)), rule.total.size)
-    sums, others = BufferRef(SCRATCH, scratch.take(planes * pitches[0])), len(slab.sources)
+    sums, others = scratch.ref(planes * pitches[0]), len(slab.sources)
     dims = [
         Dim(dim.targets, dim.targets, (pitch, *dim.strides[others:]))
         for dim, pitch in zip(slab.dims, pitches, strict=True)
     ]
     epilogue = replace(rule.epilogue, sums=float_dtype(rule.total))
-    last = Stencil(epilogue, tuple(dims), (sums, *slab.refs[others:]), slab.align)
+    last = Stencil(epilogue, tuple(dims), (sums, *slab.refs[others:]))
     passes = (
         Scatter(slab, pitches, scratch.size, planes, channels or 1),
         StencilPass.of(last, isa),

@@ -173,7 +173,7 @@ def _of_block(stencil: Stencil, block: list[int]) -> Stencil:
             access = Taps(pooled)
         dims.append(Dim(sources, targets, tuple(steps), access, pooled))
     refs = tuple(BufferRef(FIRST_ARRAY + slot) for slot in range(len(strides)))
-    return Stencil(stencil.rule, tuple(dims), refs, align=1).canonicalised()
+    return Stencil(stencil.rule, tuple(dims), refs).canonicalised()
 
 
 def staging(stencil: Stencil, isa: Target) -> CpuKernel | str:

@@ -27,7 +27,8 @@ def why_not_copyable(stencil: Stencil) -> str | None:
     if any(dim.access and dim.access.scattered for dim in stencil.dims):
         return "it reads only the ends of an axis"
     for operand in stencil.operands:
-        if any(step % operand.size for step in (stencil.align, *stencil.strides(operand.name))):
+        steps = stencil.ref(operand.name).align, *stencil.strides(operand.name)
+        if any(step % operand.size for step in steps):
             return f"{operand.name} is not aligned to its elements"
     return stencil.why_not_contiguous(stencil.operands)
 

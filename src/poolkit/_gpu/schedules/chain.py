@@ -145,7 +145,7 @@ def axis_passes(stencil: Stencil) -> list[Stencil]:
         return []
     # Going across the rows first, threads load their own sources, so many take no shared memory.
     across = len(stencil.sources) >= _MANY_SOURCES and not rule.numbering
-    return by_axis(stencil, Scratch(_UNUSED), outermost_first=across)
+    return by_axis(stencil, Scratch(_UNUSED, CHUNK), outermost_first=across)
 
 
 @functools.lru_cache(maxsize=4)

@@ -84,7 +84,7 @@ class SharedLayout:
         pairs = list(zip(intervals, strides, strict=True))
         period = LINE if run >= _LONG_RUN else CHUNK
         # Whether every block's corner has the same address modulo a chunk.
-        same_shift = stencil.align >= CHUNK and all(
+        same_shift = stencil.ref(operand.name).align >= CHUNK and all(
             interval.whole or interval.step * stride % CHUNK == 0 for interval, stride in pairs
         )
         ends = intervals[run_dim].first, intervals[run_dim].extent, stencil.shape(operand)[run_dim]
