@@ -96,6 +96,14 @@ def test_views_and_out(framework):
     assert tuple(max_pool(on_gpu[:0], (2, 1)).shape) == (0, 25, 3)
 
 
+def test_an_unaligned_view_leaves_new_arrays_aligned(framework):
+    x, pool = sample((600, 1401), "int16"), Pool("avg", (11, 11), 1)
+    view = framework.put(x)[:, 1::2]
+    assert "pass 2: shared" in pool.explain(view)
+    for _ in range(3):  # later calls on a tensor are native
+        assert_same(framework.get(pool(view)), pool(x[:, 1::2]))
+
+
 @pytest.mark.parametrize("rows", [30, 300], ids=["one pass", "three passes"])
 def test_unpooling_with_repeated_and_wild_indices(framework, rows):
     y, dx = sample((3, rows, 200)), sample((3, 20, 30), seed=1)

@@ -37,6 +37,10 @@ _SLIDING_BYTE_COUNTS = (12, 28, 60)
 # A count that divides its dimension matters only up to this many targets.
 _SHORT_DIM = 128
 
+# A pass has few targets if a small one's traffic is so many bytes for each. Tiles would then leave
+# most of the GPU idle.
+_FEW_TARGETS = 256
+
 # Networks' windows are no longer than this.
 _COMMON_WINDOW = 7
 
@@ -106,7 +110,8 @@ def _compiles_quickly(stencil: Stencil, counts: OpCounts) -> bool:
 def _counts(stencil: Stencil, chip: Chip, dim: Dim, depth: int) -> tuple[int, ...]:
     """The tile lengths to try along a pooled dimension that has `depth` others inside it."""
     if stencil.traffic < chip.small_traffic:
-        return (_default_count(stencil, dim),)
+        few = stencil.targets < chip.small_traffic // _FEW_TARGETS and not stencil.rule.pivot_taps
+        return (1 if few else _default_count(stencil, dim),)
     if depth == 2:
         return _THIRD_DIM_COUNTS
     if stencil.rule.pivot_taps:

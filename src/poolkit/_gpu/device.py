@@ -7,6 +7,7 @@ from poolkit._ir import cache
 from poolkit._ir.target import Target
 from poolkit._native.launches import Launch
 from poolkit._stencil.stencil import Stencil
+from poolkit._tiles.counts import unrolls
 from poolkit._tiles.device import Schedule
 
 from .builder import CHUNK, PtxBuilder
@@ -14,8 +15,11 @@ from .kernel import Chip, GpuKernel
 from .ptx import ptx
 from .runtime import driver, launch
 from .schedules import SCHEDULES, WHOLE_WINDOW_SCHEDULES, chain
-from .schedules.block_reduce import block_reduce, column_parts
+from .schedules.block_reduce import MOST_SPLIT_OVERLAP, block_reduce, column_parts
 from .targets import target_for
+
+# A thread loads so many unrolled taps in less time than a second launch takes.
+_FEW_TAPS = 128
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,9 @@ class Gpu:
     def parts(self, stencil: Stencil) -> int:
         if (parts := column_parts(stencil, self.chip)) is not None:
             return parts
-        if max(dim.overlap for dim in stencil.dims) > 3:
+        if max(dim.overlap for dim in stencil.dims) > MOST_SPLIT_OVERLAP:
+            return 1
+        if stencil.volume <= _FEW_TAPS and all(unrolls(stencil.dims[n]) for n in stencil.windowed):
             return 1
         inner = stencil.dims[-1]
         if inner.access:  # up to a block's threads share each contiguous window

@@ -73,7 +73,7 @@ class Weights(NamedTuple):
     """The same for stores."""
     direct_code: float = 1.7e-4
     """For each register operation in a direct kernel: long code leaves few warps to hide loads."""
-    run_bytes: float = 10
+    run_bytes: float = 14
     """The bytes of traffic that starting one contiguous run of a block tile is worth."""
     unaligned_run_bytes: float = 36
     """The same for a result's run that is not made of whole chunks."""

@@ -30,6 +30,9 @@ _MOST_SPREAD = 16
 # From this overlap along an axis on, schedules read each source only once or twice.
 _SCANNED_OVERLAP = 10
 
+# A GPU's threads share the rows of a window, so no part's are cut shorter than this.
+_SHARED_ROW = 256
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -97,9 +100,12 @@ def _in_passes(stencil: Stencil, device: Device, scratch: Scratch) -> list[Stenc
     elif staged:
         passes = in_stages(stencil, *staged.popitem(), scratch)
     else:
-        cut = max(accesses, key=lambda dim: accesses[dim].length)
+        most = {dim: access.length for dim, access in accesses.items()}
+        if device.target.is_gpu and len(most) > 1 and stencil.dims[-1].access:
+            most[len(stencil.dims) - 1] //= _SHARED_ROW
+        cut = max(most, key=most.__getitem__)
         whole = all(access.forward and access.parts == 1 for access in accesses.values())
-        parts = min(device.parts(stencil), accesses[cut].length) if whole else 1
+        parts = min(device.parts(stencil), most[cut]) if whole else 1
         if not device.target.is_gpu:  # a CPU is quickest on parts that keep the rows whole
             cut = next(dim for dim in accesses if accesses[dim].length >= parts)
         if parts < 2:

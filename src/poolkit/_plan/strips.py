@@ -3,10 +3,12 @@
 A strip is a small problem with no border, so any rule and any schedule serves it.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from poolkit._gpu.kernel import Chip
 from poolkit._ir.convert import arithmetic
 from poolkit._ir.values import F64
 from poolkit._problem.axis import Windows
@@ -31,6 +33,8 @@ _ROWS_AHEAD = 12
 
 # Narrow strips fill few lanes. For a quantile of more taps, a padded copy of all of x costs less.
 MOST_IN_STRIPS = 64
+# On a GPU, padding an element takes as long as moving so many bytes.
+_PADDING_COST = 8
 
 
 class _Strip(NamedTuple):
@@ -168,13 +172,23 @@ def bordered_axes(problem: Problem) -> dict[int, tuple[Windows, str]]:
     return {dim: (axis.regular, mode) for dim, axis, mode in entries if mode and axis.regular}
 
 
+def _interiors(problem: Problem, program: "Program") -> dict[int, range]:
+    """The outputs that the plain pass gives along each dimension that has a border.
+
+    There are none if a GPU would pad all of x sooner than it launched the passes of each strip.
+    """
+    chip, elements = program.device.hardware, math.prod(problem.padded.shape)
+    small = isinstance(chip, Chip) and elements * _PADDING_COST < chip.small_traffic
+    bordered = bordered_axes(problem)
+    return {dim: range(0) if small else interior(axis) for dim, (axis, _) in bordered.items()}
+
+
 def _strips(problem: Problem, program: "Program") -> Iterator[_Strip]:
     """The innermost axis's strips take the corners, so that the others copy whole runs."""
-    bordered = bordered_axes(problem)
+    bordered, interiors = bordered_axes(problem), _interiors(problem, program)
     parts = {dim: part(axis, mode, range(axis.out)) for dim, (axis, mode) in bordered.items()}
     for dim in [dim for dim in reversed(program.order) if dim in bordered]:
-        axis, mode = bordered[dim]
-        inside = interior(axis)
+        (axis, mode), inside = bordered[dim], interiors[dim]
         if not inside:
             yield _Strip(problem, parts)
             return
@@ -211,7 +225,7 @@ def forward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers"
         parts = {dim: part(axis, mode, range(axis.out)) for dim, (axis, mode) in bordered.items()}
         _pool_copy(program, rule, _Strip(problem, parts), buffers)
         return
-    inside = {dim: interior(axis) for dim, (axis, _) in bordered.items()}
+    inside = _interiors(problem, program)
     if all(inside.values()) and rule.whole_window:  # whose windows with padding are slow
         cropped = {n.name: buffers[n.name].cropped(inside) for n in rule.operands if n.is_at_target}
         program.forward(rule, _interior_problem(problem, inside), **buffers | cropped)
@@ -226,7 +240,7 @@ def backward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers
     sources = [operand.name for operand in rule.operands if operand.is_source]
     (result,) = [operand.name for operand in rule.operands if operand.is_written]
     dx = buffers[result]
-    inside = {dim: interior(axis) for dim, (axis, _) in bordered_axes(problem).items()}
+    inside = _interiors(problem, program)
     if all(inside.values()):
         plain = _interior_problem(problem, inside)
         program.backward(rule, plain, **buffers | {n: buffers[n].cropped(inside) for n in sources})

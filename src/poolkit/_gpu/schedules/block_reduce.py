@@ -29,9 +29,15 @@ _RADIX = 16
 # At such a stride a thread for each window would not coalesce, so rereading from the cache wins.
 _MIN_FRAME_STRIDE = 64
 _MOST_FRAME_OVERLAP = 32
+# A block's shared memory holds too few larger windows to give each a thread.
+_SHORT_BYTES = 2048
+# With fewer taps, a thread for each window would keep the GPU waiting on its long loop.
+_MANY_TAPS_AN_SM = 1 << 15
 
 # More columns than this fill a GPU with a thread each, once they are split into a few parts.
-_MOST_COLUMNS = 4096
+_MOST_COLUMNS, _USUAL_PARTS = 4096, 8
+MOST_SPLIT_OVERLAP = 3
+"""Windows that overlap more are split into parts only as columns."""
 # A shorter column is one thread's, and a longer one is split into at most so many parts.
 _COLUMN_LENGTHS = range(64, 1024 + 1)
 # The threads along a row: enough for a line of the cache, or if blocks would be few for a sector.
@@ -210,7 +216,8 @@ def _column_lanes(stencil: Stencil) -> int:
     )
     # Waiting for a mask too, a thread with a whole column would have too few loads in flight.
     masked = _has_row_mask(stencil)
-    few = stencil.targets <= _MOST_COLUMNS * dim.access.parts
+    parts = dim.access.parts if dim.overlap <= MOST_SPLIT_OVERLAP else _USUAL_PARTS
+    few = stencil.targets <= _MOST_COLUMNS * parts
     gains = dim.overlap <= _MOST_FRAME_OVERLAP if few else dim.overlap == 1 and (narrow or masked)
     if stencil.rule.pivot_taps:  # which needs its whole window in one tile
         return 0
@@ -260,8 +267,10 @@ def block_reduce(stencil: Stencil, chip: Chip) -> BlockReduceKernel | str:
         return reason
     lanes, dim = aligned_lanes(stencil, stencil.sources), stencil.dims[-1]
     filling = _THREADS_AN_SM * chip.sm_count / stencil.targets
-    short = lanes * stencil.operands[0].size < CHUNK and dim.length < 256
-    if short and filling < MAX_THREADS and not stencil.why_not_contiguous(stencil.sources):
+    size = stencil.operands[0].size
+    short = lanes * size < CHUNK and dim.length < 256 and stencil.volume * size <= _SHORT_BYTES
+    many = stencil.targets * stencil.volume > _MANY_TAPS_AN_SM * chip.sm_count
+    if short and many and not stencil.why_not_contiguous(stencil.sources):
         return "windows are many, short and not aligned"
     vectors = math.ceil(dim.length / lanes)
     threads = min(stencil.volume / lanes / _UNROLL, vectors, MAX_THREADS)

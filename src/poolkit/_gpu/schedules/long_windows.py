@@ -28,7 +28,7 @@ from poolkit._ir.values import (
     unravel,
 )
 from poolkit._problem.axis import Size
-from poolkit._rules.order import Element, WholeWindow, tally
+from poolkit._rules.order import Element, Ranking, WholeWindow, tally
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.parameters import Dynamic, Sizes, Static
 from poolkit._stencil.sites import Operands
@@ -49,6 +49,8 @@ _LEAST_PARTS = 8
 _BLOCKS_AN_SM = 8
 # With so many windows for each SM, or fewer, a thread for each would leave the GPU idle.
 _FEW_WINDOWS = 1024
+# A thread's search for a rank takes as long for each tap as so many windows do with a block each.
+_WINDOWS_A_TAP = 80
 _LITTLE_OVERLAP = 4
 _SHORT_WINDOW = 64
 
@@ -248,6 +250,9 @@ def why_not_long(stencil: Stencil, chip: Chip) -> str | None:
     taps = math.prod(_extents(stencil))
     if taps <= _SHORT_WINDOW or stencil.wide or taps >= 1 << 28:
         return "a window's taps are too few or too many"
-    if stencil.targets > _FEW_WINDOWS * chip.sm_count and stencil.overlap > _LITTLE_OVERLAP:
+    few = _FEW_WINDOWS * chip.sm_count
+    if isinstance(stencil.rule, Ranking):
+        few = min(few, _WINDOWS_A_TAP * taps)
+    if stencil.targets > few and stencil.overlap > _LITTLE_OVERLAP:
         return "there are windows enough for a thread each"
     return None

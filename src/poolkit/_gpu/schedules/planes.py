@@ -32,7 +32,8 @@ _USUAL_OWNERS, _MOST_OWNERS = 4096, 14336
 _LEAST_CHANNELS = 8
 # Blocks that share a plane all read its indices. Beyond so many for each place, that is too dear.
 _INDICES_A_PLACE = 2
-_BATCH = 4
+# The loads that a thread has in flight, if its block takes whole planes and if not.
+_BATCH, _LONG_BATCH = 4, 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class PlanesKernel(GpuKernel):
     planes: Size
     places: Size
     channels_last: bool
+    batch: int
 
     @property
     def threads(self) -> int:
@@ -89,7 +91,7 @@ class PlanesKernel(GpuKernel):
                 visit(loaded)
             return nothing
 
-        thread.builder.fold_in_batches(thread, total, (), batch, self.threads, _BATCH)
+        thread.builder.fold_in_batches(thread, total, (), batch, self.threads, self.batch)
 
     def emit(self, builder: PtxBuilder, frame: Frame) -> None:
         rule, operands = self.stencil.rule, Operands(frame, self.stencil)
@@ -163,4 +165,5 @@ def planes(stencil: Stencil, chip: Chip) -> GpuKernel | str:
         count,
         ceil_div(all_places, parts),
         channels_last,
+        _LONG_BATCH if parts > 1 else _BATCH,
     )

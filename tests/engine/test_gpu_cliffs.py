@@ -1,0 +1,77 @@
+"""Everyday problems on which a GPU would be far slower with another plan."""
+
+import itertools
+from dataclasses import replace
+
+import numpy
+import pytest
+from engine.test_masks import check
+from engine.test_prologue import H200
+from engine.test_schedules import CASES, DEVICES, device_and_bench
+from support import masks
+
+from poolkit import Pool
+from poolkit._plan import Plan
+from poolkit._problem.dtypes import as_dtype
+from poolkit._problem.layout import alignment, dense
+
+WHOLE = Pool("avg", output_size=(1, 1))
+ALL, FLIPPED, STEPPED, CROPPED = (
+    slice(*ends) for ends in [[None], [-1, 0, -1], [0, -1, 2], [5, -5]]
+)
+
+
+def schedules(pool, shape, dtype, index=()):
+    """Those of a forward pass over a view of an aligned array, into a new one."""
+    base = numpy.empty(shape, dtype)
+    x = base[index]
+    job = pool._forward(x.shape, as_dtype(x.dtype, "x"))
+    (y,) = job.outputs
+    strides = x.strides, dense(y.shape, range(x.ndim), y.dtype).strides
+    aligns = alignment([x.ctypes.data - base.ctypes.data], 16), 16
+    return [step.schedule for step in Plan(job, strides, H200, aligns).steps]
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape", "dtype", "index", "expected"),
+    [
+        (Pool("avg", 100, 1), 500_000, "int16", FLIPPED, "general shared"),
+        (WHOLE, (1920, 2560), "uint8", (STEPPED, STEPPED), "block_reduce block_reduce"),
+        (WHOLE, (4096, 122, 122), "float32", (ALL, CROPPED, CROPPED), "block_reduce"),
+        (Pool("max", output_size=1, axes=1), (10_000, 219), "uint64", (), "block_reduce"),
+        (Pool("max", output_size=1, axes=1), (100_000, 219), "uint64", (), "shared"),
+        (Pool("min", 1024, 256, axes=0), (280_000, 10), "int16", (), "block_reduce"),
+        (Pool("avg", (4, 4, 4)), (44, 228, 228), "float64", (), "shared"),
+        (Pool("median", (3, 3), 1, 1, border="mirror"), (99, 99), "uint8", (), "general selection"),
+        (Pool("median", (17, 17), 1), (64, 64), "float64", (), "radix"),
+        (Pool("median", (17, 17), 1), (256, 256), "float64", (), "selection"),
+    ],
+    ids=[
+        "the copy of an unaligned view is aligned",
+        "parts keep a window's rows whole",
+        "a cropped plane is too large for one thread",
+        "few short rows",
+        "many short rows",
+        "frames of a table",
+        "a short window is not split",
+        "a small array is padded whole",
+        "few long medians",
+        "many long medians",
+    ],
+)
+def test_schedules(pool, shape, dtype, index, expected):
+    assert schedules(pool, shape, dtype, index) == expected.split()
+
+
+@pytest.mark.parametrize("kind", masks.KINDS)
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_small_arrays_with_borders(device, kind):
+    device, bench = device_and_bench(device)
+    device = replace(device, chip=device.chip._replace(small_traffic=H200.chip.small_traffic))
+    seeds = itertools.count(70_000 + 1000 * masks.KINDS.index(kind))
+    drawn = (masks.draw(seed, kind, True, seed % 2 == 0) for seed in seeds)
+    quick = (
+        c for c in drawn if c.problem.borders and all(c.problem.shape) and masks.is_quick(c, 1500)
+    )
+    for case in itertools.islice(quick, max(CASES // 8, 1)):
+        assert check(bench, case, device)
