@@ -46,7 +46,8 @@ def test_every_front_and_schedule(tmp_path, device):
     assert tally(output, "schedule").keys() == {
         *schedules,
         "selection",
-        *["planes", "bisection"] * (device == "cpu"),
+        "planes",
+        *["bisection"] * (device == "cpu"),
     }
     results = tally(output, "result")
     assert results["y"] == cases and results["indices"] and results["dx"]
