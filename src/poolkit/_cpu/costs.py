@@ -32,6 +32,9 @@ _FEWEST_REPEATS, _FEWEST_IN_A_ROW = 3, 16
 # On Zen 5, prefetching this far ahead halved the time of global and adaptive pooling from memory.
 _AHEAD_BYTES, _MOST_AHEAD_BYTES = 16 << 10, 128 << 10
 
+# Measured on Zen 4. Windows of longer strides are read as runs of taps.
+_MOST_SHUFFLED_STRIDE, _LEAST_SHUFFLED_SIDE, _LEAST_SHUFFLED_TAPS = 8, 128, 16
+
 
 def native_lanes(stencil: Stencil, isa: Target) -> int:
     """The lanes of a register that holds the rule's state."""
@@ -85,6 +88,23 @@ def vectors_per_line(stencil: Stencil, lanes: int) -> int:
 def is_crowded(stencil: Stencil) -> bool:
     """Whether one pass an axis beats a single pass, even through main memory."""
     return stencil.overlap > 49 or max(dim.overlap for dim in stencil.dims) > 12
+
+
+def shuffles_bytes(stencil: Stencil) -> bool:
+    """Whether strided windows take rows of bytes apart, at a step that no one instruction serves.
+
+    It is then quicker to reduce across the rows first, which leaves fewer and changes no integer.
+    """
+    rule, dims = stencil.rule, [stencil.dims[dim] for dim in stencil.windowed]
+    exact = rule.associative and not rule.numbering and all(t.kind != "float" for t in rule.state)
+    short = all(unrolls(dim) and dim.access and dim.access.forward for dim in dims)
+    if not (exact and short and len(dims) == 2 and stencil.sources[0].size == 1):
+        return False
+    pixel, strides = dims[1].strides[0], [dim.windows.stride for dim in dims]
+    odd = pixel in (1, 3) and (pixel * strides[1]).bit_count() > 1
+    strided = all(1 < stride <= _MOST_SHUFFLED_STRIDE for stride in strides)
+    large = min(dim.sources for dim in dims) >= _LEAST_SHUFFLED_SIDE
+    return odd and strided and large and stencil.volume >= _LEAST_SHUFFLED_TAPS
 
 
 def repeats_rows(stencil: Stencil) -> bool:

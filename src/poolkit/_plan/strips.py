@@ -175,12 +175,21 @@ def bordered_axes(problem: Problem) -> dict[int, tuple[Windows, str]]:
 def _interiors(problem: Problem, program: "Program") -> dict[int, range]:
     """The outputs that the plain pass gives along each dimension that has a border.
 
-    There are none if a GPU would pad all of x sooner than it launched the passes of each strip.
+    There are none if padding the whole axis would copy no more than its two strips do, or if a GPU
+    would pad all of x sooner than it launched the passes of each strip.
     """
     chip, elements = program.device.hardware, math.prod(problem.padded.shape)
     small = isinstance(chip, Chip) and elements * _PADDING_COST < chip.small_traffic
-    bordered = bordered_axes(problem)
-    return {dim: range(0) if small else interior(axis) for dim, (axis, _) in bordered.items()}
+    interiors = {}
+    for dim, (axis, _) in bordered_axes(problem).items():
+        inside = interior(axis)
+        short = (
+            inside.start > 0
+            and inside.stop < axis.out
+            and (len(inside) + 1) * axis.stride <= axis.span
+        )
+        interiors[dim] = range(0) if small or short else inside
+    return interiors
 
 
 def _strips(problem: Problem, program: "Program") -> Iterator[_Strip]:

@@ -282,7 +282,9 @@ class Stencil:
             # Where lanes do not share it, one long run of float32 additions would lose accuracy.
             alone = inner.strides[0] != self.operands[0].size and not self.rule.idempotent
             drifts = alone and F32 in self.rule.state and sources > _JOINED_RUN
-            if outer.pooled.rank < inner.pooled.rank and not skipped and not drifts:
+            in_order = outer.pooled.rank < inner.pooled.rank and not skipped
+            any_order = self.rule.associative and not self.rule.numbering
+            if (in_order or any_order) and not drifts:
                 pooled = Pooled.of(Bins(sources * targets, Static(1)), outer.pooled.rank)
                 access = type(inner.access)(pooled)
                 return Dim(sources, targets, inner.strides, access, pooled)

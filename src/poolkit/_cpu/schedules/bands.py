@@ -298,7 +298,8 @@ def _in_bands(
 
 def _fitted(chain: Chain, fewest_channels: int, isa: Target) -> Bands | str:
     """The kernel with the highest bands, and then the most channels, whose rings fit."""
-    if chain.overlap < _MIN_OVERLAP or len(chain.extents) - chain.leading < 2:
+    few = chain.overlap < _MIN_OVERLAP and not costs.shuffles_bytes(chain.passes[0])
+    if few or len(chain.extents) - chain.leading < 2:
         return "few windows overlap"
     if MAX_CHANNELS < (chain.channels or 0) < costs.native_lanes(chain.passes[0], isa):
         return "the channels would leave lanes empty"
@@ -359,13 +360,14 @@ def _spilling(stencil: Stencil, isa: Target) -> Bands | str:
 def bands(stencil: Stencil, isa: Target) -> CpuKernel | str:
     if len(stencil.windowed) < 2 or not stencil.rule.associative:
         return "it takes windows that can go one axis at a time"
-    if stencil.overlap < _MIN_OVERLAP:
+    shuffles = costs.shuffles_bytes(stencil)
+    if stencil.overlap < _MIN_OVERLAP and not shuffles:
         return "few windows overlap"
     chain = Chain.of([stencil])
     if isinstance(chain, str):
         return chain
     kernel: Bands | str = beats_slabs(chain, isa) or "few windows overlap"
-    if isinstance(kernel, str) and costs.is_crowded(stencil):
+    if isinstance(kernel, str) and (shuffles or costs.is_crowded(stencil)):
         kernel = _fitted(chain, _FEWEST_CHANNELS, isa)
     if kernel == _TOO_LARGE:
         kernel = _spilling(stencil, isa)

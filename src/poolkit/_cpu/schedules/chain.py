@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from poolkit._cpu.costs import shuffles_bytes
 from poolkit._problem.layout import dense_strides
 from poolkit._stencil.parameters import Strides
 from poolkit._stencil.passes import Scratch, by_axis
@@ -188,7 +189,7 @@ class Chain:
                 passes.append(whole)
                 continue
             states: dict[BufferRef, BufferRef] = {}
-            for each in by_axis(whole, Scratch()):
+            for each in by_axis(whole, Scratch(), outermost_first=shuffles_bytes(whole)):
                 for operand, ref in zip(each.operands, each.refs, strict=True):
                     if ref.slot == SCRATCH and operand.is_written:
                         states[ref] = BufferRef(next(fresh))

@@ -6,6 +6,7 @@ goes through it in order, so no atomics are needed and the sums are the same on 
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from poolkit._cpu import costs
@@ -14,7 +15,8 @@ from poolkit._ir.builder import Builder
 from poolkit._ir.convert import float_dtype
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.target import Target
-from poolkit._ir.values import I64, U64, Number, Value, unravel
+from poolkit._ir.values import I64, U64, Number, Value, clamp, equal, select, unravel
+from poolkit._problem.axis import Axis
 from poolkit._problem.layout import dense_strides
 from poolkit._rules.max_derivatives import MaxBackward
 from poolkit._stencil.access import Window
@@ -35,6 +37,8 @@ _CHANNELS = 32
 _PLANES = 4
 _MIN_TAPS_PER_LANE = 2.5
 _FEWEST_LANES = 4
+# Vectors of channels gather from so many long windows sooner than their offsets are worked out.
+_FEW_GATHERED = 8
 
 # The offset of a winner that names no tap, which lies outside every slab.
 _NO_TAP = 1 << 62
@@ -64,37 +68,51 @@ class Scatter:
         tile[0], tile[-1] = self.planes, self.channels
         return f"scatter-add: tile {format_shape(tile)}, 1 lane"
 
-    def _table(self, builder: Builder) -> Pointer:
-        """Emit a table from each 8-bit winner to that tap's byte offset in its window."""
-        dims, table = self.stencil.dims, Pointer.on_stack(builder, 8 * _TABLE_ENTRIES)
+    @property
+    def _axes(self) -> dict[int, Axis]:
+        dims = self.stencil.dims
+        return {n: access.axis for n in fold_order(self.stencil) if (access := dims[n].access)}
+
+    @property
+    def _taps(self) -> Number:
+        return math.prod(axis.window for axis in self._axes.values())
+
+    def _offset(self, tap: Value) -> Value:
+        """A tap's byte offset in its window."""
+        windows = [axis.window for axis in self._axes.values()]
+        entries = zip(unravel(tap, windows), self._axes.items(), strict=True)
+        offset = sum(at.to(I64) * axis.dilation * self.pitches[n] for at, (n, axis) in entries)
+        return tap.builder.index(offset)
+
+    def _offsets(self, builder: Builder) -> Callable[[Value], Value]:
+        """The function from any winner to its offset. Those of 8 bits are looked up in a table."""
+
+        def computed(winner: Value) -> Value:
+            winner = winner.to(builder.index_type)
+            tap = clamp(winner, 0, self._taps - 1)
+            offset: Value = select(equal(tap, winner), self._offset(tap), _NO_TAP)
+            return offset
+
+        if self.stencil.operand("winners").size > 1:
+            return computed
+        table = Pointer.on_stack(builder, 8 * _TABLE_ENTRIES)
         no_tap = builder.constant(I64.times(8), _NO_TAP)
         builder.loop(0, 8 * _TABLE_ENTRIES, lambda at: (table + at).store(no_tap), 64)
-        order = fold_order(self.stencil)
-        axes = {n: access.axis for n in order if (access := dims[n].access)}
-        windows = [axis.window for axis in axes.values()]
-
-        def enter(tap: Value) -> None:
-            entries = zip(unravel(tap, windows), axes.items(), strict=True)
-            distance = sum(
-                at.to(I64) * axis.dilation * self.pitches[n] for at, (n, axis) in entries
-            )
-            table.step(tap, 8).store(builder.index(distance))
-
-        builder.loop(0, math.prod(windows), enter)
-        return table
+        builder.loop(0, self._taps, lambda tap: table.step(tap, 8).store(self._offset(tap)))
+        return lambda winner: table.step(winner, 8).load(I64)
 
     def run(self, frame: Frame) -> None:
         builder, stencil, sums = frame.builder, self.stencil, frame.pointer(BufferRef(SCRATCH), 1)
         (total,), operands, dims = stencil.rule.state, Operands(frame, stencil), stencil.dims
         zeros = builder.constant(total.times(LINE // total.size), 0)
         builder.loop(0, self.size, lambda at: (sums + at).store(zeros), LINE)
-        table = self._table(builder)
+        offset_of = self._offsets(builder)
 
         def add(at: list[Number], corner: Value, cell: Pointer) -> None:
             dy, tap = stencil.rule.read(
                 Site(operands, [Index(n, n) for n in map(builder.index, at)])
             )
-            distance = corner + table.step(tap, 8).load(I64)
+            distance = corner + offset_of(tap)
             with builder.when(distance.wrapping().to(U64) < self.pitches[0]):
                 (cell + distance).store((cell + distance).load(total) + dy)
 
@@ -117,11 +135,14 @@ class Scatter:
 
 def scatter(stencil: Stencil, isa: Target) -> CpuKernel | str:
     rule, inner = stencil.rule, stencil.dims[-1]
-    if not isinstance(rule, MaxBackward) or rule.disjoint or rule.winners.bits != 8:
+    if not isinstance(rule, MaxBackward) or rule.disjoint:
         return "it takes the gradient of a max of overlapping windows"
     axes = [dim.access.axis for dim in stencil.dims if dim.access]
     if not all(axis.regular for axis in axes) or not rule.monotone:
         return "windows are irregular, or winners are the caller's"
+    gathers = not inner.access and stencil.overlap <= _FEW_GATHERED
+    if rule.winners.bits > 8 and (len(axes) == 1 or gathers):
+        return "windows are long, and lie along one axis or overlap little"
     lanes = costs.native_lanes(stencil, isa)
     filled = min(lanes, max(inner.sources, _FEWEST_LANES)) if inner.access else lanes
     if math.prod(axis.window for axis in axes) < _MIN_TAPS_PER_LANE * filled:
