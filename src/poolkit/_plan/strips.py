@@ -172,14 +172,15 @@ def bordered_axes(problem: Problem) -> dict[int, tuple[Windows, str]]:
     return {dim: (axis.regular, mode) for dim, axis, mode in entries if mode and axis.regular}
 
 
-def _interiors(problem: Problem, program: "Program") -> dict[int, range]:
+def _interiors(problem: Problem, program: "Program", rule: Rule) -> dict[int, range]:
     """The outputs that the plain pass gives along each dimension that has a border.
 
-    There are none if padding the whole axis would copy no more than its two strips do, or if a GPU
-    would pad all of x sooner than it launched the passes of each strip.
+    There are none if padding the whole axis would copy no more than its two strips do, for a long
+    quantile, or if a GPU would pad all of x sooner than it launched the passes of each strip.
     """
     chip, elements = program.device.hardware, math.prod(problem.padded.shape)
     small = isinstance(chip, Chip) and elements * _PADDING_COST < chip.small_traffic
+    long = rule.whole_window and problem.volume > MOST_IN_STRIPS
     interiors = {}
     for dim, (axis, _) in bordered_axes(problem).items():
         inside = interior(axis)
@@ -188,13 +189,13 @@ def _interiors(problem: Problem, program: "Program") -> dict[int, range]:
             and inside.stop < axis.out
             and (len(inside) + 1) * axis.stride <= axis.span
         )
-        interiors[dim] = range(0) if small or short else inside
+        interiors[dim] = range(0) if small or long or short else inside
     return interiors
 
 
-def _strips(problem: Problem, program: "Program") -> Iterator[_Strip]:
+def _strips(problem: Problem, program: "Program", interiors: dict[int, range]) -> Iterator[_Strip]:
     """The innermost axis's strips take the corners, so that the others copy whole runs."""
-    bordered, interiors = bordered_axes(problem), _interiors(problem, program)
+    bordered = bordered_axes(problem)
     parts = {dim: part(axis, mode, range(axis.out)) for dim, (axis, mode) in bordered.items()}
     for dim in [dim for dim in reversed(program.order) if dim in bordered]:
         (axis, mode), inside = bordered[dim], interiors[dim]
@@ -229,19 +230,14 @@ def _pool_copy(program: "Program", rule: Rule, strip: _Strip, buffers: "Buffers"
 
 
 def forward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers") -> None:
-    bordered = bordered_axes(problem)
-    if rule.whole_window and problem.volume > MOST_IN_STRIPS:
-        parts = {dim: part(axis, mode, range(axis.out)) for dim, (axis, mode) in bordered.items()}
-        _pool_copy(program, rule, _Strip(problem, parts), buffers)
-        return
-    inside = _interiors(problem, program)
+    inside = _interiors(problem, program, rule)
     if all(inside.values()) and rule.whole_window:  # whose windows with padding are slow
         cropped = {n.name: buffers[n.name].cropped(inside) for n in rule.operands if n.is_at_target}
         program.forward(rule, _interior_problem(problem, inside), **buffers | cropped)
     elif all(inside.values()):
         # The plain pass writes the edges too, which keeps its rows whole and aligned.
         program.forward(rule, replace(problem, borders=()), **buffers)
-    for strip in _strips(problem, program):
+    for strip in _strips(problem, program, inside):
         _pool_copy(program, rule, strip, buffers)
 
 
@@ -249,13 +245,13 @@ def backward(program: "Program", rule: Rule, problem: Problem, buffers: "Buffers
     sources = [operand.name for operand in rule.operands if operand.is_source]
     (result,) = [operand.name for operand in rule.operands if operand.is_written]
     dx = buffers[result]
-    inside = _interiors(problem, program)
+    inside = _interiors(problem, program, rule)
     if all(inside.values()):
         plain = _interior_problem(problem, inside)
         program.backward(rule, plain, **buffers | {n: buffers[n].cropped(inside) for n in sources})
     else:
         program.map(Zeros(dx.layout.dtype), problem.shape, y=dx)
-    for strip in _strips(problem, program):
+    for strip in _strips(problem, program, inside):
         used = buffers | {name: strip.outputs(buffers[name]) for name in sources}
         for name, _, _ in [operand for operand in rule.operands if operand.role == "pointwise"]:
             used[name] = strip.inputs(program, name, buffers[name])
