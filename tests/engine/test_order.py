@@ -248,9 +248,40 @@ def test_bisection_finds_the_least_and_the_greatest_floats(dtype):
         assert_same(pool(x)[:, 0], expected, exact=True)
 
 
+def long_lines(dtype, size):
+    """Lines that a sample describes well, that it misjudges, and that repeat their values."""
+    rng, ramp = numpy.random.default_rng(0), numpy.arange(size)
+    noise, sampled = rng.random(size) * 1e6, ramp % bisection._SAMPLE_STRIDE == 0
+    lines = [noise, ramp, ramp[::-1], ramp % 2, ramp * 0, rng.integers(0, 8, size)]
+    lines += [noise * sampled, noise * ~sampled, noise + 2e6 * sampled, noise * (ramp % 3 == 0)]
+    if dtype.startswith("float"):
+        lines += [noise - 5e5, rng.choice([-math.inf, -0.0, 0.0, 1e-45, math.inf], size)]
+        lines += [numpy.where(ramp % 5 == 0, math.nan, noise), numpy.where(ramp > 9, math.nan, 1)]
+    return numpy.array([lines]).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint32", "int64"])
+def test_bisection_of_a_window_that_is_long_enough_to_sample(dtype):
+    x, targets = long_lines(dtype, bisection._SAMPLED_TAPS + 37), itertools.cycle(runnable())
+    options = [
+        (0.5, "linear"),
+        (0.0, "linear"),
+        (1.0, "lower"),
+        (0.003, "midpoint"),
+        (0.9, "higher"),
+    ]
+    for (q, method), nan in zip(options, itertools.cycle(["skip", "propagate"]), strict=False):
+        pool = poolkit.Pool("quantile", output_size=1, axes=2, q=q, method=method, nan=nan)
+        job = pool._forward(x.shape, dtypes.DTYPES[dtype])
+        bench = Bench(cases.Case(0, job.problem, (0, 1, 2), "dense"), cpu.Cpu(next(targets)))
+        (y,) = bench.run(job, x)
+        assert_same(y, _reference.forward(job.problem, x), exact=method in ("lower", "higher"))
+        assert "bisection" in bench.ran
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "uint64"])
-@pytest.mark.parametrize("name", DEVICES[1:])
-def test_a_gpus_looped_quantile_of_extreme_and_neighbouring_values(name, dtype):
+@pytest.mark.parametrize("name", DEVICES)
+def test_a_narrowed_search_of_extreme_and_neighbouring_values(name, dtype):
     if dtype.startswith("float"):
         limits = numpy.finfo(dtype)
         sizes = [0.0, limits.smallest_subnormal, limits.tiny, 1, limits.max, math.inf]
@@ -261,7 +292,9 @@ def test_a_gpus_looped_quantile_of_extreme_and_neighbouring_values(name, dtype):
     # Each window holds a few of those values, so that each pair is alone in some.
     rng = numpy.random.default_rng(0)
     x = numpy.array([[rng.choice(rng.choice(choices, 1 + n % 4), 70) for n in range(600)]])
-    device = forced(gpu.gpu_at(0) if name == "gpu" else emulator(), "selection")
+    device = cpu.host()
+    if name != "cpu":
+        device = forced(gpu.gpu_at(0) if name == "gpu" else emulator(), "selection")
     for q in 0.0, 0.3, 1.0:
         pool = poolkit.Pool("quantile", output_size=1, axes=2, q=q, method="lower")
         job = pool._forward(x.shape, dtypes.DTYPES[dtype])
