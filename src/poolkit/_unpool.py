@@ -40,13 +40,15 @@ def max_unpool(
     _engine.check_kind(adapter, indices, "indices", "y")
     if check_indices is not None:
         check_indices = arguments.flag(check_indices, "check_indices")
+    if (x := adapter.unpool_shortcut(y, indices, output_size, axes, check_indices)) is not None:
+        return x
     if adapter.takes_over(y) or adapter.takes_over(indices):
-        return adapter.unpool(_job(y, indices, output_size, axes), y, indices, check_indices)
+        return adapter.unpool(job_for(y, indices, output_size, axes), y, indices, check_indices)
     y, indices = adapter.adopt(y, "y"), adapter.adopt(indices, "indices")
     options = _checked_options(output_size, axes)
     key = adapter, adapter.signature(y), adapter.signature(indices), options
     if (bound := _bound.get(key)) is None:
-        job = _job(y, indices, *options)
+        job = job_for(y, indices, *options)
         bound = _bound.keep(key, (job, _engine.Call(job, [y, indices])))
     job, call = bound
     if (call.gpu is None if check_indices is None else check_indices) and 0 not in job.shape:
@@ -79,7 +81,7 @@ def max_unpool_vjp(
         )
     _engine.check_kind(adapter, indices, "indices", "y")
     y, indices = adapter.adopt(y, "y"), adapter.adopt(indices, "indices")
-    job, order = _job(y, indices, output_size, axes), adapter.layout(y, "y").order
+    job, order = job_for(y, indices, output_size, axes), adapter.layout(y, "y").order
     if not job.dtype.is_float:
         raise TypeError(f"y has dtype {job.dtype}, but only floats have gradients")
 
@@ -90,7 +92,7 @@ def max_unpool_vjp(
     return max_unpool(y, indices, output_size, axes=axes, check_indices=check_indices), backward
 
 
-def _job(y: Array, indices: Array, output_size: Any, axes: Any) -> Unpool:
+def job_for(y: Array, indices: Array, output_size: Any, axes: Any) -> Unpool:
     shape = tuple(y.shape)
     if tuple(indices.shape) != shape:
         raise ValueError(f"indices has shape {tuple(indices.shape)}, but must have y's, {shape}")

@@ -50,6 +50,17 @@ def test_a_freed_or_shrunk_storage_is_refused(name, offset, left):
         CALLS[name](tensor)
 
 
+@pytest.mark.parametrize("left", [0, 16380])
+@pytest.mark.parametrize("unpool", [poolkit.max_unpool, functional.max_unpool2d])
+@pytest.mark.parametrize("kind", [torch.Tensor, Subclass])
+def test_the_storage_of_indices_is_checked_before_their_range(unpool, kind, left):
+    y, indices = WHOLE.as_subclass(kind), WHOLE.long()
+    unpool(y, indices, (2, 2))
+    indices.untyped_storage().resize_(left)
+    with pytest.raises(ValueError, match=f"indices has a storage of {left} bytes"):
+        unpool(y, indices, (2, 2))
+
+
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 def test_a_slice_of_a_traced_tensor_is_refused():
     def pool_a_slice(x):

@@ -272,3 +272,46 @@ def test_memory_forks_ctrl_c_and_silence():
         [sys.executable, "-Wignore", "-c", program], capture_output=True, text=True
     )
     assert (done.stdout, done.stderr) == ("interrupted\n", "")
+
+
+UNPOOLINGS = {
+    "own": (-1, ValueError, lambda y, indices: poolkit.max_unpool(y, indices, (74,))),
+    "drop-in": (0, RuntimeError, lambda y, indices: P.max_unpool1d(y, indices, 2)),
+    "operator": (
+        0,
+        RuntimeError,
+        lambda y, indices: torch.ops.poolkit.unpool(y, indices, [-1], None, [74], True, True),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("own", torch.int32), *[(name, torch.int64) for name in UNPOOLINGS]]
+)
+@pytest.mark.parametrize("step", [1, 2])
+def test_warm_unpooling_checks_every_index(name, dtype, step):
+    (least, error, unpool), limits = UNPOOLINGS[name], torch.iinfo(dtype)
+    y, indices = torch.ones(1, 37), torch.full((1, 37 * step), 99, dtype=dtype)[:, ::step]
+    indices[:] = 73
+    indices[0, 5] = least
+    expected = unpool(y, indices)
+    assert ("extremes" in our_python_calls(lambda: unpool(y, indices))) == (step > 1)
+    for position in 0, 7, 8, 31, 32, 36:
+        for index in least - 1, 74, limits.min, limits.max:
+            indices[0, position] = index
+            with pytest.raises(error, match=f"indices holds {index},"):
+                unpool(y, indices)
+        indices[0, position] = 73
+    assert_close(unpool(y, indices), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "dy"), [("own", [0.0, 2.0]), ("drop-in", [2.0, 2.0])])
+def test_warm_unpooling_has_first_and_second_derivatives(device, name, dy):
+    unpool, indices = UNPOOLINGS[name][2], torch.arange(37, device=device)[None].clamp(min=1)
+    for _ in range(2):
+        y = torch.ones(1, 37, device=device, requires_grad=True)
+        unpool(y, indices).backward(torch.full((1, 74), 2.0, device=device))
+        assert y.grad[0, :2].tolist() == dy
+        (slope,) = torch.autograd.grad(unpool(y, indices).pow(3).sum(), y, create_graph=True)
+        assert torch.autograd.grad(slope[0, -1], y)[0][0].tolist() == [0.0] * 36 + [6.0]

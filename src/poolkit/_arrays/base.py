@@ -55,6 +55,10 @@ class Adapter:
         """`max_unpool` likewise."""
         raise NotImplementedError
 
+    def unpool_shortcut(self, y: Array, indices: Array, *options: Any) -> Array | None:
+        """`max_unpool` with these options, if the framework has a quicker way than a bound call."""
+        return None
+
     def stand_in(self, array: Any) -> Array:
         """An array with memory whose plan is the one that `array` would get."""
         return self.adopt(array, "x")

@@ -1,5 +1,6 @@
 """Where an array's elements lie. Strides are in bytes throughout."""
 
+import math
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -33,6 +34,11 @@ class Layout(NamedTuple):
             return 0, 0
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + self.dtype.size
+
+    @property
+    def has_gaps(self) -> bool:
+        """Its extent has more bytes than its elements do."""
+        return self.extent[1] - self.extent[0] > math.prod(self.shape) * self.dtype.size
 
     @property
     def overlaps_itself(self) -> bool:

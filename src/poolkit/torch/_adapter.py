@@ -11,11 +11,13 @@ from poolkit._pool import Pool
 from poolkit._problem.arguments import check_like
 from poolkit._problem.prologue import vjp_gradients
 from poolkit._problem.unpool import Unpool
+from poolkit._unpool import job_for
 
 from . import _jit
 from ._autograd import derivative_arguments, saved_by
 from ._direct import run as run_directly
 from ._eager import BoundLayer, bound_layers, is_eager, is_plain
+from ._eager_unpool import unpool_eagerly
 from ._fused import Tensors, fused_pool, fused_vjp
 from ._internals import implementation_of
 from ._kernels import Bound, publish
@@ -62,6 +64,14 @@ def _tensors(x: Tensor, operands: Mapping[str, Tensor]) -> Tensors:
     for name, tensor in {"x": x, **operands}.items():
         refuse_unusable(tensor, name)
     return Tensors(x, **operands)
+
+
+def _unpool_arguments(job: Unpool, check: bool | None) -> tuple[Any, ...]:
+    return [dim - len(job.shape) for dim in job.dims], None, job.sizes, check, False
+
+
+def _unpooling(y: Tensor, indices: Tensor, size: Any, axes: Any, check: bool | None) -> Any:
+    return _unpool_arguments(job_for(y, indices, size, axes), check)
 
 
 class DifferentiableAdapter(TorchAdapter):
@@ -135,11 +145,13 @@ class DifferentiableAdapter(TorchAdapter):
 
         return tuple(outputs) if pool.return_indices else outputs[0], backward
 
+    def unpool_shortcut(self, y: Tensor, indices: Tensor, *options: Any) -> Tensor | None:
+        return unpool_eagerly(_unpooling, y, indices, *options)
+
     def unpool(self, job: Unpool, y: Tensor, indices: Tensor, check: bool | None) -> Any:
         refuse_unusable(y, "y")
         refuse_unusable(indices, "indices")
-        axes = [dim - y.dim() for dim in job.dims]
-        return _jit.call(UNPOOL, y, indices, axes, None, job.sizes, check, False)
+        return _jit.call(UNPOOL, y, indices, *_unpool_arguments(job, check))
 
 
 ADAPTER = DifferentiableAdapter()

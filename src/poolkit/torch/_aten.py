@@ -18,9 +18,9 @@ from poolkit._problem.plane_indices import BackwardFromIndices
 from poolkit._problem.unpool import Unpool
 
 from . import _arguments
+from ._index_check import IndexCheck
 from ._kernels import Bound
 from ._layer import Layer
-from ._operators import check_indices
 
 LOG = logging.getLogger("poolkit")
 
@@ -169,7 +169,7 @@ def _unpool(y: Tensor, indices: Tensor, output_size: Sequence[int], *steps: Sequ
     job.check()
     order = _arguments.dim_order(y, rank) if rank == 2 and y.is_cpu else range(y.dim())
     call = Call(job, [y, indices], order=tuple(order))
-    return Bound(call, [0, 1], functools.partial(check_indices, job, True))
+    return Bound(call, [0, 1], IndexCheck(job, True))
 
 
 UNPOOLING = [Operator(name, _unpool) for name in ("max_unpool2d", "max_unpool3d")]

@@ -12,8 +12,21 @@ import mmap
 from collections.abc import Callable, Mapping
 
 from poolkit._cpu.runtime import pages
+from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
-from poolkit._ir.values import I64, U8, Value, compare, equal, minimum, select
+from poolkit._ir.values import (
+    I32,
+    I64,
+    U8,
+    Number,
+    Type,
+    Value,
+    any_lane,
+    compare,
+    equal,
+    minimum,
+    select,
+)
 from poolkit._native import launches, lookup
 from poolkit._native.function import Function, Record, Words, compiled, word_fields
 
@@ -24,6 +37,7 @@ MAX_TENSORS = 16
 
 _MAX_KEY = 512
 _LARGEST_ALIGNMENT = 16
+_SCAN_BYTES = 64
 
 
 class Kind(enum.IntEnum):
@@ -63,9 +77,10 @@ class Details(ctypes.Structure):
     """What a key's entry says beside its plan. `Input`s and then `Output`s follow it.
 
     owner: the address of a Python object that lives as long as the entry does.
+    least, end: if `end` is not 0, the last input's integers must lie in that range.
     """
 
-    _fields_ = word_fields("owner device_type gpu inputs outputs")
+    _fields_ = word_fields("owner device_type gpu inputs outputs least end")
 
 
 class Input(ctypes.Structure):
@@ -218,6 +233,23 @@ def _release(f: Function, stack: Value, signature: Value) -> None:
     _each_argument(f, Words(stack), Record(signature, Signature), on_kind, free_box)
 
 
+def _strays(f: Function, data: Value, size: Value, details: Record, type: Type) -> Value:
+    """Whether an integer within so many bytes is out of range. It uses signs, which SSE2 can."""
+    least, last = details.least.to(type), minimum(details.end - 1, type.range[1]).to(type)
+
+    def scan(first: Number, end: Value, vector: Type) -> Number:
+        def step(at: Value, signs: State) -> State:
+            index = (Pointer.at(data) + at).load(vector).wrapping()
+            return (signs[0] | index - least | last - index,)
+
+        (signs,) = f.fold(first, end, (f.constant(vector, 0),), step, vector.size)
+        return any_lane(signs < 0) if vector.lanes > 1 else signs < 0
+
+    whole = size & -_SCAN_BYTES
+    strays: Value = scan(0, whole, type.times(_SCAN_BYTES // type.size)) | scan(whole, size, type)
+    return strays
+
+
 def _launch(
     f: Function, entry_address: Value, tensors: Value, handles: Value, alpha: Value, beta: Value
 ) -> Value:
@@ -255,6 +287,13 @@ def _launch(
                     f.invoke("madvise", page, data + output.extent - page, pages.MADV_HUGEPAGE)
 
     f.loop(0, details.inputs, locate)
+    last, data = (
+        _nth(inputs, Input, details.inputs - 1),
+        frame[launches.ARRAYS + details.inputs - 1],
+    )
+    for type in I32, I64:
+        with f.when(ask.is_fine & _nonzero(details.end) & equal(last.itemsize, type.size)):
+            ask.fail_if(_strays(f, data, last.extent, details, type))
     made[0], cursor[0] = 0, _nth(inputs, Input, details.inputs).address
     f.loop(0, details.outputs + 1, allocate)
     (queue,) = f.choose(

@@ -4,7 +4,6 @@ A graph from `torch.fx` calls these by name, and so does its pickle.
 """
 
 import math
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,8 @@ from torch.overrides import handle_torch_function
 
 from . import _arguments, _jit
 from ._direct import run as run_directly
-from ._eager import BoundLayer, bound_layers, is_eager, is_plain
+from ._eager import BoundLayer, bound_layers, is_eager, is_plain, spelled
+from ._eager_unpool import unpool_eagerly
 from ._internals import implementation_of
 from ._kernels import Bound, publish
 from ._memory import signature
@@ -25,11 +25,8 @@ from ._operators import POOL, UNPOOL
 
 def pool(name: str, input: Any, *values: Any) -> Any:
     """Run `torch.nn.functional`'s function of that name, given all its arguments in order."""
-    if not is_eager(input):
-        return _through_operator(name, input, values)
-    try:
-        text = pickle.dumps((name, values))
-    except (pickle.PicklingError, TypeError, AttributeError):
+    text = is_eager(input) and spelled((name, values))
+    if not text:
         return _through_operator(name, input, values)
     missed: Any = b""
     if run_directly and not (input.requires_grad and torch.is_grad_enabled()):
@@ -137,14 +134,21 @@ def _root_of_powers(name: str, input: Any, p: float | Tensor, steps: tuple[Any, 
     return total.pow(1 / p).to(input.dtype if input.is_floating_point() else total.dtype)
 
 
-def unpool(name: str, input: Any, indices: Any, *values: Any) -> Any:
-    proxies = _proxies(input, indices, *values)
-    if proxies:
-        return handle_torch_function(unpool, proxies, name, input, indices, *values)
+def _unpooling(input: Any, indices: Any, name: str, *values: Any) -> tuple[Any, ...]:
+    """The operator's arguments that follow the tensors."""
     rank = int(name[-2])
     sizes = _jit.checked(_arguments.unpooled_size, name, input, indices, *values)
     order = list(range(input.dim()))
     if rank > 1:
         order = _jit.checked(_arguments.dim_order, input, rank)
-    axes = list(range(-rank, 0))
-    return _jit.call(UNPOOL, autocast(input), indices, axes, order, sizes, True, True)
+    return list(range(-rank, 0)), order, sizes, True, True
+
+
+def unpool(name: str, input: Any, indices: Any, *values: Any) -> Any:
+    proxies = _proxies(input, indices, *values)
+    if proxies:
+        return handle_torch_function(unpool, proxies, name, input, indices, *values)
+    input = autocast(input)
+    if (x := unpool_eagerly(_unpooling, input, indices, name, *values)) is not None:
+        return x
+    return _jit.call(UNPOOL, input, indices, *_unpooling(input, indices, name, *values))

@@ -73,10 +73,7 @@ def _unpacked(x: Tensor, text: str, sizes: list[Any], *others: Any) -> tuple[Ope
 
 def _bind(*packed: Any) -> Bound:
     operator, values = _unpacked(*packed)
-    bound = operator.bind(*values)
-    if check := bound.check:
-        return bound._replace(check=lambda *packed: check(*_unpacked(*packed)[1]))
-    return bound
+    return operator.bind(*values)
 
 
 def _allocate(*packed: Any) -> list[Tensor]:

@@ -16,6 +16,7 @@ from poolkit._problem.layout import Order
 
 from ._direct import run_on_all
 from ._eager import is_eager, is_plain, unused_numbers
+from ._index_check import IndexCheck
 from ._internals import SingleLevelFunction, may_be_in_transform
 from ._kernels import Bound, publish
 from ._memory import signature
@@ -41,6 +42,7 @@ class Recipe(NamedTuple):
     inputs: the positions of the job's inputs among the arguments. They may lack dimensions of 1.
     results: how many of its first outputs the caller gets.
     shapes: if given, those that the outputs are to have, which may also lack dimensions of 1.
+    check: what the last input must pass before each run.
     """
 
     job: Job
@@ -49,6 +51,7 @@ class Recipe(NamedTuple):
     results: int
     reverse: Reverse | None = None
     shapes: Sequence[Sequence[int]] | None = None
+    check: IndexCheck | None = None
 
 
 Spelling = tuple[Any, ...]
@@ -81,13 +84,15 @@ class _BoundJob:
 
     def run(self, key: bytes, alpha: float, tensors: Sequence[Any]) -> list[Tensor]:
         """Do a call in Python, and let native code do the next one that has this key."""
-        positions, shapes = self.recipe.inputs, self.recipe.shapes
+        positions, shapes, check = self.recipe.inputs, self.recipe.shapes, self.recipe.check
+        if check:
+            check(tensors[positions[-1]])
         outputs = self.call([tensors[n] for n in positions], alpha=alpha, beta=1 - alpha)
         if shapes:
             outputs = [*map(_with_shape, outputs, shapes)]
         if key:
             present = [n for n, tensor in enumerate(tensors) if tensor is not None]
-            publish(key, Bound(self.call, [*map(present.index, positions)]), outputs, self)
+            publish(key, Bound(self.call, [*map(present.index, positions)], check), outputs, self)
         return outputs
 
 

@@ -21,6 +21,7 @@ from poolkit._problem.layout import Layout
 
 from . import _boxed, _internals, _libtorch
 from ._boxed import Kind
+from ._index_check import IndexCheck
 
 _LIBRARY = torch.library.Library("poolkit", "FRAGMENT")  # type: ignore[no-untyped-call]
 
@@ -32,19 +33,19 @@ class Bound(NamedTuple):
     """What an operator does for arguments of some sizes, strides and options.
 
     inputs: the positions of the call's inputs among the operator's tensor arguments.
-    check: what must look at the arguments before each run, which then never is native.
+    check: what the last input must pass before each run. Native code can do that on a CPU.
     """
 
     call: Call
     inputs: Sequence[int]
-    check: Callable[..., None] | None = None
+    check: IndexCheck | None = None
 
 
 class Kernel:
     """Runs an operator. `bind` gives a `Bound` for its arguments, or None for `otherwise` to run.
 
     `parameters` are the schema's, and `results` is the number of tensors, or 0 for a list.
-    `setting` gives whatever else `bind` depends on; its `Bound` must then have a check.
+    `setting` gives whatever else `bind` depends on, which native code cannot see.
     """
 
     def __init__(
@@ -121,12 +122,12 @@ class Kernel:
         if bound is None:
             assert self._otherwise is not None
             return _as_list(self._otherwise(*values))
-        if bound.check:
-            bound.check(*values)
         tensors = [value for value in values if isinstance(value, Tensor)]
         inputs = [tensors[position] for position in bound.inputs]
+        if bound.check:
+            bound.check(inputs[-1])
         outputs: list[Tensor] = bound.call(inputs)
-        if words and not bound.check:
+        if words and not self._setting:
             publish(array.array("q", words).tobytes(), bound, outputs)
         return outputs
 
@@ -146,7 +147,9 @@ def _kind_of(schema_type: str) -> int:
 def publish(key: bytes, bound: Bound, outputs: Sequence[Tensor], owner: object = None) -> None:
     """Let native code repeat a call that has just given these outputs, or views of all of them."""
     call, count = bound.call, len(bound.inputs)
-    gpu = call.gpu
+    gpu, allowed = call.gpu, bound.check.allowed if bound.check else range(0)
+    if allowed and (gpu is not None or call.layouts[count - 1].has_gaps):
+        return
     # A key ends with the least alignment of any tensor, and does not say which one has it.
     plan = call.plans[min(array.array("q", key)[-1], call.device.align)][0]
     table = plan.prepare(0 if gpu is None else call.adapter.stream(gpu))
@@ -154,6 +157,7 @@ def publish(key: bytes, bound: Bound, outputs: Sequence[Tensor], owner: object =
         return
     device_type = _libtorch.code_of("device_type_cpu" if gpu is None else "device_type_cuda")
     details = [id(owner), device_type, -1 if gpu is None else gpu, count, len(outputs)]
+    details += allowed.start, allowed.stop
     for position, layout in zip(bound.inputs, call.layouts, strict=False):
         details += position, layout.dtype.size, layout.extent[1]
     layouts = [call.adapter.layout(each, "an output") for each in outputs]

@@ -22,6 +22,8 @@ def signature(tensor: Array) -> Hashable:
 
 
 def extremes(tensor: Array) -> list[int]:
+    adapter = TorchAdapter()
+    adapter.locator(adapter.layout(tensor, "indices"), "indices")(tensor)
     if tensor.is_cpu:  # NumPy is several times as quick, above all with channels last
         return NUMPY.extremes(numpy.from_dlpack(tensor))
     return [int(each) for each in tensor.aminmax()]

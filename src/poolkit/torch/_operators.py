@@ -4,7 +4,6 @@
 arguments with defaults. The others appear once autograd has run, and may change with any release.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +17,10 @@ from poolkit._problem.problem import MAX_POOLED_AXES, Problem
 from poolkit._problem.unpool import Unpool, UnpoolBackward
 
 from . import _jit, _libtorch
+from ._index_check import IndexCheck
 from ._internals import hidden_from_dynamo
 from ._kernels import Bound, Kernel
 from ._layer import SCHEMA, Layer, is_concrete, order_of
-from ._memory import extremes
 
 LIBRARY = torch.library.Library("poolkit", "DEF")  # type: ignore[no-untyped-call]
 
@@ -58,7 +57,7 @@ class Operator:
         self,
         schema: str,
         job_of: Callable[..., Job],
-        check_for: Callable[..., Callable[..., None] | None] | None = None,
+        check_for: Callable[..., IndexCheck | None] | None = None,
     ) -> None:
         self.job_of, self._check_for = job_of, check_for
         self.name, self.parameters = schema[: schema.index("(")], _jit.parameters(schema)
@@ -129,7 +128,7 @@ def _jvp(tangent: Tensor, *values: Any) -> Job:
     return Forward(problem_of(tangent, values)).tangent()
 
 
-def _unpool(y: Tensor, indices: Tensor, axes: Any, _: Any, output_size: Any, *__: Any) -> Unpool:
+def unpool_job(y: Tensor, indices: Tensor, axes: Any, _: Any, output_size: Any, *__: Any) -> Unpool:
     shape = tuple(y.shape)
     dims = arguments.pooled_dims(axes, None, "axes", shape)
     job = Unpool.of(y, indices, dict(zip(dims, output_size, strict=True)))
@@ -140,37 +139,10 @@ def _unpool(y: Tensor, indices: Tensor, axes: Any, _: Any, output_size: Any, *__
     return job
 
 
-def _index_check(job: Unpool, y: Tensor, _: Tensor, *values: Any) -> Callable[..., None] | None:
-    wanted, torch_rules = values[-2:]
-    if y.numel() and (y.is_cpu if wanted is None else wanted):
-        return functools.partial(check_indices, job, torch_rules)
-    return None
-
-
-def check_indices(job: Unpool, torch_rules: bool, y: Tensor, indices: Tensor, *_: Any) -> None:
-    # A graph that is being captured cannot wait for the device.
-    if _is_capturing(y):
-        return
-    if not torch_rules:
-        job.check_indices(extremes(indices))
-        return
-    places = torch.Size(job.sizes).numel()
-    for index in extremes(indices):
-        if not 0 <= index < places:
-            raise RuntimeError(
-                f"indices holds {index}, but for output_size {job.sizes} "
-                f"each must be from 0 to {places - 1}"
-            )
-
-
-def _is_capturing(x: Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _unpool_backward(dx: Tensor, indices: Tensor, axes: Any, order: Any, every_source: bool) -> Job:
     y = torch.empty(indices.shape, dtype=dx.dtype, device="meta")
     sizes = [dx.shape[axis] for axis in axes]
-    return UnpoolBackward(_unpool(y, indices, axes, order, sizes), every_source)
+    return UnpoolBackward(unpool_job(y, indices, axes, order, sizes), every_source)
 
 
 # One argument each rather than a list, which the vmap behind `is_grads_batched` cannot take.
@@ -199,8 +171,8 @@ VJP = Operator(f"_pull{_LINEAR}", lambda dy, *values: Backward(problem_of(dy, va
 UNPOOL = Operator(
     "unpool(Tensor y, Tensor indices, int[] axes, int[]? dim_order, SymInt[] output_size, "
     "bool? check_indices, bool torch_rules) -> Tensor",
-    _unpool,
-    _index_check,
+    unpool_job,
+    lambda job, y, *values: IndexCheck.of(job, y, *values[-2:]),
 ).op
 """Under `torch_rules` -1 is out of range, and every source of a place has its gradient."""
 

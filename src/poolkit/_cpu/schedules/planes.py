@@ -114,7 +114,10 @@ class Planes(CpuKernel):
                     visit(site)
                 return nothing
 
-            builder.fold_in_batches(0, length, (), batch, 1, _BATCH)
+            if isinstance(length, int) and length < _BATCH:  # such as a pixel's few channels
+                batch(length, builder.index(0), ())
+            else:
+                builder.fold_in_batches(0, length, (), batch, 1, _BATCH)
 
         loop_nest(builder, [(0, size) for size in sizes], row)
 
