@@ -39,7 +39,7 @@ def as_filter(case):
 )
 def test_schedule_resolves_a_border(device, schedule):
     long = "long" if device == "cpu" else "huge"
-    family = long if schedule in ("doubling", "scans") else None
+    family = long if schedule in ("doubling", "scans", "block_scans") else None
     device, bench = device_and_bench(device)
     device, wanted, ran = forced(device, schedule), max(CASES // 12, 2), 0
     for seed in range(7000 * len(schedule), 7000 * len(schedule) + 1000 * wanted):

@@ -83,7 +83,7 @@ def test_no_input_gathers_from_many_windows(device, kind, shape, window, stride)
     accesses = [dim.access for step in steps for dim in step.kernel.stencil.dims]
     assert {each.length for each in accesses if isinstance(each, TransposedTaps)} == {1}
     crowded = [step.schedule for step in steps if step.kernel.stencil.overlap >= 256]
-    assert crowded and set(crowded) <= {"doubling", "scans"}
+    assert crowded and set(crowded) <= {"doubling", "scans", "block_scans"}
 
 
 @pytest.mark.parametrize("kind", ["max", "avg", "std", "lp", "median"])

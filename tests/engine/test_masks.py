@@ -39,7 +39,7 @@ def forward_steps(case, device):
 
 @pytest.mark.parametrize(("device", "schedule"), list(every_schedule()))
 def test_schedule_counts_what_is_kept(device, schedule):
-    family = "huge" if schedule == "scans" and device != "cpu" else FAMILIES.get(schedule)
+    family = "huge" if "scans" in schedule and device != "cpu" else FAMILIES.get(schedule)
     device, bench = device_and_bench(device)
     device, wanted, ran = forced(device, schedule), max(CASES // 12, 2), 0
     for seed in range(3000 * len(schedule), 3000 * len(schedule) + 400 * wanted):

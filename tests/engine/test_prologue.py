@@ -33,7 +33,7 @@ from poolkit._stencil.parameters import abstract
 
 FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 CPU_SCHEDULES = ["slabs", "doubling", "scans", "taps", "rows", "channels", "general"]
-GPU_SCHEDULES = ["scans", "block_reduce", "shared", "channels", "general"]
+GPU_SCHEDULES = ["block_scans", "scans", "block_reduce", "shared", "channels", "general"]
 H200 = Gpu(0, "h200", target_for(90), Chip(132, 227 << 10, 132 << 17))
 
 
@@ -58,7 +58,7 @@ def check(bench, case, device):
 
 @pytest.mark.parametrize(("device", "schedule"), list(every_schedule()))
 def test_schedule_loads_the_operands(device, schedule):
-    family = "huge" if schedule == "scans" and device != "cpu" else FAMILIES.get(schedule)
+    family = "huge" if "scans" in schedule and device != "cpu" else FAMILIES.get(schedule)
     device, bench = device_and_bench(device)
     device, wanted, ran = forced(device, schedule), max(CASES // 8, 1), 0
     for seed in range(1000 * len(schedule), 1000 * len(schedule) + 200 * wanted):

@@ -29,7 +29,7 @@ from poolkit._problem.problem import Problem, Reduction
 from poolkit._tiles.device import Schedule
 
 CASES = int(os.environ.get("POOLKIT_TEST_CASES", 24))
-FAMILIES = dict.fromkeys(["bands", "doubling", "scans", "argmax_runs"], "long")
+FAMILIES = dict.fromkeys(["bands", "doubling", "scans", "block_scans", "argmax_runs"], "long")
 FAMILIES |= dict.fromkeys(["taps", "inputs", "block_reduce"], "blocks")
 FAMILIES["chain"] = "crowded"
 DEVICES = [

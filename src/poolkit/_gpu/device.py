@@ -20,6 +20,7 @@ from .targets import target_for
 
 # A thread loads so many unrolled taps in less time than a second launch takes.
 _FEW_TAPS = 128
+_TAPS_A_PART = 32
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,11 @@ class Gpu:
             threads = stencil.targets * together
         else:  # a thread takes a vector of windows
             together, threads = 1, max(stencil.targets // 4, 1)
-        return min(1024 * self.chip.sm_count // threads, stencil.volume // together // 32)
+        taps = stencil.volume // together
+        if inner.access and taps >= 2 * _TAPS_A_PART:
+            # Given a second launch anyway, a thread need not wait for one load after another.
+            taps *= _TAPS_A_PART // (CHUNK // stencil.operands[0].size)
+        return min(1024 * self.chip.sm_count // threads, taps // _TAPS_A_PART)
 
     def load(self, label: str, template: GpuKernel) -> int:
         """The driver's handle of an abstracted kernel."""

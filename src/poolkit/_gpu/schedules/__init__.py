@@ -5,6 +5,7 @@ from poolkit._tiles.device import Schedule
 from . import (
     argmax_runs,
     block_reduce,
+    block_scans,
     chain,
     channels,
     general,
@@ -18,6 +19,7 @@ from . import (
 
 SCHEDULES = (
     Schedule(chain.chain, chain.chain_of),
+    Schedule(block_scans.block_scans),
     Schedule(scans.scans),
     Schedule(argmax_runs.argmax_runs),
     Schedule(block_reduce.block_reduce),

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from poolkit._gpu.builder import CHUNK, MAX_THREADS, SECTOR, WARP, PtxBuilder
+from poolkit._gpu.candidates import only_loops
 from poolkit._gpu.kernel import Chip, GpuKernel, aligned_lanes, describe_tile
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
@@ -17,13 +18,15 @@ from poolkit._ir.values import Number, Type, Value, ceil_div, minimum, unravel
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Stencil
-from poolkit._tiles.counts import long_run_declines, power_of_two_up_to
+from poolkit._tiles.counts import long_run_declines, power_of_two_up_to, unrolls
 from poolkit._tiles.splits import Split
 from poolkit._tiles.tile import Tile, merge_lanes
 from poolkit._tiles.walks import Cooperative
 
 _UNROLL = 4
 _SHORTEST_ROW = 16
+# If an SM has at most so many windows, a thread's loops over even short rows would keep it waiting.
+_FEW_WINDOWS, _SHORTEST_ROW_OF_FEW, _LEAST_TAPS_OF_FEW = 32, 4, 48
 # The states that one thread merges in the first round.
 _RADIX = 16
 # At such a stride a thread for each window would not coalesce, so rereading from the cache wins.
@@ -248,9 +251,15 @@ def _columns(stencil: Stencil, chip: Chip, lanes: int) -> ColumnsKernel:
     return ColumnsKernel(stencil, lanes, power_of_two_up_to(threads))
 
 
-def _shared_rows(stencil: Stencil) -> int:
+def _shortest_row(stencil: Stencil, chip: Chip) -> int:
+    few = stencil.targets <= _FEW_WINDOWS * chip.sm_count and stencil.volume >= _LEAST_TAPS_OF_FEW
+    loops = only_loops(stencil, chip) or not all(unrolls(stencil.dims[n]) for n in stencil.windowed)
+    return _SHORTEST_ROW_OF_FEW if few and loops else _SHORTEST_ROW
+
+
+def _shared_rows(stencil: Stencil, shortest: int) -> int:
     """How many rows of a window that is long on the innermost axis its threads could share out."""
-    if len(stencil.windowed) < 2 or long_run_declines(stencil, _SHORTEST_ROW, any_stride=True):
+    if len(stencil.windowed) < 2 or long_run_declines(stencil, shortest, any_stride=True):
         return 1
     dim = stencil.dims[stencil.windowed[-2]]
     assert dim.access
@@ -263,7 +272,8 @@ def block_reduce(stencil: Stencil, chip: Chip) -> BlockReduceKernel | str:
         return _columns(stencil, chip, lanes)
     axis = stencil.dims[-1].regular
     overlap = _MOST_FRAME_OVERLAP if axis and axis.stride >= _MIN_FRAME_STRIDE else 3
-    if reason := long_run_declines(stencil, _SHORTEST_ROW, overlap, any_stride=True):
+    shortest = _shortest_row(stencil, chip)
+    if reason := long_run_declines(stencil, shortest, overlap, any_stride=True):
         return reason
     lanes, dim = aligned_lanes(stencil, stencil.sources), stencil.dims[-1]
     filling = _THREADS_AN_SM * chip.sm_count / stencil.targets
@@ -277,5 +287,7 @@ def block_reduce(stencil: Stencil, chip: Chip) -> BlockReduceKernel | str:
     # A large state is dear to merge, so fewer threads share it, as long as they fill the GPU.
     fewer = stencil.volume / lanes / _UNROLL / len(stencil.rule.state)
     along = power_of_two_up_to(min(threads, max(fewer, filling, WARP)))
-    rows = power_of_two_up_to(min(min(filling, MAX_THREADS) / along, _shared_rows(stencil)))
+    rows = power_of_two_up_to(
+        min(min(filling, MAX_THREADS) / along, _shared_rows(stencil, shortest))
+    )
     return BlockReduceKernel(stencil, lanes, along * rows, rows)
