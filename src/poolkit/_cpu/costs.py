@@ -32,6 +32,9 @@ _FEWEST_REPEATS, _FEWEST_IN_A_ROW = 3, 16
 # On Zen 5, prefetching this far ahead halved the time of global and adaptive pooling from memory.
 _AHEAD_BYTES, _MOST_AHEAD_BYTES = 16 << 10, 128 << 10
 
+# A single stream of fewer bytes is likely cached, and on Zen 5 prefetching then costs a quarter.
+CACHED_STREAM = 16 << 20
+
 # Measured on Zen 5. Windows of longer strides are read as runs of taps.
 _MOST_SHUFFLED_STRIDE, _LEAST_SHUFFLED_SIDE, _LEAST_SHUFFLED_TAPS = 8, 128, 16
 

@@ -66,6 +66,11 @@ def _tensors(x: Tensor, operands: Mapping[str, Tensor]) -> Tensors:
     return Tensors(x, **operands)
 
 
+def _bound_layer(pool: Pool, x: Tensor) -> BoundLayer:
+    key = pool._spelling, signature(x)
+    return bound_layers.get(key) or bound_layers.keep(key, BoundLayer(layer_of(pool, x), x))
+
+
 def _unpool_arguments(job: Unpool, check: bool | None) -> tuple[Any, ...]:
     return [dim - len(job.shape) for dim in job.dims], None, job.sizes, check, False
 
@@ -83,8 +88,10 @@ class DifferentiableAdapter(TorchAdapter):
     def stand_in(self, array: Tensor) -> Any:
         return super().stand_in(array.detach())
 
-    def shortcut(self, pool: Pool, x: Tensor) -> Tensor | None:
-        if not (is_eager(x) and run_directly) or _needs_gradient(x) or pool.return_indices:
+    def shortcut(self, pool: Pool, x: Tensor) -> Any:
+        if _needs_gradient(x):
+            return _bound_layer(pool, x).run(x) if is_plain(x) else None
+        if not (is_eager(x) and run_directly) or pool.return_indices:
             return None
         found = run_directly(implementation_of(x), pool._spelling)
         if type(found) is Tensor:
@@ -97,12 +104,6 @@ class DifferentiableAdapter(TorchAdapter):
         return outputs[0]
 
     def pool(self, pool: Pool, x: Tensor, out: Tensor | None) -> Any:
-        if out is None and is_plain(x):
-            key = pool, signature(x)
-            bound = bound_layers.get(key) or bound_layers.keep(
-                key, BoundLayer(layer_of(pool, x), x)
-            )
-            return bound.run(x)
         refuse_unusable(x, "x")
         outputs = _jit.call(POOL, x, *layer_of(pool, x))
         y = _into(out, outputs[0])

@@ -13,6 +13,7 @@ from poolkit._ir.target import Target
 from poolkit._ir.values import Number, Value
 from poolkit._problem.axis import Size
 from poolkit._problem.layout import SHORT_STEPS
+from poolkit._stencil.parameters import Static
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import long_run_declines, power_of_two_up_to, tiles, unrolls
@@ -103,10 +104,12 @@ def taps(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return pixels
     lanes, real = costs.native_lanes(stencil, isa), min(dim.length, dim.sources)
     # Four accumulators hide the latency of a long chain of dependent operations.
-    if real >= 32 * lanes:
+    if streams := real >= 32 * lanes:
         lanes, planes = 4 * lanes, 1
     else:
         lanes = min(lanes, power_of_two_up_to(real))
         planes = min(costs.vectors_per_loop(stencil, isa, lanes, stencil.dims[0].targets), 4)
     ahead = costs.planes_ahead(stencil, stencil.operands[0], planes)
+    if streams and len(stencil.windowed) == 1 and stencil.traffic < costs.CACHED_STREAM:
+        ahead = Static(0)
     return AlongTaps(stencil, lanes, planes, ahead, step)
