@@ -96,6 +96,10 @@ class WholeWindow(Rule):
         return ()
 
     @property
+    def takes_any_order(self) -> bool:
+        return True
+
+    @property
     def leaves_out(self) -> bool:
         """Whether a tap that is not padding may yet not count."""
         return self.skip_nan or self.masked
@@ -255,6 +259,10 @@ class QuantileTaps(Ranking):
     """
 
     taps: DType
+
+    @property
+    def takes_any_order(self) -> bool:
+        return False
 
     @property
     def outputs(self) -> tuple[Output, ...]:

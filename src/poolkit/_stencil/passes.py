@@ -13,6 +13,8 @@ from .rule import Operand, Rule
 from .stencil import SCRATCH, BufferRef, Dim, Stencil
 
 _ALIGN = 256
+# A long part is a multiple of this, so that it is whole vectors.
+_PART_LANES = 16
 
 
 class _Strided(NamedTuple):
@@ -97,7 +99,10 @@ def split_reduction(stencil: Stencil, dim: int, parts: int, scratch: Scratch) ->
     whole = stencil.dims[dim]
     assert isinstance(whole.access, Taps)
     count, rank = whole.targets * parts, whole.access.pooled.rank
-    access = replace(whole.access, parts=parts, part=-(-whole.length // parts))
+    part = -(-whole.length // parts)
+    if part >= _PART_LANES**2:
+        part += -part % _PART_LANES
+    access = replace(whole.access, parts=parts, part=part)
     first = list(stencil.dims)
     first[dim] = replace(whole, targets=count, access=access)
     second = _pointwise_dims(stencil, [each.targets for each in stencil.dims])

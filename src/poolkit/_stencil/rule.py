@@ -132,6 +132,11 @@ class Rule:
         return None
 
     @property
+    def takes_any_order(self) -> bool:
+        """Whether a target's sources may be visited in any order."""
+        return self.associative and not self.numbering
+
+    @property
     def largest_index(self) -> int:
         """A bound on the indices that the rule works out, if they may pass 32 bits."""
         return 0

@@ -283,7 +283,7 @@ class Stencil:
             alone = inner.strides[0] != self.operands[0].size and not self.rule.idempotent
             drifts = alone and F32 in self.rule.state and sources > _JOINED_RUN
             in_order = outer.pooled.rank < inner.pooled.rank and not skipped
-            any_order = self.rule.associative and not self.rule.numbering
+            any_order = self.rule.takes_any_order
             if (in_order or any_order) and not drifts:
                 pooled = Pooled.of(Bins(sources * targets, Static(1)), outer.pooled.rank)
                 access = type(inner.access)(pooled)

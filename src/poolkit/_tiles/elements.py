@@ -33,6 +33,8 @@ Step = Callable[[State, Element], State]
 
 # A loop over so many taps or fewer is written out.
 _SHORT_LOOP = 32
+# In a longer one, so many of a GPU's loads share one address and are in flight together.
+_GPU_BATCH = 8
 
 
 def pooled_dims(stencil: Stencil) -> dict[int, Pooled]:
@@ -113,12 +115,16 @@ class Looped:
                 position = window.start + tap * window.pooled.axis.dilation
                 return enter(positions | {dim: position}, number + tap * weight, state)
 
-            short = isinstance(first, int) and isinstance(end, int) and end <= _SHORT_LOOP
-            if dim != dims[-1] or not short:
-                return self.builder.fold(first, end, state, visit)
-            for tap in range(first, end):
-                state = visit(tap, state)
-            return state
+            def several(count: int, tap: Number, state: State) -> State:
+                for step in range(count):
+                    state = visit(tap + step, state)
+                return state
+
+            inner = dim == dims[-1]
+            if inner and isinstance(first, int) and isinstance(end, int) and end <= _SHORT_LOOP:
+                return several(end - first, first, state)
+            batch = _GPU_BATCH if inner and self.builder.target.is_gpu else 1
+            return self.builder.fold_in_batches(first, end, state, several, 1, batch)
 
         return enter({}, 0, state)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from poolkit._ir.builder import Builder, State
-from poolkit._ir.values import Number, Value, clamp, maximum, minimum
+from poolkit._ir.values import Number, Value, ceil_div, clamp, maximum, minimum, select
 from poolkit._stencil.access import Access
 from poolkit._stencil.rule import Rule
 from poolkit._stencil.sites import Index
@@ -358,7 +358,8 @@ class Cooperative(Walk):
     """The walk of one window by several `threads`, of which this is `thread`.
 
     They take vectors of `lanes` taps in rotation, which start at multiples of `lanes` if `aligned`.
-    Each lane ends with a partial result, which the caller merges.
+    Each lane ends with a partial result, which the caller merges. The vectors that `unroll` leaves
+    over are loaded `last_batch` at a time, so that a GPU's thread does not wait for each in turn.
     """
 
     def __init__(
@@ -371,11 +372,12 @@ class Cooperative(Walk):
         aligned: bool = False,
         thread: Number = 0,
         threads: int = 1,
+        last_batch: int = 1,
     ) -> None:
         assert dim.access
         self._builder, self._lanes, self._unroll, self._size = builder, lanes, unroll, dim.sources
         self._aligned, self._thread, self._threads = aligned, thread, threads
-        self.targets = [Index(target, target)]
+        self._last_batch, self.targets = last_batch, [Index(target, target)]
         self._start = dim.access.source_at(target, 0, alone=True)[0]
         self._first, self._stop = (
             self._start + tap for tap in dim.access.loop_range(target, target)
@@ -389,10 +391,16 @@ class Cooperative(Walk):
             read = ops.mask(inner(Index(at, at + ramp)), valid)
             return ops.extend(states, ops.offset_index(read, at - self._start + ramp))
 
-        def full_vector(at: Number, states: States) -> States:
+        def full_vector(at: Number, states: States, exists: Number = True) -> States:
             if self._aligned and lanes > 1:
-                return add(states, at, (at + ramp >= first) & (at + ramp < stop))
-            return add(states, at, True)
+                return add(states, at, (at + ramp >= first) & (at + ramp < stop) & exists)
+            return add(states, at, exists)
+
+        def batch(count: int, may_end: bool, at: Number, states: States) -> States:
+            for n in range(count):
+                exists = not (may_end and n) or at + n * step < end
+                states = full_vector(select(exists, at + n * step, at), states, exists)
+            return states
 
         def remainder(at: Number, states: States) -> States:
             shifted = minimum(at, self._size - lanes)
@@ -404,9 +412,17 @@ class Cooperative(Walk):
         else:
             end = first + maximum(stop - first, 0) // lanes * lanes
         thread_begin, step = begin + self._thread * lanes, self._threads * lanes
-        states = carry(
-            self._builder, thread_begin, end, ops.identity, full_vector, step, self._unroll
-        )
+        states, middle, unroll = ops.identity, thread_begin, self._unroll
+        if unroll > 1:
+            rounds = ceil_div(maximum(end - thread_begin, 0), step) // unroll
+            middle, whole = (
+                thread_begin + rounds * (unroll * step),
+                functools.partial(batch, unroll, False),
+            )
+            last = middle - (unroll - 1) * step
+            states = carry(self._builder, thread_begin, last, states, whole, unroll * step)
+        rest = functools.partial(batch, self._last_batch, True)
+        states = carry(self._builder, middle, end, states, rest, self._last_batch * step)
         if not self._aligned and lanes > 1:
             states = carry(self._builder, end, stop, states, remainder, lanes)
         yield 0, states

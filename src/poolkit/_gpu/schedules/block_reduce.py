@@ -15,6 +15,7 @@ from poolkit._gpu.kernel import Chip, GpuKernel, aligned_lanes, describe_tile
 from poolkit._ir.builder import State
 from poolkit._ir.pointer import Pointer
 from poolkit._ir.values import Number, Type, Value, ceil_div, minimum, unravel
+from poolkit._stencil.access import Taps
 from poolkit._stencil.frame import Frame
 from poolkit._stencil.sites import Index, Operands, Site
 from poolkit._stencil.stencil import Stencil
@@ -39,6 +40,8 @@ _MANY_TAPS_AN_SM = 1 << 15
 
 # More columns than this fill a GPU with a thread each, once they are split into a few parts.
 _MOST_COLUMNS, _USUAL_PARTS = 4096, 8
+# Up to this traffic, a second launch would cost more than parts save.
+_ONE_LAUNCH_BYTES = 16 << 20
 MOST_SPLIT_OVERLAP = 3
 """Windows that overlap more are split into parts only as columns."""
 # A shorter column is one thread's, and a longer one is split into at most so many parts.
@@ -57,6 +60,9 @@ class BlockReduceKernel(GpuKernel):
     window_threads: int
     rows: int = 1
     """So many of a window's rows are read side by side, each by its share of the threads."""
+    last_batch: int = 1
+    whole_vectors: bool = False
+    """Whether each window starts and ends between two vectors, which then need no masks."""
 
     @property
     def threads(self) -> int:
@@ -117,10 +123,8 @@ class BlockReduceKernel(GpuKernel):
             walks[across] = Cooperative(
                 builder, stencil.dims[across], outer[across], 1, 1, False, rank // along, self.rows
             )
-        aligns = not dim.is_whole  # which has whole vectors already, and so needs no masks
-        walks.append(
-            Cooperative(builder, dim, inner, self.lanes, _UNROLL, aligns, rank % along, along)
-        )
+        share = not self.whole_vectors, rank % along, along, self.last_batch
+        walks.append(Cooperative(builder, dim, inner, self.lanes, _UNROLL, *share))
         ((_, state),) = Tile(Operands(frame, stencil, self.lanes), walks).states()
         return [(window, rank, merge_lanes(stencil.rule, state))]
 
@@ -184,7 +188,7 @@ class ColumnsKernel(BlockReduceKernel):
         vector, rank = thread % width, thread // width
         *outer, inner = self._target(block * width + vector, lanes)
         walks = [
-            Cooperative(frame.builder, dim, at, 1, _UNROLL, thread=rank, threads=threads)
+            Cooperative(frame.builder, dim, at, 1, _UNROLL, False, rank, threads, self.last_batch)
             if dim.access
             else Split().start(frame, dim, at)
             for dim, at in zip(stencil.dims, outer, strict=False)
@@ -199,6 +203,10 @@ class ColumnsKernel(BlockReduceKernel):
             )
             for lane in range(lanes)
         ]
+
+
+def _last_batch(vectors: int, threads: int) -> int:
+    return int(min(ceil_div(vectors, threads), _UNROLL - 1))
 
 
 def _has_row_mask(stencil: Stencil) -> bool:
@@ -221,7 +229,8 @@ def _column_lanes(stencil: Stencil) -> int:
     masked = _has_row_mask(stencil)
     parts = dim.access.parts if dim.overlap <= MOST_SPLIT_OVERLAP else _USUAL_PARTS
     few = stencil.targets <= _MOST_COLUMNS * parts
-    gains = dim.overlap <= _MOST_FRAME_OVERLAP if few else dim.overlap == 1 and (narrow or masked)
+    suits = narrow or masked or stencil.traffic <= _ONE_LAUNCH_BYTES
+    gains = dim.overlap <= _MOST_FRAME_OVERLAP if few else dim.overlap == 1 and suits
     if stencil.rule.pivot_taps:  # which needs its whole window in one tile
         return 0
     if not (plain and gains and dim.access.axis.dilation == 1 and dim.length >= _COLUMN_LENGTHS[0]):
@@ -248,7 +257,8 @@ def _columns(stencil: Stencil, chip: Chip, lanes: int) -> ColumnsKernel:
     # If such columns are many, each thread has enough taps to outweigh merging its state.
     taps = _MANY_TAPS if fills and _has_row_mask(stencil) else 2
     threads = min(MAX_THREADS // (_WIDE if fills else _NARROW), max(stencil.volume // taps, 2))
-    return ColumnsKernel(stencil, lanes, power_of_two_up_to(threads))
+    threads = power_of_two_up_to(threads)
+    return ColumnsKernel(stencil, lanes, threads, last_batch=_last_batch(stencil.volume, threads))
 
 
 def _shortest_row(stencil: Stencil, chip: Chip) -> int:
@@ -290,4 +300,8 @@ def block_reduce(stencil: Stencil, chip: Chip) -> BlockReduceKernel | str:
     rows = power_of_two_up_to(
         min(min(filling, MAX_THREADS) / along, _shared_rows(stencil, shortest))
     )
-    return BlockReduceKernel(stencil, lanes, along * rows, rows)
+    assert isinstance(dim.access, Taps)
+    whole = dim.access.axis.is_global and dim.length % lanes == 0
+    # Masking the lanes of vectors that may not exist costs more than the wait.
+    last_batch = _last_batch(vectors, along) if whole or lanes == 1 else 1
+    return BlockReduceKernel(stencil, lanes, along * rows, rows, last_batch, whole)
