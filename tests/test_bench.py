@@ -185,7 +185,7 @@ def test_two_copies_have_four_buffers(monkeypatch, tensors):
 @pytest.mark.parametrize(("budget", "warm_ups"), [(1e9, 20), (-1, 1)])
 def test_a_contender_warms_up_20_times_unless_it_is_slow(monkeypatch, budget, warm_ups):
     calls = []
-    monkeypatch.setattr(devices.Cpu, "budget", budget)
+    monkeypatch.setattr(devices.Cpu, "_WARM_UP_SECONDS", budget)
     monkeypatch.setattr(devices.Cpu, "time", lambda harness, calls: dict.fromkeys(calls, 1.0))
     devices.Cpu(1, tensors=False).time_beside_copy({"a": lambda: calls.append(0)}, 800)
     assert len(calls) == warm_ups

@@ -163,8 +163,8 @@ class Cpu(Harness):
     _SAMPLE_SECONDS = 0.025
     # Repeats in one call, so that handing the copies to Python's threads does not count.
     _REPEATS = 8
-    # A virtual machine's first touch of memory takes about ten calls to settle.
-    _WARM_UP = 20
+    # The heap grows for about ten calls, and a virtual machine's first touch of memory is slow.
+    _WARM_UP, _WARM_UP_SECONDS = 20, 0.5
     _BYTES_A_THREAD = 1 << 19
 
     def __init__(self, rounds: int, tensors: bool) -> None:
@@ -183,7 +183,7 @@ class Cpu(Harness):
         return seconds, seconds.pop("copy") / repeats
 
     def _warm_up(self, call: Call) -> None:
-        end = time.perf_counter() + self.budget
+        end = time.perf_counter() + self._WARM_UP_SECONDS
         for _ in range(self._WARM_UP):
             call()
             if time.perf_counter() > end:
