@@ -15,7 +15,7 @@ from poolkit._plan import Plan
 from poolkit._problem.dtypes import as_dtype
 from poolkit._problem.layout import alignment, dense
 
-WHOLE = Pool("avg", output_size=(1, 1))
+WHOLE, VOLUME = (Pool("avg", output_size=(1,) * rank) for rank in (2, 3))
 ALL, FLIPPED, STEPPED, CROPPED = (
     slice(*ends) for ends in [[None], [-1, 0, -1], [0, -1, 2], [5, -5]]
 )
@@ -51,6 +51,13 @@ def schedules(pool, shape, dtype, index=()):
         (Pool("min", 1024, 256, axes=0), (280_000, 10), "int16", (), "block_reduce"),
         (Pool("avg", (4, 4, 4)), (44, 228, 228), "float64", (), "shared"),
         (Pool("lp", output_size=1, axes=0), (108, 16384), "float32", (), "block_reduce"),
+        (
+            VOLUME,
+            (160, 648, 648),
+            "uint8",
+            (STEPPED,) * 3,
+            "block_reduce block_reduce block_reduce",
+        ),
         (Pool("median", (3, 3), 1, 1, border="mirror"), (99, 99), "uint8", (), "general selection"),
         (Pool("median", (17, 17), 1), (64, 64), "float64", (), "radix"),
         (Pool("median", (17, 17), 1), (256, 256), "float64", (), "selection"),
@@ -71,6 +78,7 @@ def schedules(pool, shape, dtype, index=()):
         "frames of a table",
         "a short window is not split",
         "the columns of a small array take one launch",
+        "a stepped volume goes an axis at a time",
         "a small array is padded whole",
         "few long medians",
         "many long medians",
@@ -117,3 +125,14 @@ def test_small_arrays_in_several_blocks(device, last, pool, shape, dtype, schedu
     case = cases.Case(len(shape) + last, pool._problem(shape, as_dtype(dtype, "x")), order, "dense")
     plain = pool.kind != "std"
     assert schedule in (bench(case, device).check() if plain else check(bench, case, device))
+
+
+@pytest.mark.parametrize("kind", ["max", "avg", "lp"])
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_a_view_that_is_pooled_whole_along_three_axes(device, kind):
+    device, bench = device_and_bench(device)
+    device = replace(device, chip=H200.chip)
+    problem = Pool(kind, output_size=(1, 1, 1))._problem((1, 2, 20, 19, 70), as_dtype("f4", "x"))
+    bench = bench(cases.Case(1, problem, tuple(range(5)), "gapped"), device)
+    assert len([step for step in bench.steps() if step.rule_name.startswith("partial")]) >= 3
+    bench.check()

@@ -21,6 +21,8 @@ from .targets import target_for
 # A thread loads so many unrolled taps in less time than a second launch takes.
 _FEW_TAPS = 128
 _TAPS_A_PART = 32
+# The states of rows so long are few beside their elements.
+_LONG_ROW = 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Gpu:
         return self.chip
 
     def goes_by_axis(self, stencil: Stencil) -> bool:
+        if self._leaves_long_loops(stencil):
+            return True
         if not chain.is_crowded(stencil):
             # Splitting one axis into parts cannot give a few large windows enough threads.
             longest = max(dim.length for dim in stencil.dims)
@@ -48,6 +52,13 @@ class Gpu:
             )
         chains = any(schedule.fit is chain.chain for schedule in self.schedules)
         return not chains or isinstance(chain.chain(stencil, self.chip), str)
+
+    def _leaves_long_loops(self, stencil: Stencil) -> bool:
+        """Whether parts of one axis would leave each thread a loop over two more, as in a view."""
+        dims = [stencil.dims[dim] for dim in stencil.windowed]
+        if len(dims) < 3 or not all(dim.is_whole for dim in dims) or self.parts(stencil) < 2:
+            return False
+        return dims[-1].length >= _LONG_ROW or stencil.traffic < self.chip.small_traffic // 16
 
     def parts(self, stencil: Stencil) -> int:
         if (parts := column_parts(stencil, self.chip)) is not None:
