@@ -36,7 +36,7 @@ def _pool(
     try:
         # Unlike a hash this takes lists and arrays, and tells 2 from 2.0 and 1 from True.
         key = None if is_traced() else (kind, pickle.dumps(values))
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except Exception:  # what cannot be pickled may still be a good argument
         key = None
     pool = key and _pools.get(key)
     if pool is None:

@@ -315,3 +315,28 @@ def test_warm_unpooling_has_first_and_second_derivatives(device, name, dy):
         assert y.grad[0, :2].tolist() == dy
         (slope,) = torch.autograd.grad(unpool(y, indices).pow(3).sum(), y, create_graph=True)
         assert torch.autograd.grad(slope[0, -1], y)[0][0].tolist() == [0.0] * 36 + [6.0]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, indices: poolkit.max_unpool(x, indices, (torch.tensor(2) * 4,)),
+        lambda x, indices: P.max_unpool1d(x, indices, 2, output_size=torch.tensor([8])),
+        lambda x, _: poolkit.max_pool(x, (torch.tensor(1),)),
+        lambda x, _: P.max_pool1d(x, torch.tensor(1)),
+    ],
+)
+def test_sizes_may_be_tensors_under_a_transform(layer):
+    x, indices = torch.randn(1, 4), torch.arange(4)[None]
+    assert_close(torch.func.grad(lambda x: layer(x, indices).sum())(x), torch.ones_like(x))
+
+
+def test_unpooling_is_planned_once_for_any_way_to_give_its_size():
+    y, indices = torch.randn(1, 4), torch.arange(4)[None]
+
+    def unpool(spell):
+        return poolkit.max_unpool(y, indices, spell([8]))
+
+    for spell in torch.tensor, torch.Size, tuple, list:
+        assert unpool(spell).shape == (1, 8)
+        assert "job_for" not in our_python_calls(functools.partial(unpool, spell))

@@ -4,6 +4,7 @@ A graph from `torch.fx` calls these by name, and so does its pickle.
 """
 
 import math
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.overrides import handle_torch_function
 
 from . import _arguments, _jit
 from ._direct import run as run_directly
-from ._eager import BoundLayer, bound_layers, is_eager, is_plain, spelled
+from ._eager import BoundLayer, bound_layers, is_eager, is_plain
 from ._eager_unpool import unpool_eagerly
 from ._internals import implementation_of
 from ._kernels import Bound, publish
@@ -25,8 +26,11 @@ from ._operators import POOL, UNPOOL
 
 def pool(name: str, input: Any, *values: Any) -> Any:
     """Run `torch.nn.functional`'s function of that name, given all its arguments in order."""
-    text = is_eager(input) and spelled((name, values))
-    if not text:
+    if not is_eager(input):
+        return _through_operator(name, input, values)
+    try:
+        text = pickle.dumps((name, values))
+    except Exception:  # as from a size that is a tensor under `torch.func`
         return _through_operator(name, input, values)
     missed: Any = b""
     if run_directly and not (input.requires_grad and torch.is_grad_enabled()):

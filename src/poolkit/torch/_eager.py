@@ -1,7 +1,6 @@
 """Calls that nothing traces go round the dispatcher, which costs more than a small layer does."""
 
 import itertools
-import pickle
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -42,14 +41,6 @@ def is_eager(x: Any) -> bool:
         and type(x) in _ORDINARY
         and not (has_torch_function_unary(x) or is_jit_tracing() or is_profiling())
     )
-
-
-def spelled(values: Any) -> bytes | None:
-    """A key for a call's options. Unlike a hash it takes lists, and tells 2 from 2.0."""
-    try:
-        return pickle.dumps(values)
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return None
 
 
 def is_plain(x: Any) -> bool:
