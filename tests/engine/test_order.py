@@ -251,18 +251,21 @@ def test_bisection_finds_the_least_and_the_greatest_floats(dtype):
 def long_lines(dtype, size):
     """Lines that a sample describes well, that it misjudges, and that repeat their values."""
     rng, ramp = numpy.random.default_rng(0), numpy.arange(size)
-    noise, sampled = rng.random(size) * 1e6, ramp % bisection._SAMPLE_STRIDE == 0
-    lines = [noise, ramp, ramp[::-1], ramp % 2, ramp * 0, rng.integers(0, 8, size)]
-    lines += [noise * sampled, noise * ~sampled, noise + 2e6 * sampled, noise * (ramp % 3 == 0)]
+    noise, sampled = rng.random(size) * 1e4, ramp % bisection._SAMPLE_STRIDE == 0
+    lines = [noise, ramp / 4, ramp[::-1] / 4, ramp % 2, ramp * 0, rng.integers(0, 8, size)]
+    lines += [noise * sampled, noise * ~sampled, noise + 2e4 * sampled, noise * (ramp % 3 == 0)]
     if dtype.startswith("float"):
-        lines += [noise - 5e5, rng.choice([-math.inf, -0.0, 0.0, 1e-45, math.inf], size)]
+        lines += [noise - 5e3, rng.choice([-math.inf, -0.0, 0.0, 1e-45, math.inf], size)]
         lines += [numpy.where(ramp % 5 == 0, math.nan, noise), numpy.where(ramp > 9, math.nan, 1)]
     return numpy.array([lines]).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "uint32", "int64"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int16", "uint32", "int64"])
 def test_bisection_of_a_window_that_is_long_enough_to_sample(dtype):
-    x, targets = long_lines(dtype, bisection._SAMPLED_TAPS + 37), itertools.cycle(runnable())
+    x, targets = (
+        long_lines(dtype, bisection._SAMPLED_TAPS[dtypes.DTYPES[dtype].bits] + 37),
+        itertools.cycle(runnable()),
+    )
     options = [
         (0.5, "linear"),
         (0.0, "linear"),

@@ -29,7 +29,7 @@ from poolkit._ir.values import (
     shuffle,
 )
 from poolkit._problem.axis import Size
-from poolkit._rules.order import Element, WholeWindow
+from poolkit._rules.order import Element, Ranking, WholeWindow
 from poolkit._stencil.sites import Operands
 from poolkit._stencil.stencil import Stencil
 from poolkit._tiles.counts import power_of_two_up_to
@@ -49,7 +49,8 @@ _SWEEP_LATENCY = 40
 _WIDE_BITS = 32
 # Shrinking a range takes two sweeps, and a float's exponent has a few futile bits as a rule.
 _MOST_FUTILE = 4
-_SAMPLED_TAPS = 1 << 14
+# By an element's bits, the taps from which a sample saves more sweeps than it costs.
+_SAMPLED_TAPS = {16: 1 << 16, 32: 1 << 14, 64: 1 << 14}
 # A prime, so that a sample does not keep to a few columns of an image.
 _SAMPLE_STRIDE = 61
 # Three standard deviations of a rank within a sample, as a multiple of the root of its size.
@@ -317,7 +318,7 @@ def bisection(stencil: Stencil, isa: Target) -> CpuKernel | str:
         return f"a window has more than {_MOST_TAPS} taps"
     lanes = min(4 * isa.vector_bytes // rule.type(2).times(1).size, power_of_two_up_to(taps // 2))
     lanes = min(max(lanes, _LEAST_LANES), _MOST_LANES)
-    samples = taps >= _SAMPLED_TAPS and rule.dtype.bits >= _WIDE_BITS
+    samples = isinstance(rule, Ranking) and taps >= _SAMPLED_TAPS.get(rule.dtype.bits, math.inf)
     kernel = Bisection(stencil, lanes, _run_lanes(stencil, rule, isa), taps, samples)
     if taps > _FEW_TAPS and kernel.cost < SMALL_COST:
         return kernel
