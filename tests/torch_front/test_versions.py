@@ -26,7 +26,6 @@ LOST = {
     "torch._C._len_torch_dispatch_stack": {"unpool_vjp"},
     "torch._C._are_functorch_transforms_active": {"unpool_vjp"},
     "torch._C._AutoDispatchBelowAutograd": {
-        "unpool",
         "second_derivative",
         "forward_mode",
         "transforms",

@@ -28,12 +28,14 @@ class Reverse(NamedTuple):
     kept: what `job` takes after dy, by position among the call's arguments followed by its outputs.
     positions: for each output of `job`, that of the argument whose gradient it is.
     watched: gives those outputs from dy and what was kept, where PyTorch must see the call.
+    record: if given, the `apply` of a subclass of `FusedPool`, whose name autograd then shows.
     """
 
     job: Job
     kept: Sequence[int]
     positions: Sequence[int]
     watched: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
+    record: Callable[..., Sequence[Tensor]] | None = None
 
 
 class Recipe(NamedTuple):
@@ -128,7 +130,7 @@ def run_eagerly(spelling: Spelling, alpha: float, *tensors: Any) -> Sequence[Ten
     else:
         return None
     if bound.reverse:
-        return _record(bound, outputs, *tensors)
+        return (bound.reverse.record or _record)(bound, outputs, *tensors)
     return cast(list[Tensor], outputs)[: bound.results]
 
 

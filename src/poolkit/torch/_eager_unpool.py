@@ -10,13 +10,17 @@ from torch import Size, Tensor
 from poolkit._problem.unpool import UnpoolBackward
 
 from ._eager import is_eager
-from ._eager_jobs import Recipe, Reverse, run_eagerly
+from ._eager_jobs import FusedPool, Recipe, Reverse, run_eagerly
 from ._index_check import IndexCheck
 from ._layer import order_of
 from ._operators import UNPOOL_VJP, unpool_job
 
 Describe = Callable[..., tuple[Any, ...]]
 """Checks y, the indices and a front's options, and gives the other arguments of `UNPOOL`."""
+
+
+class Unpooling(FusedPool):
+    """The node has the name of the operator's."""
 
 
 class _Speller(pickle.Pickler):
@@ -38,6 +42,7 @@ def _recipe(describe: Describe, text: bytes, train: bool, y: Tensor, indices: An
         [1],
         [0],
         lambda dx, saved: [UNPOOL_VJP(dx, *saved, axes, order, torch_rules)],
+        Unpooling.apply,
     )
     check = IndexCheck.of(job, y, wanted, torch_rules)
     return Recipe(job, [0, 1], order, 1, reverse if train else None, check=check)

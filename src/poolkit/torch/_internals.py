@@ -23,9 +23,7 @@ from poolkit._native.function import address_of
 _SLOWER = "poolkit's calls are slower"
 _NEVER_PLAIN = f"{_SLOWER}, and max_unpool_vjp refuses tensors"
 _NO_TRANSFORMS = "torch.func cannot differentiate poolkit's layers"
-_NO_OPERATORS = (
-    "poolkit's operators cannot run, which tracing, higher derivatives and unpooling need"
-)
+_NO_OPERATORS = "poolkit's operators cannot run, which tracing and higher derivatives need"
 
 _missing: dict[str, str] = {}
 """The message for each cost that a missing name has."""
